@@ -1,0 +1,35 @@
+# Every target sets up its own environment in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+CORE := CMakeLists.txt $(wildcard hf_lowbit/csrc/*)
+
+.PHONY: demo test test-slow test-gpu lint
+
+demo: $(VENV)/.package
+	$(BIN)/hf-lowbit generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 96 --compare
+
+test: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/.package: $(VENV)/.torch pyproject.toml $(CORE)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.package

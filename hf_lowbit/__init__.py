@@ -1,0 +1,9 @@
+"""Load any Transformers model in 2 to 8 bits. Importing this package registers the `lowbit` method."""
+
+from hf_lowbit.hf.in_memory import quantize
+from hf_lowbit.hf.quantizer import LowBitQuantizer
+from hf_lowbit.hf.summary import summary
+from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
+from hf_lowbit.planning.config import LowBitConfig
+
+__all__ = ["LowBitConfig", "LowBitEmbedding", "LowBitLinear", "LowBitQuantizer", "quantize", "summary"]

@@ -1,0 +1,29 @@
+"""Plain torch on any device: the definition of the right result. It never rounds activations."""
+
+import torch
+
+from hf_lowbit.backends.base import Backend
+from hf_lowbit.packing import PackedWeight, grid_values, transform_input
+from hf_lowbit.scheme import Scheme
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
+        return None
+
+    def matmul(
+        self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool
+    ) -> torch.Tensor:
+        weight.check()
+        result = inputs.new_empty(*inputs.shape[:-1], weight.scheme.out_features)
+        if inputs.is_meta:
+            return result
+        wide = torch.promote_types(inputs.dtype, torch.float32)
+        with torch.autocast(inputs.device.type, enabled=False):
+            transformed = transform_input(inputs.to(wide), weight)
+            for rows, strip in weight.strips():
+                product = transformed @ grid_values(strip.data, strip.scheme).to(wide).T
+                result[..., rows] = product if bias is None else product + bias[rows]
+        return result

@@ -1,0 +1,1 @@
+"""The Transformers side: loading, saving and publishing."""

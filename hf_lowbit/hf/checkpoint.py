@@ -1,0 +1,136 @@
+"""A packed model to the tensors of a checkpoint, and a checkpoint to an empty model that can take them."""
+
+import collections
+import dataclasses
+import re
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from hf_lowbit.hf.files import StoredTensor
+from hf_lowbit.hf.modules import DTYPE_MARKER, install_target, packed_schemes
+from hf_lowbit.nn import stored_tensors
+from hf_lowbit.nn.packed import COLUMN_SCALE_SUFFIX, DATA_SUFFIX
+from hf_lowbit.nn.view import WeightView
+from hf_lowbit.packing import PackedWeight
+from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.layers import Target, assign_recorded, name_in_model
+from hf_lowbit.planning.record import Record
+from hf_lowbit.planning.weights import find_weights, tie_groups
+from hf_lowbit.scheme import BLOCK, GROUP_SIZES, WHOLE_ROW, Scheme
+
+SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16"}
+
+
+def recorded(model: Any, config: LowBitConfig, tensor_count: int = 0) -> LowBitConfig:
+    """The config with a record of the model as it is now."""
+    schemes = packed_schemes(model)
+    changes: dict[str, Any] = {"portable": all(scheme.portable for scheme in schemes.values())} if schemes else {}
+    for field in ("bits", "group_size"):
+        if schemes and (getattr(config, field) == "auto" or (field == "bits" and config.max_size is not None)):
+            counts = collections.Counter(getattr(scheme, field) for scheme in schemes.values())
+            changes[field] = counts.most_common(1)[0][0]
+    if changes.get("group_size", BLOCK) not in GROUP_SIZES:
+        changes["group_size"] = WHOLE_ROW
+    config = config.replace(**changes)
+    rows = Record.rows(schemes, config.bits, config.group_size)
+    config.record = dataclasses.replace(config.record or Record([]), packed=rows, tensor_count=tensor_count)
+    return config
+
+
+def tensors_to_save(model: Any) -> dict[str, torch.Tensor]:
+    """The state dict with each tied weight once, and a descriptor under each packed weight's own name.
+
+    No layer has a descriptor's shape, so Transformers without this plugin refuses the checkpoint. Were the name
+    simply absent, it would load random weights.
+    """
+    tensors = model.state_dict()
+    tensors.pop(DTYPE_MARKER, None)
+    weights = find_weights(model)
+    for names in tie_groups(model, weights, declared=False):
+        first = weights.get(names[0])
+        if first is not None and first.is_packed:
+            packed = first.module.packed(first.attribute)  # type: ignore[operator]
+            tensors[first.name] = torch.tensor(packed.scheme, dtype=torch.int32, device="cpu")
+            for name in names[1:]:
+                for key in stored_tensors(name, packed):
+                    tensors.pop(key, None)
+    return {key: tensor.read() if isinstance(tensor, WeightView) else tensor for key, tensor in tensors.items()}
+
+
+def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -> None:
+    name = target.names[0]
+    placeholders = stored_tensors(name, PackedWeight.empty(target.scheme, "meta"))
+    expected = {name: ("I32", (len(Scheme._fields),))}
+    expected |= {key: (SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)) for key, tensor in placeholders.items()}
+    for key, (dtype, shape) in expected.items():
+        if key not in stored:
+            raise ValueError(f"the checkpoint {where} lacks the tensor {key}")
+        tensor = stored[key]
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise ValueError(
+                f"{tensor.key} in {tensor.file} disagrees with config.json: it is {tensor.dtype} "
+                f"{list(tensor.shape)}, where {dtype} {list(shape)} is expected"
+            )
+        if key == name:
+            with safe_open(tensor.file, "pt") as opened, torch.device("cpu"):
+                described = Scheme(*opened.get_tensor(tensor.key).tolist())
+            if described != target.scheme:
+                raise ValueError(
+                    f"{tensor.key} in {tensor.file} disagrees with config.json: it is packed as {described}, "
+                    f"and the config gives {target.scheme}"
+                )
+
+
+def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredTensor]) -> None:
+    """Checks the files against the config, and gives the model on the meta device its packed modules."""
+    same_architecture = type(model).__name__ in (model.config.architectures or ())
+    targets = assign_recorded(model, config, same_architecture=same_architecture).targets
+    if not headers:
+        raise ValueError("a packed checkpoint loads only from its safetensors files, and none were found")
+    assert config.record is not None
+    where = str(model.config.name_or_path)
+    rotations = [row["rotation"] for row in config.record.packed]
+    if rotations and config.portable == any(rotations):
+        raise ValueError(f"config.json in {where} says portable={config.portable}, which disagrees with its layers")
+
+    weights = find_weights(model)
+    known = {*model.state_dict(), *(key + suffix for key in weights for suffix in (DATA_SUFFIX, COLUMN_SCALE_SUFFIX))}
+    stored = {name: tensor for key, tensor in headers.items() if (name := name_in_model(key, model, known))}
+    ties = model.all_tied_weights_keys
+    for name, target in targets.items():
+        _check_target(target, stored, where)
+        # A layer that was untied before saving has tensors of its own.
+        target = target._replace(names=(name, *(other for other in target.names[1:] if other not in stored)))
+        packed = PackedWeight.empty(target.scheme, "meta")
+        install_target(model, target, packed, config.run_options)
+        for tied in [key for key, source in ties.items() if name in (key, source)]:
+            del ties[tied]
+        for other in target.names[1:]:
+            ties.update(zip(stored_tensors(other, packed), stored_tensors(name, packed), strict=True))
+
+    expected = model.state_dict().keys()
+    for name, tensor in stored.items():
+        if name not in expected and name not in targets:
+            raise ValueError(
+                f"{tensor.key} in {tensor.file} disagrees with config.json, which does not list it as packed"
+            )
+    supplied = {*stored, *(source for key, source in ties.items() if key in stored)}
+    supplied |= {*ties, *(model._keys_to_ignore_on_save or ())}
+    absent = [key for key in expected if key not in supplied]
+    # Under another head, absent tensors are that head's, unless the files hold fewer than were saved.
+    if absent and (same_architecture or len(headers) < config.record.tensor_count):
+        raise ValueError(f"the checkpoint {where} lacks the tensor {', '.join(absent[:5])}")
+    descriptors = {f"^{re.escape(key)}$" for name in targets for key in (name, stored[name].key)}
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *descriptors}
+
+
+def restore_ties(model: Any) -> None:
+    """After loading, lists tied weights under their float names again, as the rest of Transformers expects."""
+    ties = model.all_tied_weights_keys
+    for target, source in list(ties.items()):
+        if target.endswith((DATA_SUFFIX, COLUMN_SCALE_SUFFIX)):
+            del ties[target]
+            if target.endswith(DATA_SUFFIX):
+                ties[target.removesuffix(DATA_SUFFIX)] = source.removesuffix(DATA_SUFFIX)

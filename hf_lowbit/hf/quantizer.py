@@ -1,0 +1,138 @@
+"""The plugin that Transformers calls while it loads and saves."""
+
+from typing import Any
+
+import torch
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from hf_lowbit.hf import checkpoint, files, modules
+from hf_lowbit.hf.calibration import calibrate_loaded
+from hf_lowbit.hf.devices import prepare_backends
+from hf_lowbit.hf.hub import attach_publishing, detach_publishing
+from hf_lowbit.hf.loading import QuantizeOnLoad
+from hf_lowbit.hf.readiness import after_loading, before_loading
+from hf_lowbit.planning.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.planning.fitting import fit
+from hf_lowbit.planning.precision import automatic_dtype
+
+
+@register_quantizer(QUANT_METHOD)
+class LowBitQuantizer(HfQuantizer):
+    """Made by `from_pretrained` from a `LowBitConfig`; there is no need to make one."""
+
+    quantization_config: LowBitConfig
+
+    def __init__(self, quantization_config: LowBitConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # A copy, so that the caller can use the same config for another model.
+        record = quantization_config.record if self.pre_quantized else None
+        self.quantization_config = quantization_config.replace(record=record)
+        self.device_map: Any = None
+        self.dtype_was_chosen = False
+        self.notes: dict[str, str] = {}
+        """Remarks on single weights, by name, for `summary`."""
+        self.source_files: list[str] = []
+        self.source_conversions: list[Any] = []
+        self._loader: QuantizeOnLoad | None = None
+
+    def update_device_map(self, device_map: Any) -> Any:
+        self.device_map = device_map
+        return device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        # The one hook that sees the config before `dtype="auto"` is resolved from it. Putting our choice there
+        # lets every explicit `dtype=` win, which `update_dtype` could not tell from the checkpoint's own.
+        if self.quantization_config.compute_dtype == "auto":
+            config.dtype = self._automatic_dtype = automatic_dtype(config, self.device_map)
+        return config
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        requested = self.quantization_config.compute_dtype
+        if isinstance(requested, torch.dtype):
+            return requested
+        self.dtype_was_chosen = dtype == self._automatic_dtype
+        return dtype
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> Any:
+        config, headers = self.quantization_config, files.read_headers(checkpoint_files)
+        self.source_files = [str(file) for file in checkpoint_files or ()]
+        if self.pre_quantized:
+            checkpoint.prepare_to_load(model, config, headers)
+            before_loading(model, self, None)
+        else:
+            files.refuse_quantized_source(headers)
+            assignment = fit(model, config, self.device_map)
+            before_loading(model, self, assignment)
+            self._loader = QuantizeOnLoad(assignment, config.run_options)
+        return model
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        # A packed checkpoint has the model's own names and layout already.
+        self.source_conversions = [] if self.pre_quantized else weight_conversions
+        return self.source_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._loader is not None and param_name in self._loader.targets
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if self._loader is not None and param_name in self._loader.targets:
+            return self._loader.targets[param_name].scheme.nbytes / param.numel()
+        return param.element_size()
+
+    def get_quantize_ops(self) -> QuantizeOnLoad | None:
+        return self._loader
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loader, self._loader = self._loader, None
+        if loader is None:
+            checkpoint.restore_ties(model)
+        else:
+            loader.finish(model)
+        modules.keep_methods_truthful(model)
+        if loader is not None:
+            self.record(model)
+            calibrate_loaded(model, self)
+        self.source_files, self.source_conversions = [], []
+        self.adopt(model)
+        return model
+
+    def adopt(self, model: Any) -> None:
+        """The last steps for a model whose weights are packed and in place."""
+        self.record(model)
+        after_loading(model, self)
+        prepare_backends(model, self.quantization_config)
+        attach_publishing(model, self.quantization_config, newly_packed=not self.pre_quantized)
+
+    def record(self, model: Any, tensor_count: int = 0) -> None:
+        """Brings the model's config up to date with its layers."""
+        self.quantization_config = checkpoint.recorded(model, self.quantization_config, tensor_count)
+        model.config.quantization_config = self.quantization_config
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}
+        tensors = checkpoint.tensors_to_save(model)
+        distinct = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+        ignored = len(set(model._keys_to_ignore_on_save or ()) & tensors.keys()) + hasattr(model, modules.DTYPE_MARKER)
+        self.record(model, len(distinct) - ignored + len(modules.packed_schemes(model)))
+        return tensors, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        # The hook gets the config's dtype when none was asked for, and that is stale after `model.to(dtype)`.
+        asked = None if dtype == model.config.dtype or not isinstance(dtype, torch.dtype) else dtype
+        modules.unpack_all(model, asked)
+        detach_publishing(model)
+        for module in model.modules():
+            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        return model if asked is None else model.to(asked)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,90 @@
+"""`summary`: what happened to each layer, and why."""
+
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+from torch import nn
+
+from hf_lowbit.backends import choose
+from hf_lowbit.hf.modules import count_parameters
+from hf_lowbit.nn import PackedModule
+from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.layers import assign
+from hf_lowbit.planning.sizes import format_size
+from hf_lowbit.planning.weights import Weight, find_weights, tie_groups
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    shape: tuple[int, ...]
+    bits: int | None
+    """`None` for a layer in float."""
+    group_size: int | None
+    bytes: int
+    backend: str | None
+    reason: str
+    """Why this back end, or why the layer is in float."""
+    tied: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table in which the same layer of every block shares a line."""
+
+    layers: tuple[LayerSummary, ...]
+    parameters: int
+    bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        alike: dict[tuple[Any, ...], list[LayerSummary]] = {}
+        for layer in self.layers:
+            pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name)
+            alike.setdefault((pattern, layer.bits, layer.group_size, layer.backend, layer.reason), []).append(layer)
+        rows = [("layer", "count", "bits", "group", "size", "back end", "why")]
+        for (pattern, bits, group_size, backend, reason), layers in alike.items():
+            name = " = ".join((layers[0].name, *layers[0].tied)) if len(layers) == 1 else pattern
+            size = format_size(sum(layer.bytes for layer in layers))
+            rows.append(
+                (name, str(len(layers)), str(bits or "float"), str(group_size or ""), size, backend or "", reason)
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, f"{self.parameters:,} parameters in {format_size(self.bytes)}"])
+
+
+def _layer_name(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def _describe(weight: Weight, others: list[str], remark: str | None) -> LayerSummary:
+    name, tied, module = _layer_name(weight.name), tuple(map(_layer_name, others)), weight.module
+    if not (isinstance(module, PackedModule) and weight.is_packed):
+        reason = remark or "new, written to, or not packed in the checkpoint"
+        return LayerSummary(name, weight.shape, None, None, weight.tensor.nbytes, None, reason, tied)
+    scheme, dtype, _ = module.slots[weight.attribute]
+    device = module.packed(weight.attribute).data.device
+    if device.type == "meta" and hasattr(module, "_hf_hook"):
+        device = type(device)(module._hf_hook.execution_device)  # type: ignore[union-attr, arg-type]
+    backend, reason = choose(scheme._replace(experts=0), device, dtype, module.run_options.backend)
+    reason = f"{reason}; {remark}" if remark else reason
+    return LayerSummary(name, weight.shape, scheme.bits, scheme.group_size, scheme.nbytes, backend.name, reason, tied)
+
+
+def summary(model: nn.Module) -> Summary:
+    """Each layer's bits, bytes and back end, and why any stayed in float."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    config = getattr(quantizer, "quantization_config", None)
+    config = config if isinstance(config, LowBitConfig) else LowBitConfig()
+    remarks = assign(model, config, 4, loaded=True, warn=False).kept_in_float | getattr(quantizer, "notes", {})
+    weights, layers = find_weights(model), []
+    for names in tie_groups(model, weights, declared=False):
+        first, *others = (name for name in names if name in weights)
+        layers.append(_describe(weights[first], others, remarks.get(first)))
+    total = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+    return Summary(tuple(layers), count_parameters(model), total)

@@ -1,0 +1,57 @@
+"""Column scales: what each input is multiplied by, and each column of the weight divided by, before rotation."""
+
+import torch
+
+from hf_lowbit.packing import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
+
+BALANCING_ROUNDS = 3
+SMALLEST_SHARE = 1e-6
+"""Floor of a column's scale, relative to the typical one, so that an empty column divides safely."""
+LARGEST_ROW_NORM = 2.0**15
+"""No rotated weight exceeds its row's norm, so under this bound every group's scale fits float16."""
+
+
+def _powers(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the columns divided by `scale`: each row's mean square, and each column's once rows are normalised."""
+    rows, columns = weight.shape
+    step = max(1, (CPU_STRIP_WEIGHTS if weight.is_cpu else GPU_STRIP_WEIGHTS) // columns)
+    row_power, column_power = scale.new_empty(rows), torch.zeros_like(scale)
+    for strip, power in zip(weight.split(step), row_power.split(step), strict=True):
+        squares = (strip / scale).float().square_()
+        torch.mean(squares, dim=1, out=power)
+        column_power.addmv_(squares.T, power.clamp(min=1e-30).reciprocal())
+    return row_power, column_power / rows
+
+
+def _typical(values: torch.Tensor) -> torch.Tensor:
+    """The median of the positive values, or 1 if there are none."""
+    return torch.where(values > 0, values, torch.nan).nanmedian().nan_to_num(1.0)
+
+
+def balance(weight: torch.Tensor, largest: float) -> torch.Tensor:
+    """Float32 scales that even out the deviations of the rows and columns of a weight whose top magnitude is given.
+
+    The idea is SINQ's (Müller et al. 2025): training leaves small columns where inputs are large, so a column's
+    deviation stands in for the input statistics that a data-free method lacks.
+    """
+    # Starting from the largest magnitude keeps the squares within float32's range.
+    scale = torch.full(weight.shape[1:], max(largest, 1e-30), dtype=torch.float32, device=weight.device)
+    for _ in range(BALANCING_ROUNDS):
+        scale = scale * _powers(weight, scale)[1].sqrt()
+        scale = scale.clamp(min=_typical(scale) * SMALLEST_SHARE).clamp(min=1e-30)
+    return scale
+
+
+def finish(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Positive float32 scales as they are stored: sized for float16 group scales, signed, and in bfloat16."""
+    row_power, _ = _powers(weight, scale)
+    gain = torch.maximum(_typical(row_power), row_power.max() * (len(scale) / LARGEST_ROW_NORM**2)).sqrt()
+    return ((scale * gain).clamp(1e-30, 1e38) * _signs(len(scale), scale.device)).to(torch.bfloat16)
+
+
+def _signs(count: int, device: torch.device) -> torch.Tensor:
+    """Fixed pseudo-random signs. Without them the rotation would gather a row's mean into one outlier."""
+    state = torch.arange(1, count + 1, device=device) * 0x9E3779B1 & 0x7FFFFFFF
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        state = (state ^ (state >> 15)) * multiplier & 0x7FFFFFFF
+    return 1.0 - 2.0 * (state >> 30).float()

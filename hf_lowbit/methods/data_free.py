@@ -1,0 +1,54 @@
+"""The default method, which needs no data: column scales, a block rotation and a searched grid."""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+from hf_lowbit.methods import columns, grid
+from hf_lowbit.packing import PackedWeight, column_factors, pack
+from hf_lowbit.rotation import rotate
+from hf_lowbit.scheme import Scheme
+
+
+def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:
+    """The weight's top magnitude. Raises `ValueError` if the scheme cannot hold it."""
+    low, high = (float(value) for value in torch.aminmax(weight))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError("the weight holds NaN or infinite values")
+    largest = max(-low, high)
+    limit = grid.LARGEST_SCALE * scheme.zero_base if scheme.portable else 1e36
+    if largest > limit:
+        raise ValueError(f"the weight holds {largest:.3g}, and this scheme reaches only {limit:.3g}")
+    return largest
+
+
+def transform_weight(rows: torch.Tensor, target: PackedWeight) -> torch.Tensor:
+    """Rows of a float weight as the grid meets them: float32 `[rows, padded_in]`."""
+    scheme, factors = target.scheme, column_factors(target)
+    scaled = rows.float() if factors is None else rows.float() / factors
+    return rotate(pad(scaled, (0, scheme.padded_in - scheme.in_features)), scheme.rotation)
+
+
+def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
+    """Fills the data of one matrix whose column scale is already set."""
+    for rows, strip in target.strips():
+        groups = transform_weight(weight[rows], strip).unflatten(1, (strip.scheme.groups, -1))
+        scales = grid.search(groups, strip.scheme)
+        codes, _ = grid.round_to_grid(groups, scales, strip.scheme)
+        strip.data.copy_(pack(codes.flatten(1).to(torch.uint8), scales, strip.scheme))
+
+
+@torch.no_grad()
+def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> PackedWeight:
+    """Packs a float weight of `scheme.shape` on its own device, with no temporary of its size."""
+    if not weight.is_floating_point() or weight.shape != scheme.shape:
+        raise ValueError(f"expected a float weight of shape {scheme.shape}, not {weight.dtype} {tuple(weight.shape)}")
+    packed = PackedWeight.empty(scheme, weight.device)
+    with torch.autocast(weight.device.type, enabled=False):
+        for target, matrix in zip(packed.matrices(), weight if scheme.experts else [weight], strict=True):
+            largest = largest_magnitude(matrix, scheme)
+            if (factors := column_factors(target)) is not None:
+                factors.copy_(columns.finish(matrix, columns.balance(matrix, largest)))
+            round_into(target, matrix)
+    return packed

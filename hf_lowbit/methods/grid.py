@@ -1,0 +1,72 @@
+"""The grid of each group: a search for the scale and zero point that leave the least squared error."""
+
+import functools
+import math
+
+import torch
+
+from hf_lowbit.packing import zero_points
+from hf_lowbit.scheme import BLOCK, ZERO_BITS, Scheme
+
+LARGEST_OFFSET = 2**ZERO_BITS - 1
+LARGEST_SCALE = 63488.0
+"""Leaves room below float16's infinity for rounding and for the zero point's bits."""
+PORTABLE_SPARE_BITS = 3
+"""Portable scales clear these, so they are exact in bfloat16 too and survive export unchanged."""
+
+
+@functools.cache
+def candidates(bits: int, group_size: int, portable: bool) -> tuple[tuple[float, float], ...]:
+    """Pairs to try, in grid steps: how much of the group's range to clip, and how far to shift the zero point."""
+    most_clipped = 1.3 + 0.6 * math.log2(group_size / BLOCK) * min(1.0, 2**bits / 16)
+    if portable:
+        return tuple((most_clipped - index * (most_clipped + 2.5) / 15, 0.0) for index in range(16))
+    # Candidates closer together than a stored scale or zero point can tell apart would be tried twice.
+    clip_step = max((most_clipped + 0.3) / 5, (2**bits - 1) * 0.02)
+    shift_step = max(0.125, 2**bits / 128)
+    clips, shifts = (range(-1, 5), range(-2, 3)) if bits <= 5 else (range(-2, 2), range(-1, 2))
+    return tuple((clip * clip_step, shift * shift_step) for clip in clips for shift in shifts)
+
+
+def _affine_scales(low: torch.Tensor, high: torch.Tensor, clip: float, shift: float, scheme: Scheme) -> torch.Tensor:
+    levels = 2**scheme.bits - 1
+    kept = 1 - clip / levels
+    # The zero point moves only so far from the middle, so a lopsided group needs a wider step.
+    reach = levels / 2 + LARGEST_OFFSET * scheme.zero_step
+    step = (torch.maximum((high - low) / levels, torch.maximum(high, -low) / reach) * kept).clamp(max=LARGEST_SCALE)
+    offset = shift - (high + low) / (2 * step.clamp(min=1e-30))
+    low_bits = (offset.abs() / scheme.zero_step).round().clamp(max=LARGEST_OFFSET).int()
+    nearest = (step.half().view(torch.int16) - low_bits + 2 ** (ZERO_BITS - 1)).clamp(min=0) & ~LARGEST_OFFSET
+    magnitude = torch.where(step > 0, nearest + low_bits, 0).short().view(torch.float16)
+    # A negative scale mirrors the grid, which is how the zero point moves the other way.
+    return torch.where(offset < 0, -magnitude, magnitude)
+
+
+def _symmetric_scales(low: torch.Tensor, high: torch.Tensor, clip: float, scheme: Scheme) -> torch.Tensor:
+    # The grid has one more level below zero than above; the sign turns that side to the largest weight.
+    extreme = torch.where(high > -low, high, low)
+    step = (extreme / -(scheme.zero_base + clip / 2)).clamp(-LARGEST_SCALE, LARGEST_SCALE)
+    spare = 2**PORTABLE_SPARE_BITS
+    return ((step.half().view(torch.int16) + spare // 2) & -spare).view(torch.float16)
+
+
+def round_to_grid(values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The nearest codes (as floats) to `values [..., n]` on the grids of `scales [...]`, and what they stand for."""
+    step, zero = scales.float()[..., None], zero_points(scales, scheme)[..., None]
+    inverse = torch.where(step == 0, 0.0, step.reciprocal())
+    codes = torch.addcmul(zero, values, inverse).round_().clamp_(0, 2**scheme.bits - 1)
+    return codes, (codes - zero).mul_(step)
+
+
+def search(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """The best float16 scale for each group of float32 `[..., group_size]`."""
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    best, least = torch.zeros_like(low, dtype=torch.float16), torch.full_like(low, torch.inf)
+    for clip, shift in candidates(scheme.bits, scheme.group_size, scheme.portable):
+        if scheme.portable:
+            scales = _symmetric_scales(low, high, clip, scheme)
+        else:
+            scales = _affine_scales(low, high, clip, shift, scheme)
+        error = round_to_grid(groups, scales, scheme)[1].sub_(groups).square_().sum(-1)
+        best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    return best

@@ -1,0 +1,18 @@
+"""Modules that hold packed weights."""
+
+from hf_lowbit.nn.classes import install, is_conv1d, tie
+from hf_lowbit.nn.embedding import LowBitEmbedding
+from hf_lowbit.nn.experts import LowBitExperts
+from hf_lowbit.nn.linear import LowBitLinear
+from hf_lowbit.nn.packed import PackedModule, stored_tensors
+
+__all__ = [
+    "LowBitEmbedding",
+    "LowBitExperts",
+    "LowBitLinear",
+    "PackedModule",
+    "install",
+    "is_conv1d",
+    "stored_tensors",
+    "tie",
+]

@@ -1,0 +1,62 @@
+"""Gives a float module its packed class. The float class itself is never changed."""
+
+import functools
+
+import torch
+from torch import nn
+
+from hf_lowbit.backends import RunOptions
+from hf_lowbit.nn.embedding import LowBitEmbedding
+from hf_lowbit.nn.experts import LowBitExperts, follows_experts_protocol
+from hf_lowbit.nn.linear import LowBitLinear
+from hf_lowbit.nn.packed import PackedModule
+from hf_lowbit.packing import PackedWeight
+
+
+def is_conv1d(float_class: type) -> bool:
+    """Whether it is the transposed linear layer of GPT-2 and its kin."""
+    return float_class.__name__ == "Conv1D" and float_class.__module__.startswith("transformers.")
+
+
+@functools.cache
+def packed_class(float_class: type[nn.Module]) -> type[PackedModule]:
+    bases: tuple[type, ...]
+    name = f"LowBit{float_class.__name__}"
+    if float_class is nn.Linear or is_conv1d(float_class):
+        name, bases = "LowBitLinear", (LowBitLinear, float_class)
+    elif float_class is nn.Embedding:
+        bases = (LowBitEmbedding, float_class)
+    elif issubclass(float_class, nn.Linear | nn.Embedding):
+        # The subclass comes first, so its own `forward` runs and its `super().forward` is the packed one.
+        bases = (float_class, packed_class(nn.Linear if issubclass(float_class, nn.Linear) else nn.Embedding))
+    else:
+        bases = (LowBitExperts if follows_experts_protocol(float_class) else PackedModule, float_class)
+    return type(name, bases, {"float_class": float_class, "__module__": __name__})
+
+
+def blank_module(float_class: type[nn.Module]) -> PackedModule:
+    """An instance for pickle and `deepcopy` to fill."""
+    return object.__new__(packed_class(float_class))
+
+
+def _make_packed(module: nn.Module, run_options: RunOptions) -> PackedModule:
+    if not isinstance(module, PackedModule):
+        module.__class__ = packed_class(type(module))
+        module.__dict__.update(slots={}, tied=[])
+    assert isinstance(module, PackedModule)
+    module.run_options = run_options
+    return module
+
+
+def install(
+    module: nn.Module, name: str, weight: PackedWeight, dtype: torch.dtype, transposed: bool, run_options: RunOptions
+) -> PackedModule:
+    """Replaces the module's weight `name` with a packed one, in place."""
+    packed = _make_packed(module, run_options)
+    packed.store(name, weight, dtype, transposed)
+    return packed
+
+
+def tie(module: nn.Module, source: PackedModule) -> None:
+    """Replaces the module's `weight` with the source's packed one, in place."""
+    _make_packed(module, source.run_options).share_weight(source)

@@ -1,0 +1,1 @@
+"""What to pack, how, and whether it fits. Nothing here allocates a weight."""
