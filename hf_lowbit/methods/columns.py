@@ -5,6 +5,11 @@ import torch
 from hf_lowbit.packing import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
 
 BALANCING_ROUNDS = 3
+ORDINARY_QUANTILE = 0.25
+LARGEST_BOOST = 3.0
+"""How far a small column may be scaled past an ordinary one, so that a dead column costs the others little."""
+LARGEST_EXCESS = 5.0
+"""How far a large column may stay above an ordinary one."""
 SMALLEST_SHARE = 1e-6
 """Floor of a column's scale, relative to the typical one, so that an empty column divides safely."""
 LARGEST_ROW_NORM = 2.0**15
@@ -23,29 +28,39 @@ def _powers(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, to
     return row_power, column_power / rows
 
 
-def _typical(values: torch.Tensor) -> torch.Tensor:
-    """The median of the positive values, or 1 if there are none."""
-    return torch.where(values > 0, values, torch.nan).nanmedian().nan_to_num(1.0)
+def typical(values: torch.Tensor, share: float = 0.5) -> torch.Tensor:
+    """That quantile of the positive values, or 1 if there are none."""
+    return torch.where(values > 0, values, torch.nan).nanquantile(share).nan_to_num(1.0)
 
 
-def balance(weight: torch.Tensor, largest: float) -> torch.Tensor:
-    """Float32 scales that even out the deviations of the rows and columns of a weight whose top magnitude is given.
-
-    The idea is SINQ's (Müller et al. 2025): training leaves small columns where inputs are large, so a column's
-    deviation stands in for the input statistics that a data-free method lacks.
-    """
+def deviations(weight: torch.Tensor, largest: float) -> torch.Tensor:
+    """Each column's deviation once the rows' are evened out, in float32, given the weight's top magnitude."""
     # Starting from the largest magnitude keeps the squares within float32's range.
     scale = torch.full(weight.shape[1:], max(largest, 1e-30), dtype=torch.float32, device=weight.device)
     for _ in range(BALANCING_ROUNDS):
         scale = scale * _powers(weight, scale)[1].sqrt()
-        scale = scale.clamp(min=_typical(scale) * SMALLEST_SHARE).clamp(min=1e-30)
+        scale = scale.clamp(min=typical(scale) * SMALLEST_SHARE).clamp(min=1e-30)
     return scale
+
+
+def balance(weight: torch.Tensor, largest: float) -> torch.Tensor:
+    """Float32 scales for a weight whose inputs are unknown. A column's error is in proportion to its scale.
+
+    The idea is SINQ's (Müller et al. 2025): training leaves small columns where inputs are large, so a column's
+    deviation stands in for the input statistics that a data-free method lacks. The converse does not hold, since
+    large columns often meet large inputs too. So small columns get finer steps than their size asks for, and
+    large ones get coarser steps only where they would swamp their neighbours.
+    """
+    deviation = deviations(weight, largest)
+    ordinary = typical(deviation, ORDINARY_QUANTILE)
+    small = deviation * (deviation / ordinary).clamp(min=1 / LARGEST_BOOST)
+    return torch.where(deviation < ordinary, small, torch.maximum(deviation / LARGEST_EXCESS, ordinary))
 
 
 def finish(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     """Positive float32 scales as they are stored: sized for float16 group scales, signed, and in bfloat16."""
     row_power, _ = _powers(weight, scale)
-    gain = torch.maximum(_typical(row_power), row_power.max() * (len(scale) / LARGEST_ROW_NORM**2)).sqrt()
+    gain = torch.maximum(typical(row_power), row_power.max() * (len(scale) / LARGEST_ROW_NORM**2)).sqrt()
     return ((scale * gain).clamp(1e-30, 1e38) * _signs(len(scale), scale.device)).to(torch.bfloat16)
 
 
