@@ -1,16 +1,22 @@
 """Quantizes each tensor as Transformers reads it, so that the float model never exists."""
 
+import copy
+import re
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.hf.modules import install_target, pack_tensor, weight_named
+from hf_lowbit.hf.parallel import Cut, Shards
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.packing import PackedWeight
-from hf_lowbit.planning.layers import Assignment
+from hf_lowbit.planning.footprint import loaded_dtype
+from hf_lowbit.planning.layers import Assignment, Target
 
 
 class QuantizeOnLoad(ConversionOps):
@@ -19,19 +25,48 @@ class QuantizeOnLoad(ConversionOps):
     def __init__(self, assignment: Assignment, run_options: RunOptions) -> None:
         self.targets = {name: target for target in assignment.targets.values() for name in target.names}
         self.run_options = run_options
+        self.cuts: dict[str, Cut] = {}
         self.arrived: set[str] = set()
         self.missing: set[str] = set()
         self.error: Exception | None = None
 
+    def prepare(self, model: Any, shards: Shards) -> None:
+        """The last step before Transformers plans the loading."""
+        self.cuts = shards.cuts
+        if not self.targets:
+            warnings.warn(f"{type(model).__name__} has no layer that this config packs, so it stays in float", stacklevel=1)
+            return
+
+        def plan_without_casts(dtype: torch.dtype) -> dict[str, torch.dtype | None]:
+            del model._get_dtype_plan
+            return {f"^(?:{'|'.join(map(re.escape, self.targets))})$": None, **model._get_dtype_plan(dtype)}
+
+        # A cast to the compute dtype would copy each weight, round it twice, and overflow in float16.
+        model._get_dtype_plan = plan_without_casts
+
+    def conversions(self, conversions: list[Any]) -> list[Any]:
+        """The model's own conversions, with those that stack experts made to take one at a time."""
+        return [ExpertwiseConverter.like(entry) if _stacks_experts(entry) else entry for entry in conversions]
+
     def convert(self, input_dict: dict[str, Any], *, model: Any, missing_keys: set[str], **kwargs: Any) -> Any:
-        self.missing = missing_keys
         converted: dict[str, torch.Tensor] = {}
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
-            converted |= self._pack(model, name, tensor) if name in self.targets else {name: tensor}
+            if name in self.targets:
+                converted |= self._receive_tensor(model, name, tensor, missing_keys)
+            else:  # split from the same stored tensor as a packed weight, so it was not cast
+                converted[name] = tensor.to(loaded_dtype(model, name, model.get_parameter_or_buffer(name)))
         return converted
 
-    def _pack(self, model: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _receive_tensor(self, model: Any, name: str, tensor: torch.Tensor, missing: set[str]) -> Any:
+        scheme = self.targets[name].scheme
+        return self.receive(model, name, lambda: pack_tensor(weight_named(model, name), tensor, scheme), missing)
+
+    def receive(
+        self, model: Any, name: str, pack: Callable[[], PackedWeight], missing: set[str]
+    ) -> dict[str, torch.Tensor]:
+        """Makes the layer a packed one, and returns its tensors for the loader to put in place or on disk."""
+        self.missing = missing
         target = self.targets[name]
         # A file may hold a tied weight twice, with other values. Transformers ties them only if they are equal.
         target = target._replace(names=(name, *(n for n in target.names if n != name and n not in self.arrived)))
@@ -39,16 +74,18 @@ class QuantizeOnLoad(ConversionOps):
         packed = None
         if self.error is None:
             try:
-                packed = pack_tensor(weight_named(model, name), tensor, target.scheme)
+                packed = self._share(name, pack())
             except Exception as error:
                 # Transformers would reduce it to a line in a log and go on, so `finish` raises it instead.
                 self.error = error
-        scheme, *tensors = packed or PackedWeight.empty(target.scheme, tensor.device)
-        shared = PackedWeight(scheme, *(t if t is None else nn.Parameter(t, requires_grad=False) for t in tensors))  # type: ignore[arg-type]
-        # The loader itself puts the tensors in place, or on disk.
+        scheme, data, columns = packed or PackedWeight.empty(target.scheme, "cpu")
+        shared = PackedWeight(scheme, nn.Parameter(data, False), None if columns is None else nn.Parameter(columns, False))
         install_target(model, target, PackedWeight.empty(scheme, "meta"), self.run_options)
-        self.missing.difference_update(target.names)
+        missing.difference_update(target.names)
         return {key: value for other in target.names for key, value in stored_tensors(other, shared).items()}
+
+    def _share(self, name: str, packed: PackedWeight) -> PackedWeight:
+        return self.cuts[name].of(packed) if name in self.cuts else packed
 
     def finish(self, model: Any) -> None:
         """Raises what went wrong while loading, and packs any weight that a conversion carried past `convert`."""
@@ -58,12 +95,66 @@ class QuantizeOnLoad(ConversionOps):
             weight = weight_named(model, name)
             if weight.is_packed:
                 continue
-            if self.arrived and name not in self.missing:
-                install_target(model, target, pack_tensor(weight, weight.tensor, target.scheme), self.run_options)
-            elif isinstance(weight.module, nn.Embedding) or any(part.isdigit() for part in name.split(".")):
-                # Any other absent layer is a new head or pooler, which Transformers reports and the user trains.
+            is_absent = not self.arrived or name in self.missing
+            # Any other absent layer is a new head or pooler, which Transformers reports and the user trains.
+            if is_absent and (isinstance(weight.module, nn.Embedding) or any(map(str.isdigit, name.split(".")))):
                 raise ValueError(f"the checkpoint {model.config.name_or_path} lacks the tensor {name}")
+            if name in self.cuts or not (is_absent or weight.tensor.is_meta):
+                packed = self._share(name, pack_tensor(weight, weight.tensor, target.scheme))
+                install_target(model, target, packed, self.run_options)
         refuse_non_finite(model)
+
+
+def _stacks_experts(conversion: Any) -> bool:
+    if type(conversion) is not WeightConverter or len(conversion.target_patterns) != 1:
+        return False
+    first, *others = conversion.operations
+    return type(first) is MergeModulelist and first.dim == 0 and all(type(o) is Concatenate and o.dim for o in others)
+
+
+class ExpertwiseConverter(WeightConverter):
+    """Packs each expert as it is read. Stacking them first takes twice the float size of a layer's experts."""
+
+    __slots__ = ()
+
+    @classmethod
+    def like(cls, converter: Any) -> Any:
+        converter = copy.deepcopy(converter)
+        converter.__class__ = cls
+        return converter
+
+    def convert(self, layer_name: str, *, model: Any, loading_info: Any, **kwargs: Any) -> Any:
+        loader = self.quantization_operation
+        if not isinstance(loader, QuantizeOnLoad):
+            return super().convert(layer_name, model=model, loading_info=loading_info, **kwargs)
+        target = loader.targets[layer_name]
+        return loader.receive(
+            model, layer_name, lambda: self._pack(model, layer_name, target), loading_info.missing_keys
+        )
+
+    def _matrices(self, name: str, count: int) -> Iterator[torch.Tensor]:
+        readers = {pattern: self.collected_tensors.pop(pattern) for pattern in list(self.collected_tensors)}
+        for pattern, found in readers.items():
+            if len(found) != count:
+                raise ValueError(f"cannot quantize {name}: it has {count} experts, and the files {len(found)} {pattern}")
+        for index in range(count):
+            tensors = {pattern: [found[index]()] for pattern, found in readers.items()}
+            for operation in self.operations:
+                tensors = operation.convert(
+                    tensors, source_patterns=self.source_patterns, target_patterns=self.target_patterns
+                )
+            ((matrix,),) = tensors.values()
+            yield matrix
+
+    def _pack(self, model: Any, name: str, target: Target) -> PackedWeight:
+        weight, scheme, stack = weight_named(model, name), target.scheme, None
+        for index, matrix in enumerate(self._matrices(name, scheme.experts)):
+            packed = pack_tensor(weight, matrix, scheme._replace(experts=0))
+            stack = stack or PackedWeight.empty(scheme, packed.data.device)
+            for key, tensor in stored_tensors(name, stack.expert(index)).items():
+                tensor.copy_(stored_tensors(name, packed)[key])
+        assert stack is not None
+        return stack
 
 
 def refuse_non_finite(model: nn.Module) -> None:

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from hf_lowbit.backends import RunOptions
+from hf_lowbit.hf import features
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.nn import PackedModule, install, is_conv1d, stored_tensors, tie
+from hf_lowbit.nn import PackedModule, install, stored_tensors, tie
 from hf_lowbit.packing import PackedWeight
 from hf_lowbit.planning.footprint import loaded_dtype
-from hf_lowbit.planning.layers import Target
-from hf_lowbit.planning.weights import Weight, find_weights, tie_groups
+from hf_lowbit.planning.layers import Target, adapter_modules
+from hf_lowbit.planning.weights import Weight, find_weights, is_transposed, tie_groups
 from hf_lowbit.scheme import Scheme
 
 DTYPE_MARKER = "lowbit_dtype_marker"
@@ -21,11 +22,7 @@ DTYPE_MARKER = "lowbit_dtype_marker"
 def weight_named(model: nn.Module, name: str) -> Weight:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
-    float_class = getattr(module, "float_class", type(module))
-    is_stack = attribute != "weight" or not isinstance(module, nn.Linear | nn.Embedding)
-    return Weight(
-        name, module, attribute, is_conv1d(float_class) or (is_stack and getattr(module, "is_transposed", False))
-    )
+    return Weight(name, module, attribute, is_transposed(module))
 
 
 def pack_tensor(weight: Weight, tensor: torch.Tensor, scheme: Scheme) -> PackedWeight:
@@ -49,37 +46,50 @@ def packed_schemes(model: nn.Module) -> dict[str, Scheme]:
     """The scheme of each distinct packed weight, by the name that a checkpoint stores it under."""
     weights = find_weights(model)
     firsts = (weights.get(names[0]) for names in tie_groups(model, weights, declared=False))
-    return {w.name: w.module.slots[w.attribute].scheme for w in firsts if w is not None and w.is_packed}  # type: ignore[index, union-attr]
+    return {weight.name: weight.packed.scheme for weight in firsts if weight is not None and weight.is_packed}
+
+
+def _packed_modules(model: nn.Module) -> list[PackedModule]:
+    return [module for module in model.modules() if isinstance(module, PackedModule)]
+
+
+def refuse_sharded(model: nn.Module, action: str) -> None:
+    if any(module.is_sharded for module in _packed_modules(model)):
+        raise ValueError(f"cannot {action} a packed model that is split across ranks; do that in a single process")
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    if adapter_modules(model):
+        raise ValueError(
+            "cannot quantize a model that has PEFT adapters. Quantize it before adding them, "
+            "or merge them first with `merge_and_unload()`."
+        )
 
 
 def unpack_all(model: nn.Module, dtype: torch.dtype | None) -> None:
-    packed = [module for module in model.modules() if isinstance(module, PackedModule)]
-    if any(parameter.is_meta for module in packed for parameter in module.parameters()):
+    refuse_sharded(model, "dequantize")
+    if any(module.is_offloaded for module in _packed_modules(model)):
         raise ValueError("cannot dequantize a model whose layers are offloaded; load it without offloading")
-    for module in packed:
+    for module in _packed_modules(model):
         # Unpacking one module also unpacks those tied to it.
         for name in list(getattr(module, "slots", ())):
             module.unpack(name, dtype)
     model._parameters.pop(DTYPE_MARKER, None)
     vars(model).pop("num_parameters", None)
+    features.stop_casting(model)
 
 
 def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     """`num_parameters` of the float model, where the stock method would count packed bytes."""
-    counts: dict[int, int] = {}
-    for module in model.modules():
-        counts |= {id(p): p.numel() for p in module.parameters(recurse=False) if p.requires_grad or not only_trainable}
-    for module in model.modules():
-        if isinstance(module, PackedModule) and not only_trainable:
-            for name in module.slots:
-                counts |= dict.fromkeys(map(id, stored_tensors(name, module.packed(name)).values()), 0)
-                holder = (module.tied or [module])[0]
-                counts[id(holder.packed(name).data)] = module.slots[name].scheme.parameters
-    if exclude_embeddings:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                holder = (module.tied or [module])[0] if isinstance(module, PackedModule) else None  # type: ignore[assignment]
-                counts.pop(id(module.weight if holder is None else holder.packed().data), None)
+    counts = {id(p): p.numel() for p in model.parameters() if p.requires_grad or not only_trainable}
+    for module in [] if only_trainable else _packed_modules(model):
+        for name in module.slots:
+            counts |= dict.fromkeys(map(id, stored_tensors(name, module.packed(name)).values()), 0)
+    for module in [] if only_trainable else _packed_modules(model):
+        counts |= {id(module.holder.packed(name).data): slot.scheme.parameters for name, slot in module.slots.items()}
+    for table in model.modules() if exclude_embeddings else ():
+        if isinstance(table, nn.Embedding):
+            counts.pop(id(table.holder.packed().data if isinstance(table, PackedModule) else table.weight), None)
     return sum(counts.values())
 
 
@@ -88,8 +98,13 @@ def keep_methods_truthful(model: Any) -> None:
     model.num_parameters = functools.partial(count_parameters, model)
     # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
     model._weight_conversions = []
-    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+    packed = _packed_modules(model)
+    if packed and not any(parameter.is_floating_point() for parameter in model.parameters()):
         # `model.dtype` is that of the first float parameter, and a model without learned norms has none left.
-        module = next(module for module in model.modules() if isinstance(module, PackedModule))
-        marker = torch.empty(0, dtype=next(iter(module.slots.values())).dtype, device=model.device)
+        marker = torch.empty(0, dtype=next(iter(packed[0].slots.values())).dtype, device=model.device)
         model.register_parameter(DTYPE_MARKER, nn.Parameter(marker, requires_grad=False))
+    narrow = [p for p in model.parameters() if p.dtype in (torch.float16, torch.bfloat16)]
+    witness = tuple(sorted(narrow, key=torch.numel)[:1])
+    for module in packed:
+        module.dtype_witness = witness
+    features.cast_to_model_dtype(model)

@@ -9,7 +9,7 @@ from hf_lowbit.backends import RunOptions
 from hf_lowbit.nn.embedding import LowBitEmbedding
 from hf_lowbit.nn.experts import LowBitExperts, follows_experts_protocol
 from hf_lowbit.nn.linear import LowBitLinear
-from hf_lowbit.nn.packed import PackedModule
+from hf_lowbit.nn.packed import PackedModule, change_class
 from hf_lowbit.packing import PackedWeight
 
 
@@ -41,7 +41,7 @@ def blank_module(float_class: type[nn.Module]) -> PackedModule:
 
 def _make_packed(module: nn.Module, run_options: RunOptions) -> PackedModule:
     if not isinstance(module, PackedModule):
-        module.__class__ = packed_class(type(module))
+        change_class(module, packed_class(type(module)))
         module.__dict__.update(slots={}, tied=[])
     assert isinstance(module, PackedModule)
     module.run_options = run_options

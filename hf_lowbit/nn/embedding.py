@@ -10,7 +10,7 @@ class LowBitEmbedding(PackedModule):
     """A packed `nn.Embedding`, and still an instance of the class it was. It dequantizes only the rows asked for."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return backends.lookup(input, self.packed(), self.slots["weight"].dtype, self.run_options)
+        return backends.lookup(input, self.packed(), self.float_dtype(), self.run_options)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.describe_slots()}"

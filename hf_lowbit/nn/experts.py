@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from hf_lowbit import backends
+from hf_lowbit.nn.grouped import grouped_matmul
 from hf_lowbit.nn.packed import PackedModule
 
 
@@ -16,30 +17,35 @@ def follows_experts_protocol(float_class: type) -> bool:
 class LowBitExperts(PackedModule):
     """Multiplies each expert that got tokens, and no other."""
 
-    def _project(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        bias = getattr(self, f"{name}_bias")[expert] if self.has_bias else None
+    def _project(self, name: str, inputs: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         if name in self.slots:
-            return backends.matmul(inputs, self.packed(name).expert(expert), bias, self.run_options)
-        weight = getattr(self, name)[expert]
-        return torch.nn.functional.linear(inputs, weight.T if self.is_transposed else weight, bias)
+            margins = self.margins.get(name)
+            widened = inputs if margins is None else functional.pad(inputs, margins)
+            outputs = grouped_matmul(widened, experts, self.packed(name), self.run_options)
+        else:
+            outputs = self._project_in_float(getattr(self, name), inputs, experts)
+        if self.has_bias:
+            outputs = outputs + getattr(self, f"{name}_bias")[experts.clamp(max=self.num_experts - 1)]
+        return outputs
+
+    def _project_in_float(self, stack: torch.Tensor, inputs: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        stack = stack if self.is_transposed else stack.mT
+        counts = experts.clamp(max=len(stack) - 1).bincount(minlength=len(stack)).tolist()
+        return torch.cat([rows @ matrix for rows, matrix in zip(inputs.split(counts), stack, strict=True)])
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        choices, order = top_k_index.flatten().sort(stable=True)
-        experts, counts = (values.tolist() for values in choices.unique_consecutive(return_counts=True))
-        result = hidden_states.new_zeros(top_k_index.numel(), hidden_states.shape[-1])
-        for expert, positions in zip(experts, order.split(counts), strict=True):
-            if expert >= self.num_experts:  # marks a token whose expert lives on another rank
-                continue
-            tokens = hidden_states[positions // top_k_index.shape[-1]]
-            if self.has_gate:
-                inner = self._apply_gate(self._project("gate_up_proj", expert, tokens))
-            else:
-                inner = self.act_fn(self._project("up_proj", expert, tokens))
-            outputs = self._project("down_proj", expert, inner)
-            if self.has_post_expert_norm:
-                outputs = self._apply_post_expert_norm(outputs, torch.full_like(positions, expert))
-            result[positions] = outputs.to(result.dtype)
-        weighted = result.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        experts, order = top_k_index.flatten().sort(stable=True)
+        tokens = hidden_states[order // top_k_index.shape[-1]]
+        if self.has_gate:
+            inner = self._apply_gate(self._project("gate_up_proj", tokens, experts))
+        else:
+            inner = self.act_fn(self._project("up_proj", tokens, experts))
+        outputs = self._project("down_proj", inner, experts)
+        if self.has_post_expert_norm:
+            outputs = self._apply_post_expert_norm(outputs, experts.clamp(max=self.num_experts - 1))
+        if self._is_expert_parallel:  # an index past the last marks an expert that lives on another rank
+            outputs = outputs.masked_fill((experts >= self.num_experts)[:, None], 0.0)
+        weighted = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
         return weighted.sum(-2).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:

@@ -1,7 +1,9 @@
 """The part that every packed module shares: where its weights live and how they come and go."""
 
+import types
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.nn.view import WeightView
-from hf_lowbit.packing import PackedWeight
+from hf_lowbit.packing import PackedWeight, column_factors
 from hf_lowbit.scheme import Scheme
 
 DATA_SUFFIX = "_packed"
@@ -37,6 +39,31 @@ def stored_tensors(name: str, weight: PackedWeight) -> dict[str, torch.Tensor]:
     return {name + DATA_SUFFIX: weight.data, **columns}
 
 
+def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    old_forward = type(module).forward
+    module.__class__ = new_class
+    # The hooks that move or offload a module keep its `forward` as it was when they were added.
+    for key, value in list(vars(module).items()):
+        if isinstance(value, types.MethodType) and value.__self__ is module and value.__func__ is old_forward:
+            vars(module)[key] = types.MethodType(new_class.forward, module)
+
+
+class _UnpackToTrain:
+    """`requires_grad_` of a copied module's packed tensors, which PEFT calls for each of `modules_to_save`."""
+
+    def __init__(self, module: "PackedModule", name: str, key: str) -> None:
+        self.module, self.name, self.key = weakref.ref(module), name, key
+
+    def __call__(self, requires_grad: bool = True) -> torch.Tensor | None:
+        module = self.module()
+        if requires_grad and isinstance(module, PackedModule) and self.name in module.slots:
+            module.unpack_for_write(self.name)
+        return getattr(module, self.key, None)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # the next copy's `__setstate__` makes its own
+
+
 class PackedModule(nn.Module):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
@@ -49,6 +76,20 @@ class PackedModule(nn.Module):
     run_options: RunOptions
     tied: list["PackedModule"]
     """The modules that share this one's `weight`, itself included; empty if none does."""
+    margins: Mapping[str, tuple[int, int]] = types.MappingProxyType({})
+    """By weight, the columns before and after this rank's share of a tensor-parallel layer that complete its groups."""
+    dtype_witness: tuple[torch.Tensor, ...] = ()
+    """A 16-bit float parameter of the same model. PEFT widens those through `.data`, which no module is told of."""
+
+    @property
+    def holder(self) -> "PackedModule":
+        """The one module that stands for all those tied to this one."""
+        return self.tied[0] if self.tied else self
+
+    def float_dtype(self, name: str = "weight") -> torch.dtype:
+        """The dtype that the float weight would have by now."""
+        widened = self.dtype_witness and self.dtype_witness[0].dtype == torch.float32
+        return torch.float32 if widened else self.slots[name].dtype
 
     def packed(self, name: str = "weight") -> PackedWeight:
         held: dict[str, Any] = self._parameters
@@ -57,7 +98,7 @@ class PackedModule(nn.Module):
     def dequantized(self, name: str = "weight", dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight as the float module would hold it."""
         slot = self.slots[name]
-        weight = backends.dequantize(self.packed(name), dtype or slot.dtype)
+        weight = backends.dequantize(self.packed(name), dtype or self.float_dtype(name))
         return weight.mT.contiguous() if slot.transposed else weight
 
     def store(self, name: str, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
@@ -69,10 +110,11 @@ class PackedModule(nn.Module):
 
     def share_weight(self, source: "PackedModule") -> None:
         """Ties this module's `weight` to the source's."""
-        if source is self:
+        if source is self or source in self.tied:
             return
         slot = source.slots["weight"]
         self.store("weight", source.packed(), slot.dtype, slot.transposed)
+        self.dtype_witness = source.dtype_witness
         source.tied = self.tied = source.tied or [source]
         self.tied.append(self)
 
@@ -83,19 +125,39 @@ class PackedModule(nn.Module):
         for module in list(self.tied) or [self]:
             module._become_float(name, weight)
 
+    @property
+    def is_offloaded(self) -> bool:
+        # While a hook has the tensors loaded for a call, they are still not the module's to change.
+        hook = getattr(self, "_hf_hook", None)
+        hooks = getattr(hook, "hooks", [hook])
+        return any(getattr(h, "offload", False) for h in hooks) or any(self.packed(n).data.is_meta for n in self.slots)
+
+    @property
+    def is_sharded(self) -> bool:
+        return "_hf_quantized_needs_local_tp" in vars(self)
+
+    def rescale(self, name: str, factor: float) -> bool:
+        """Multiplies the weight by a number if its column scales can take that exactly, and says whether it did."""
+        scales = column_factors(self.packed(name))
+        if scales is None or self.is_offloaded or not torch.equal((scales * factor).double(), scales.double() * factor):
+            return False
+        scales.detach().mul_(factor)
+        return True
+
     def unpack_for_write(self, name: str) -> None:
-        if self.packed(name).data.is_meta:
-            raise RuntimeError("cannot write to a packed weight that is offloaded or not yet loaded")
+        if any(module.is_offloaded or module.is_sharded for module in self.tied or [self]):
+            raise RuntimeError("cannot write to or train a packed weight that is offloaded, sharded or not yet loaded")
         warnings.warn(
-            "A packed weight was written to, so its layer is a float layer again. "
+            "A packed weight was written to or made trainable, so its layer is a float layer again. "
             "`hf_lowbit.quantize(model, config)` packs it anew.",
             stacklevel=1,
         )
         self.unpack(name)
 
     def _drop(self, name: str) -> None:
-        for key in (name, name + DATA_SUFFIX, name + COLUMN_SCALE_SUFFIX):
-            self._parameters.pop(key, None)
+        # A new dict, since a caller may be in the middle of `parameters()`.
+        keys = (name, name + DATA_SUFFIX, name + COLUMN_SCALE_SUFFIX)
+        self._parameters = {key: value for key, value in self._parameters.items() if key not in keys}
         self.slots.pop(name, None)
         if self.tied:
             self.tied.remove(self)
@@ -106,7 +168,8 @@ class PackedModule(nn.Module):
         self._parameters = {name: weight, **self._parameters}
         if not self.slots:
             del self.slots, self.run_options, self.tied
-            self.__class__ = self.float_class  # type: ignore[assignment]
+            vars(self).pop("dtype_witness", None)
+            change_class(self, self.float_class)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("slots", ()):
@@ -129,9 +192,25 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         for name, slot in self.slots.items():
-            probe = torch.empty(0, dtype=slot.dtype, device=self.packed(name).data.device)
+            probe = torch.empty(0, dtype=self.float_dtype(name), device=self.packed(name).data.device)
             self.slots[name] = slot._replace(dtype=fn(probe).dtype)
+        if self.dtype_witness and self.dtype_witness[0].dtype == torch.float32:
+            self.dtype_witness = ()  # the slots have caught up
         return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Under `strict=False` a float weight would be passed over in silence.
+        for name in [name for name in self.slots if prefix + name in state_dict]:
+            if state_dict[prefix + name].is_floating_point():
+                self.unpack_for_write(name)
+        load = super()._load_from_state_dict if isinstance(self, PackedModule) else self._load_from_state_dict
+        load(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self.slots:
+            for key, tensor in stored_tensors(name, self.packed(name)).items():
+                vars(tensor)["requires_grad_"] = _UnpackToTrain(self, name, key)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class is made at run time, so pickle cannot find it by name.

@@ -1,32 +1,45 @@
 """What `module.weight` is once the module is packed."""
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_lowbit import backends
+from hf_lowbit.packing import PackedWeight
 
 if TYPE_CHECKING:
     from hf_lowbit.nn.packed import PackedModule
 
+aten = torch.ops.aten
 ViewStep = Callable[[torch.Tensor], torch.Tensor]
 NEED_REAL_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+ASK_FOR_GRADIENTS = (torch.Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__)
+
+
+class Operand(NamedTuple):
+    """A view that the packed kernels can stand in for."""
+
+    weight: PackedWeight
+    transposed: bool
+    """The view is `[..., in, out]`."""
 
 
 class WeightView(torch.Tensor):
     """A tensor with the float weight's shape, dtype and values, and no memory of its own.
 
-    Model code reads `.weight` freely, so reading has to be right: `linear` and `embedding` run on the packed
-    kernels, and any other operation dequantizes for its own duration. Writing to it, or to a slice of it, turns
-    the layer back into a float one first, since rounding the result again could undo the write.
+    Model code reads `.weight` freely, so reading has to be right: products and lookups run on the packed kernels,
+    and any other operation dequantizes for its own duration. Writing to it, or to a slice of it, turns the layer
+    back into a float one first, since rounding the result again could undo the write.
     """
 
     module: "PackedModule"
     weight_name: str
     steps: tuple[ViewStep, ...]
+    """The view operations that lead here from the whole weight."""
 
     # `isinstance(view, Parameter)` holds, and Transformers does not initialise it again.
     _is_param = True
@@ -36,12 +49,12 @@ class WeightView(torch.Tensor):
     def __new__(
         cls: Any, module: "PackedModule", name: str, like: torch.Tensor | None = None, steps: tuple[ViewStep, ...] = ()
     ) -> "WeightView":
-        slot = module.slots[name]
-        view = torch.Tensor._make_wrapper_subclass(
+        view: Any = torch.Tensor._make_wrapper_subclass(
             cls,
-            slot.float_shape if like is None else like.shape,
+            module.slots[name].float_shape if like is None else like.shape,
             strides=None if like is None else like.stride(),
-            dtype=slot.dtype if like is None else like.dtype,
+            storage_offset=None if like is None else like.storage_offset(),
+            dtype=module.float_dtype(name) if like is None else like.dtype,
             device=module.packed(name).data.device,
         )
         view.module, view.weight_name, view.steps = module, name, steps
@@ -59,8 +72,29 @@ class WeightView(torch.Tensor):
             whole = step(whole)
         return whole
 
+    def operand(self) -> Operand | None:
+        """The packed form, if this is the whole weight or one whole expert, as stored or transposed."""
+        if not self.is_packed:
+            return None
+        weight, slot = self.module.packed(self.weight_name), self.module.slots[self.weight_name]
+        if not self.steps:
+            return Operand(weight, slot.transposed)
+        rows, columns = slot.float_shape[-2:]
+        expert, rest = divmod(int(self.storage_offset()), rows * columns)
+        if rest or self.dtype != self.module.float_dtype(self.weight_name):
+            return None
+        matrix, layout = weight.expert(expert) if slot.scheme.experts else weight, (self.shape, self.stride())
+        if layout == ((rows, columns), (columns, 1)):
+            return Operand(matrix, slot.transposed)
+        return Operand(matrix, not slot.transposed) if layout == ((columns, rows), (1, columns)) else None
+
     def read(self) -> torch.Tensor:
-        return self._replay(self.module.dequantized(self.weight_name)) if self.is_packed else self._writable()
+        if not self.is_packed:
+            return self._writable()
+        if self.steps and (operand := self.operand()):  # one expert, without unpacking the others
+            values = backends.dequantize(operand.weight, self.dtype)
+            return values.mT if operand.transposed else values
+        return self._replay(self.module.dequantized(self.weight_name))
 
     def _writable(self) -> torch.Tensor:
         if self.is_packed:
@@ -75,6 +109,8 @@ class WeightView(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if value is self:
             return
+        if self.steps:
+            raise RuntimeError("cannot set `.data` of a part of a packed weight; use `copy_`")
         value = value.read() if isinstance(value, WeightView) else value
         self._writable()
         getattr(self.module, self.weight_name).data = value
@@ -93,6 +129,10 @@ class WeightView(torch.Tensor):
         kwargs = kwargs or {}
         if func in NEED_REAL_MEMORY:
             return func(args[0].read(), *args[1:], **kwargs)
+        if func in ASK_FOR_GRADIENTS and all([*args[1:], *kwargs.values()]):
+            # A view is gone after its use, and a gradient would go with it.
+            args[0]._writable()
+            return getattr(args[0].module, args[0].weight_name).requires_grad_()
         if func in PACKED_FORMS and (result := PACKED_FORMS[func](*args, **kwargs)) is not NotImplemented:
             return result
         with torch._C.DisableTorchFunctionSubclass():
@@ -101,8 +141,15 @@ class WeightView(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view and isinstance(args[0], cls) and args[0].is_packed:
-            return args[0]._derive(lambda tensor: func(tensor, *args[1:], **kwargs))
+        # In inference mode `to` and `reshape` arrive whole, and only their parts tell a view from a copy.
+        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if isinstance(view := args[0], cls) and view.is_packed:
+            if func.is_view:
+                return view._derive(lambda tensor: func(tensor, *args[1:], **kwargs))
+            if func in SCALINGS and not view.steps and _is_power_of_two(args[1]):
+                if view.module.rescale(view.weight_name, args[1] ** SCALINGS[func]):
+                    return view
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:
             if argument.alias_info is not None and argument.alias_info.is_write:
@@ -114,50 +161,82 @@ class WeightView(torch.Tensor):
 
     def _derive(self, step: Callable[[torch.Tensor], Any]) -> Any:
         """The result of a view operation, still lazy, so that a later write through it reaches the layer."""
-        slot = self.module.slots[self.weight_name]
-        like = step(self._replay(torch.empty(slot.float_shape, dtype=slot.dtype, device="meta")))
-        if isinstance(like, torch.Tensor):
-            return WeightView(self.module, self.weight_name, like, (*self.steps, step))
-        return [self._derive(_part(step, index)) for index in range(len(like))]
+        shape, dtype = self.module.slots[self.weight_name].float_shape, self.module.float_dtype(self.weight_name)
+        like = step(self._replay(torch.empty(shape, dtype=dtype, device="meta")))
+        # Autograd links a view to its base, which it cannot do between an inference tensor and a normal one.
+        with torch.inference_mode(self.is_inference()):
+            if isinstance(like, torch.Tensor):
+                return WeightView(self.module, self.weight_name, like, (*self.steps, step))
+            return [
+                WeightView(self.module, self.weight_name, part, (*self.steps, _part(step, index)))
+                for index, part in enumerate(like)
+            ]
+
+
+SCALINGS = {aten.mul_.Tensor: 1, aten.div_.Tensor: -1}
+
+
+def _is_power_of_two(factor: Any) -> bool:
+    return isinstance(factor, int | float) and math.frexp(factor)[0] == 0.5
 
 
 def _part(step: Callable[[torch.Tensor], Any], index: int) -> ViewStep:
     return lambda tensor: step(tensor)[index]
 
 
-def _is_whole_matrix(weight: Any) -> bool:
-    if not (isinstance(weight, WeightView) and weight.is_packed and not weight.steps):
-        return False
-    slot = weight.module.slots[weight.weight_name]
-    return not slot.transposed and not slot.scheme.experts
+def _packed_as(view: Any, *, transposed: bool, dimensions: int = 2) -> PackedWeight | None:
+    operand = view.operand() if isinstance(view, WeightView) and view.ndim == dimensions else None
+    return operand.weight if operand is not None and operand.transposed == transposed else None
 
 
 def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
-    if not _is_whole_matrix(weight) or isinstance(input, WeightView):
+    if (packed := _packed_as(weight, transposed=False)) is None or isinstance(input, WeightView):
         return NotImplemented
-    return backends.matmul(input, weight.module.packed(weight.weight_name), bias, weight.module.run_options)
+    return backends.matmul(input, packed, bias, weight.module.run_options)
+
+
+def _matmul(input: Any, other: Any = None, *extra: Any, **options: Any) -> Any:
+    if extra or options or other is None or (isinstance(input, WeightView) and isinstance(other, WeightView)):
+        return NotImplemented
+    if packed := _packed_as(other, transposed=True):
+        return backends.matmul(input, packed, None, other.module.run_options)
+    if (packed := _packed_as(input, transposed=False)) and other.ndim > 1:
+        return backends.matmul(other.mT, packed, None, input.module.run_options).mT.contiguous()
+    if (packed := _packed_as(other, transposed=True, dimensions=3)) and input.shape[:-2] == other.shape[:1]:
+        return _each_expert(input, packed, other.module.run_options)
+    return NotImplemented
+
+
+def _each_expert(inputs: torch.Tensor, weight: PackedWeight, run: backends.RunOptions) -> torch.Tensor:
+    """Some mixtures hand every token to every expert, as zeros where it was not routed there."""
+    result = inputs.new_zeros(*inputs.shape[:-1], weight.scheme.out_features)
+    # A row of zeros still has a gradient.
+    needed = inputs.any(-1) | inputs.requires_grad
+    for expert in needed.any(-1).nonzero().flatten().tolist():
+        rows = needed[expert]
+        result[expert, rows] = backends.matmul(inputs[expert, rows], weight.expert(expert), None, run).to(result.dtype)
+    return result
 
 
 def _embedding(
     input: torch.Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
 ) -> Any:
-    if not _is_whole_matrix(weight) or max_norm is not None:
+    if (packed := _packed_as(weight, transposed=False)) is None or max_norm is not None:
         return NotImplemented
-    return backends.lookup(input, weight.module.packed(weight.weight_name), weight.dtype, weight.module.run_options)
+    return backends.lookup(input, packed, weight.dtype, weight.module.run_options)
 
 
-def _equal(first: Any, second: Any) -> Any:
-    if not (_is_whole_matrix(first) and _is_whole_matrix(second)):
+def _equal(input: Any, other: Any) -> Any:
+    first, second = (_packed_as(view, transposed=False) for view in (input, other))
+    if first is None or second is None or first.scheme != second.scheme or input.dtype != other.dtype:
         return NotImplemented
-    one, other = (view.module.packed(view.weight_name) for view in (first, second))
-    same = one.scheme == other.scheme and all(
-        a is b or torch.equal(a, b.to(a.device)) for a, b in zip(one[1:], other[1:], strict=True)
-    )
-    return same or NotImplemented
+    pairs = ((first.data, second.data), (first.column_scale, second.column_scale))
+    return all(a is b or a is None or b is None or torch.equal(a, b.to(a.device)) for a, b in pairs) or NotImplemented
 
 
 PACKED_FORMS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
     torch.equal: _equal,
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__), _matmul),
 }

@@ -43,7 +43,7 @@ def matches(name: str, pattern: str) -> bool:
 
 def embedding_width(config: LowBitConfig, bits: int) -> int | None:
     # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
-    return (6 if bits <= 5 else 8) if config.embedding_bits == "auto" else config.embedding_bits  # type: ignore[return-value]
+    return (6 if bits <= 5 else 8) if isinstance(config.embedding_bits, str) else config.embedding_bits
 
 
 def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
@@ -57,17 +57,29 @@ def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
     return {layer for layer in found if isinstance(layer, nn.Module)}
 
 
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT added to the model."""
+    return {
+        part
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        if (container := module._modules.get(name.partition(".")[0])) is not None
+        for part in container.modules()
+    }
+
+
 class _Roles:
     """What each weight does in its model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.is_transformers_model = hasattr(model, "get_input_embeddings")
         self.heads = _modules_named_by(model, "get_output_embeddings")
         self.token_tables = _modules_named_by(model, "get_input_embeddings")
         base = getattr(model, "base_model", model)
-        generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
+        generates = hasattr(model, "can_generate") and model.can_generate()
         self.body = set((model if generates else base).modules())
+        self.adapters = adapter_modules(model)
 
     def is_embedding(self, weight: Weight) -> bool:
         if isinstance(weight.module, nn.Embedding):
@@ -76,6 +88,8 @@ class _Roles:
 
     def reason_for_float(self, weight: Weight) -> str | None:
         module, segments = weight.module, weight.name.split(".")[:-1]
+        if module in self.adapters:
+            return "part of an adapter"
         if not weight.tensor.is_floating_point():
             return "not a float weight"
         if any(matches(weight.name, name) for name in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()):

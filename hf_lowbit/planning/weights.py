@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from hf_lowbit.nn import PackedModule, is_conv1d
+from hf_lowbit.nn.packed import DATA_SUFFIX
+from hf_lowbit.packing import PackedWeight
 
 
 class Weight(NamedTuple):
@@ -30,20 +32,35 @@ class Weight(NamedTuple):
     def is_packed(self) -> bool:
         return isinstance(self.module, PackedModule) and self.attribute in self.module.slots
 
+    @property
+    def packed(self) -> PackedWeight:
+        assert isinstance(self.module, PackedModule)
+        return self.module.packed(self.attribute)
 
-def _attributes(module: nn.Module) -> list[tuple[str, bool]]:
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether the float module keeps its weights as `[..., in, out]`."""
+    if isinstance(module, nn.Linear | nn.Embedding):
+        return False
+    if is_conv1d(getattr(module, "float_class", type(module))) or getattr(module, "is_transposed", False):
+        return True
+    if hasattr(module, "is_transposed") or not (hasattr(module, "gate_up_proj") and hasattr(module, "down_proj")):
+        return False
+    # Experts that do not say: the gate and the up projection together give twice the down projection's inputs.
+    gate_up, down = (getattr(getattr(module, name), "shape", (0, 0)) for name in ("gate_up_proj", "down_proj"))
+    return bool((gate_up[-1], gate_up[-2]) == (2 * down[-2], down[-1]))
+
+
+def _attributes(module: nn.Module) -> list[str]:
     if isinstance(module, PackedModule):
         float_class, held = module.float_class, [*module.slots]
     else:
         float_class, held = type(module), []
-    dimensions = {name: p.ndim for name, p in module._parameters.items() if p is not None and p.numel()}
+    floats = {name: p for name, p in module._parameters.items() if p is not None and p.numel()}
     if issubclass(float_class, nn.Linear | nn.Embedding) or is_conv1d(float_class):
-        return [("weight", is_conv1d(float_class))] if held or dimensions.get("weight") == 2 else []
+        return ["weight"] if held or ("weight" in floats and floats["weight"].ndim == 2) else []
     if "Expert" in float_class.__name__:
-        stacks = [
-            name for name, ndim in dimensions.items() if ndim == 3 and module._parameters[name].is_floating_point()
-        ]  # type: ignore[union-attr]
-        return [(name, getattr(module, "is_transposed", False)) for name in held + stacks]
+        return held + [name for name, tensor in floats.items() if tensor.ndim == 3 and tensor.is_floating_point()]
     return []
 
 
@@ -51,9 +68,9 @@ def find_weights(model: nn.Module) -> dict[str, Weight]:
     """By parameter name. A module that the model holds twice appears under both names."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for attribute, transposed in _attributes(module):
+        for attribute in _attributes(module):
             name = f"{path}.{attribute}" if path else attribute
-            found[name] = Weight(name, module, attribute, transposed)
+            found[name] = Weight(name, module, attribute, is_transposed(module))
     return found
 
 
@@ -67,8 +84,8 @@ def tie_groups(model: nn.Module, weights: dict[str, Weight], *, declared: bool) 
     identity = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     for name, weight in weights.items():
         if isinstance(weight.module, PackedModule) and weight.is_packed:
-            identity[name] = id((weight.module.tied or [weight.module])[0].packed(weight.attribute).data)
-            identity.pop(f"{name}_packed", None)
+            identity[name] = id(weight.module.holder.packed(weight.attribute).data)
+            identity.pop(name + DATA_SUFFIX, None)
     if declared:
         for target, source in ties.items():
             if target in identity and source in identity:
