@@ -2,10 +2,15 @@
 
 import argparse
 import json
+import os
+import re
+import sys
 from typing import Any
 
 from hf_lowbit.backends import BACKEND_NAMES
 from hf_lowbit.planning.config import COMPUTE_DTYPES, RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
+from hf_lowbit.planning.hardware import gpu_count
+from hf_lowbit.planning.plan_file import read_plan
 
 
 def number_or_word(text: str) -> int | str | None:
@@ -21,11 +26,23 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda, cuda:N or auto, not {text!r}")
+    return text.lower()
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     """MODEL, and a flag for each field of `LowBitConfig`."""
     parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help="a Hub id or a folder")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    parser.add_argument(
+        "--device",
+        type=device_name,
+        help="cpu, cuda, cuda:N, or auto to spread and offload (default: any GPUs, else cpu)",
+    )
     group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
+    group.add_argument("--plan", metavar="FILE", help="take the settings of a saved plan; other flags win over it")
     group.add_argument("--bits", type=number_or_word, help="2 to 8, or auto (default: 4)")
     group.add_argument("--group-size", type=number_or_word, help="32, 64, 128, 256, or -1 for a whole row")
     group.add_argument("--embedding-bits", type=number_or_word, help="2 to 8, auto, or none for float")
@@ -42,12 +59,27 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
 
 
 def config_from(args: argparse.Namespace) -> LowBitConfig:
-    return LowBitConfig(**{field: value for field, value in vars(args).items() if field in WEIGHT_FIELDS + RUN_FIELDS})
+    fields = {field: value for field, value in vars(args).items() if field in WEIGHT_FIELDS + RUN_FIELDS}
+    if "plan" not in args:
+        return LowBitConfig(**fields)
+    saved = read_plan(args.plan)
+    if saved.model and args.model and os.path.normpath(saved.model) != os.path.normpath(args.model):
+        print(f"hf-lowbit: warning: the plan {args.plan} was made for {saved.model}", file=sys.stderr)
+    # The plan's size would override a width that is asked for beside it.
+    return saved.config.replace(**({"max_size": None} if "bits" in fields else {}) | fields)
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `hf.pretrained.load_model`, beside the config."""
-    return {"trust_remote_code": args.trust_remote_code}
+    device = args.device
+    if device is None and "plan" in args:
+        saved = read_plan(args.plan)
+        # A command is one process, so it spreads by a device map what a plan would split across ranks.
+        if saved.parallelism == "offload":
+            device = "auto"
+        elif gpu_count() and getattr(args, "backend", saved.config.backend) != "cpu":
+            device = "cuda" if saved.parallelism in ("none", "data") else "auto"
+    return {"trust_remote_code": args.trust_remote_code} | ({"device_map": device} if device else {})
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

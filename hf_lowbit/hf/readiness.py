@@ -1,13 +1,92 @@
 """Checks on either side of loading."""
 
+import collections
+import itertools
+import logging
 from typing import Any
 
-from hf_lowbit.planning.layers import Assignment
+from hf_lowbit.hf.headroom import ensure_headroom
+from hf_lowbit.hf.modules import packed_schemes
+from hf_lowbit.planning import containers, hardware
+from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
+from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.fitting import OFFLOAD_ADVICE, default_run_bytes
+from hf_lowbit.planning.footprint import tensor_bytes, weight_bytes
+from hf_lowbit.planning.layers import Assignment, assign
+from hf_lowbit.planning.peak import peak_load_bytes
+from hf_lowbit.planning.precision import dtype_name
+from hf_lowbit.planning.sizes import format_size
+from hf_lowbit.scheme import WIDTHS
+
+logger = logging.getLogger("hf_lowbit")
+
+
+def _width_that_fits(model: Any, config: LowBitConfig, capacity: Capacity) -> str:
+    run_bytes, fitting = default_run_bytes(model), {}
+    for bits in WIDTHS:
+        assignment = assign(model, config, bits, warn=False)
+        if peak_load_bytes(model, config, assignment, capacity.is_gpu) <= capacity.room:
+            fitting[bits] = weight_bytes(model, assignment)
+    with_cache = [bits for bits, size in fitting.items() if size + run_bytes <= capacity.room]
+    if not fitting:
+        return "No width fits. "
+    bits = max(with_cache, default=min(fitting))
+    return f"bits={bits} would fit, in {format_size(fitting[bits])}{'' if with_cache else ', with a short context'}. "
 
 
 def before_loading(model: Any, quantizer: Any, assignment: Assignment | None) -> None:
-    """The model is on the meta device. With no assignment, the checkpoint is packed and so are the modules."""
+    """Refuses a model that cannot fit where it is sent.
+
+    The model is on the meta device. With no assignment, the checkpoint is packed and so are the modules.
+    """
+    if isinstance(quantizer.device_map, str):
+        return  # an automatic map offloads what does not fit
+    config, sizes = quantizer.quantization_config, tensor_bytes(model, assignment or Assignment({}, {}))
+    capacity = capacity_for(model, sizes, quantizer.device_map)
+    if capacity is None:
+        return
+    needed = sum(sizes.values()) if assignment is None else peak_load_bytes(model, config, assignment, capacity.is_gpu)
+    if needed * capacity.share > capacity.free + (0 if capacity.is_gpu else hardware.swap_room()):
+        narrower = "" if assignment is None else _width_that_fits(model, config, capacity)
+        raise ValueError(
+            f"{model.config.name_or_path} does not fit: loading it takes {format_size(needed * capacity.share)}, and "
+            f"{capacity.place} has {format_size(capacity.free)} free. {narrower}{OFFLOAD_ADVICE}. "
+            "`hf-lowbit plan` compares the widths."
+        )
+
+
+def within_container(max_memory: dict[Any, Any]) -> dict[Any, Any]:
+    """accelerate measures the host's memory, which a container may not have the use of."""
+    left = containers.memory_left()
+    if left is None or "cpu" not in max_memory:
+        return max_memory
+    return max_memory | {"cpu": min(max_memory["cpu"], int(USABLE_SHARE * left))}
+
+
+def _widths(model: Any) -> str:
+    weights: collections.Counter[int] = collections.Counter()
+    for scheme in packed_schemes(model).values():
+        weights[scheme.bits] += scheme.parameters
+    shares = [f"{bits} bits ({count / weights.total():.0%})" for bits, count in weights.most_common()]
+    return ", ".join(shares) or "no packed layer"
 
 
 def after_loading(model: Any, quantizer: Any) -> None:
-    """The weights are packed and in place."""
+    """Settles the dtype and says what was chosen. The weights are packed and in place."""
+    ensure_headroom(model, quantizer)
+    size = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+    mapped = {str(hardware.device_named(place) or "disk") for place in getattr(model, "hf_device_map", {}).values()}
+    places = sorted(mapped) or [str(model.device)]
+    offloaded = isinstance(quantizer.device_map, str) and ("disk" in places or ("cpu" in places and len(places) > 1))
+    chose_bits = getattr(quantizer, "bits_were_chosen", False)
+    logger.log(
+        # Python shows warnings by default, and these two outcomes cannot be told from the call that was made.
+        logging.WARNING if chose_bits or offloaded else logging.INFO,
+        "hf_lowbit: %s%s, %s, computing in %s on %s%s",
+        "bits='auto' chose " if chose_bits else "",
+        _widths(model),
+        format_size(size),
+        dtype_name(model.dtype),
+        ", ".join(places),
+        "; what did not fit is offloaded, which is slow" if offloaded else "",
+    )

@@ -1,20 +1,106 @@
-"""Settles the widths before any weight is read."""
+"""Settles the widths before any weight is read. The loader and the dry run both come here."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_lowbit.planning import skeleton
 from hf_lowbit.planning.allocation import allocate
+from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.layers import Assignment, assign
-from hf_lowbit.planning.sizes import parse_size
+from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
+from hf_lowbit.planning.sizes import format_size, parse_size
+from hf_lowbit.planning.workload import default_context, measure_workload
+from hf_lowbit.scheme import WIDTHS
+
+DEFAULT_BITS = 4
+WORTH_MIXING = 0.05
+"""Room left unused by the widest uniform width, as a share of its size, from which widths are mixed to fill it."""
+OFFLOAD_ADVICE = 'device_map="auto" (--device auto) offloads what does not fit, at a large cost in speed'
 
 
-def fit(model: nn.Module, config: LowBitConfig, device_map: Any, *, loaded: bool = False) -> Assignment:
-    """The assignment that `from_pretrained` and `quantize` carry out."""
-    if not isinstance(config.bits, int):
-        raise NotImplementedError("bits='auto'")
-    assignment = assign(model, config, config.bits, loaded=loaded)
+def assignment_for(model: nn.Module, config: LowBitConfig, *, loaded: bool = False, warn: bool = True) -> Assignment:
+    """For a config whose width is a number."""
+    assignment = assign(model, config, int(config.bits), loaded=loaded, warn=warn)
+    if config.max_size is None:
+        return assignment
+    return allocate(model, config, assignment, parse_size(config.max_size, "max_size"))
+
+
+def uniform_bytes(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = False) -> int:
+    return weight_bytes(model, assign(model, config, bits, loaded=loaded, warn=False))
+
+
+def widest_within(model: nn.Module, config: LowBitConfig, budget: int, *, loaded: bool = False) -> LowBitConfig | None:
+    """The config with the most bits whose weights take at most `budget` bytes, or `None` if not even 2 bits do."""
     if config.max_size is not None:
-        return allocate(model, config, assignment, parse_size(config.max_size, "max_size"))
-    return assignment
+        budget = min(budget, parse_size(config.max_size, "max_size"))
+    for bits in reversed(WIDTHS):
+        size = uniform_bytes(model, config, bits, loaded=loaded)
+        if size <= budget:
+            mixes = bits < max(WIDTHS) and (budget > size * (1 + WORTH_MIXING) or config.max_size is not None)
+            return config.replace(bits=bits, max_size=budget if mixes else None)
+    return None
+
+
+def weight_budget(model: nn.Module, config: LowBitConfig, room: int, run_bytes: int, on_gpu: bool) -> int:
+    """What `room` leaves for the weights. Loading is over before the cache exists, so the larger of the two counts."""
+    overhead = loading_overhead(model, config, assign(model, config, DEFAULT_BITS, warn=False), on_gpu)
+    return room - max(run_bytes, overhead)
+
+
+def default_run_bytes(model: nn.Module) -> int:
+    """The cache and activations of one sequence of the default length."""
+    if not isinstance(model, PreTrainedModel):
+        return 0
+    twin = skeleton.build(model.config, model.config.dtype or model.dtype, architecture=type(model))
+    return measure_workload(twin, default_context(model.config)).bytes_for(1)
+
+
+def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memory: Any, loaded: bool) -> LowBitConfig:
+    if loaded:
+        device_map = {name: parameter.device for name, parameter in model.named_parameters()}
+    sizes = tensor_bytes(model, assign(model, config, DEFAULT_BITS, loaded=loaded, warn=False))
+    capacity = capacity_for(model, sizes, device_map, max_memory)
+    if capacity is None:
+        return config.replace(bits=DEFAULT_BITS)
+    run_bytes = default_run_bytes(model)
+    if loaded:
+        # The float weights make way for the packed ones.
+        budget = capacity.room + weight_bytes(model, Assignment({}, {})) - max(run_bytes, WORKING_BYTES)
+    else:
+        budget = weight_budget(model, config, capacity.room, run_bytes, capacity.is_gpu)
+    if (widest := widest_within(model, config, budget, loaded=loaded)) is not None:
+        return widest
+    if isinstance(device_map, str) or (config.max_size is not None and parse_size(config.max_size) <= budget):
+        # The map offloads, or `allocate` names the smallest size that is possible.
+        return config.replace(bits=DEFAULT_BITS)
+    raise ValueError(_no_width_fits(uniform_bytes(model, config, min(WIDTHS), loaded=loaded), run_bytes, capacity))
+
+
+def _no_width_fits(smallest: int, run_bytes: int, capacity: Capacity) -> str:
+    advice = f"With bits={DEFAULT_BITS}, {OFFLOAD_ADVICE}"
+    return (
+        f"bits='auto' finds no width that fits: even at {min(WIDTHS)} bits the model takes {format_size(smallest)}, "
+        f"its cache and activations take {format_size(run_bytes)}, and {capacity.place} has "
+        f"{format_size(capacity.free)} free. {advice}."
+    )
+
+
+def fit(
+    model: nn.Module,
+    config: LowBitConfig,
+    device_map: Any,
+    *,
+    loaded: bool = False,
+    max_memory: Mapping[Any, Any] | None = None,
+) -> Assignment:
+    """The assignment that `from_pretrained` and `quantize` carry out."""
+    if config.bits == "auto":
+        config = _automatic(model, config, device_map, max_memory, loaded)
+    # With `max_memory` this is a second look, and the first has warned already.
+    return assignment_for(model, config, loaded=loaded, warn=max_memory is None)

@@ -1,10 +1,108 @@
 """The dtype that activations and float layers get."""
 
-from typing import Any
+import numbers
+import re
+import reprlib
+from typing import Any, NamedTuple
 
 import torch
+
+from hf_lowbit import backends
+from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.families import Family, family_of
+from hf_lowbit.planning.hardware import Hardware, gpus_used, this_machine
+
+FLOAT16_FROM, BFLOAT16_FROM = 6.0, 8.0
+CAPABILITY_LIMIT = 30
+"""From here up a number is an `sm_` number that lacks its point, and 75 must not pass for more than 8.0."""
+UNDECIDED = torch.complex32
+"""Stands in a model's config while `dtype="auto"` is resolved from it. No user asks for this dtype."""
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    reason: str
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_capability(given: Any) -> float:
+    """A compute capability from `8.6`, `"8.6"`, `(8, 6)` or `"sm_86"`."""
+    value = given
+    if isinstance(given, tuple | list) and len(given) == 2 and all(type(part) is int and part >= 0 for part in given):
+        value = float(f"{given[0]}.{given[1]}")
+    elif isinstance(given, str) and (match := re.fullmatch(r"sm_?(\d+)(\d)[af]?", given.strip().lower())):
+        value = float(".".join(match.groups()))
+    elif isinstance(given, str) and re.fullmatch(r"\d+(\.\d*)?", given.strip()):
+        value = float(given)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < CAPABILITY_LIMIT:
+        raise ValueError(
+            f"compute capability must be a number from 0 to below {CAPABILITY_LIMIT}, such as 7.5 or (7, 5), "
+            f"not {reprlib.repr(given)}"
+        )
+    return float(value)
+
+
+def _for_cpu(hardware: Hardware) -> Precision:
+    if hardware.computes_bfloat16:
+        return Precision(torch.bfloat16, "the processor computes it natively")
+    return Precision(torch.float32, "the processor has no bfloat16 instructions")
+
+
+def _for_gpu(family: Family | None, capability: float, for_bitblas: bool = False) -> Precision:
+    if capability < FLOAT16_FROM:
+        return Precision(torch.float32, f"compute capability {capability} has no fast 16-bit arithmetic")
+    if family is not None and family.overflows_float16:
+        if capability < BFLOAT16_FROM:
+            return Precision(torch.float32, f"{family.name} overflows float16, and this GPU has no bfloat16")
+        return Precision(torch.bfloat16, f"{family.name} overflows float16")
+    if capability < BFLOAT16_FROM:
+        return Precision(torch.float16, f"compute capability {capability} has no bfloat16")
+    if family is not None and family.prefers_float16:
+        return Precision(torch.float16, f"{family.name} prefers it")
+    if for_bitblas:
+        return Precision(torch.float16, "BitBLAS takes no other")
+    return Precision(torch.bfloat16, f"compute capability {capability} has it, with float32's range")
+
+
+def pick_precision(name_or_config: Any, compute_capability: Any) -> torch.dtype:
+    """The dtype for a model on a GPU of this compute capability or, for `None`, on this machine's CPU.
+
+    A config or a local folder is judged by its architecture, and any other name by the family that it mentions.
+    """
+    family = family_of(name_or_config)
+    if compute_capability is None:
+        return _for_cpu(this_machine([])).dtype
+    return _for_gpu(family, parse_capability(compute_capability)).dtype
+
+
+def bitblas_serves(config: LowBitConfig, hardware: Hardware) -> bool:
+    if config.backend != "auto":
+        return config.backend == "bitblas"
+    if hardware.described or not isinstance(config.bits, int):
+        return False
+    capabilities = [divmod(round(gpu.compute_capability * 10), 10) for gpu in hardware.gpus]
+    return bool(capabilities) and all(backends.bitblas_could_serve(pair, config.bits) for pair in capabilities)
+
+
+def choose_precision(model_config: Any, config: LowBitConfig, hardware: Hardware) -> Precision:
+    """For a model that runs on the hardware's GPUs, or on its CPU if it has none."""
+    if isinstance(config.compute_dtype, torch.dtype):
+        return Precision(config.compute_dtype, "set by compute_dtype")
+    if not hardware.gpus:
+        return _for_cpu(hardware)
+    oldest = min(gpu.compute_capability for gpu in hardware.gpus)
+    return _for_gpu(family_of(model_config), oldest, bitblas_serves(config, hardware))
 
 
 def automatic_dtype(model_config: Any, device_map: Any) -> torch.dtype:
     """What `compute_dtype="auto"` means for this model, loaded with this `device_map` on this machine."""
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return choose_precision(model_config, model_config.quantization_config, this_machine(gpus_used(device_map))).dtype
+
+
+def wider_than_float16(hardware: Hardware) -> torch.dtype:
+    if not hardware.gpus:
+        return _for_cpu(hardware).dtype
+    return torch.bfloat16 if all(gpu.compute_capability >= BFLOAT16_FROM for gpu in hardware.gpus) else torch.float32

@@ -1,9 +1,9 @@
 """Byte counts as people write them."""
 
-import math
 import re
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
+_SIZE = re.compile(r"\+?((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+LARGEST_SIZE = 2**63
 
 
 def parse_size(size: object, what: str = "size") -> int:
@@ -14,7 +14,9 @@ def parse_size(size: object, what: str = "size") -> int:
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         number, prefix, binary = match.groups()
         amount = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
-    if not (math.isfinite(amount) and amount >= 1):
+    elif isinstance(size, str) and re.search(r"\d,\d", size):
+        raise ValueError(f"{what} is ambiguous as {size!r}: write a decimal point, and no thousands separator")
+    if not 1 <= amount < LARGEST_SIZE:
         raise ValueError(
             f"{what} must be a positive number of bytes or a size such as '700MB' or '8 GiB', not {size!r}"
         )

@@ -1,0 +1,14 @@
+"""Show this machine's profile and which back ends work on it."""
+
+import argparse
+
+from hf_lowbit.cli.options import add_json_argument, print_report
+from hf_lowbit.planning.checkup import check_this_machine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    print_report(check_this_machine(), args)

@@ -1,0 +1,35 @@
+"""The dry run, as `plan` and `quantize --dry-run` share it."""
+
+import argparse
+import json
+
+from hf_lowbit.cli.options import config_from, positive_integer
+from hf_lowbit.planning.documents import check_extension, write_document
+from hf_lowbit.planning.dry_run import plan
+from hf_lowbit.planning.machines import on_device, resolve_hardware
+
+
+def add_dry_run_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("dry run")
+    group.add_argument(
+        "--hardware", metavar="PRESET|FILE", help="such as T4, 2xA100 or machine.yaml (default: this one)"
+    )
+    group.add_argument("--context-length", type=positive_integer, help="tokens (default: the model's, up to 4096)")
+    group.add_argument("--batch-size", type=positive_integer, help="sequences at once (default: 1)")
+    group.add_argument("--output", dest="plan_output", metavar="FILE", help="write the plan as .yaml or .json")
+
+
+def print_plan(args: argparse.Namespace) -> None:
+    if args.plan_output is not None:
+        check_extension(args.plan_output)
+    found = plan(
+        args.model,
+        config_from(args),
+        hardware=on_device(resolve_hardware(args.hardware), args.device),
+        context_length=args.context_length,
+        batch_size=args.batch_size,
+        trust_remote_code=args.trust_remote_code,
+    )
+    if args.plan_output is not None:
+        write_document(args.plan_output, found.to_dict())
+    print(json.dumps(found.to_dict(), indent=2) if getattr(args, "json", False) else found)

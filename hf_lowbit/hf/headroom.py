@@ -1,0 +1,94 @@
+"""Checks that a model stays well inside float16's range, and widens its dtype if it does not."""
+
+import inspect
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hf_lowbit.planning.capacity import largest_on_any_rank
+from hf_lowbit.planning.hardware import gpus_used, this_machine
+from hf_lowbit.planning.precision import dtype_name, wider_than_float16
+from hf_lowbit.planning.workload import longest_context, main_input, tensors_in
+
+logger = logging.getLogger("hf_lowbit")
+
+PROBE_TOKENS = 32
+LARGEST_SAFE = torch.finfo(torch.float16).max / 2
+"""Other text reaches higher than a short probe does."""
+FIRST_TOKENS = 1000
+"""Vocabularies start with their most frequent tokens, and those draw the largest activations."""
+
+
+def _probe_inputs(model: Any) -> dict[str, torch.Tensor]:
+    generator, text = torch.Generator().manual_seed(0), model.config.get_text_config(decoder=True)
+    length = min(PROBE_TOKENS, longest_context(model.config) or PROBE_TOKENS)
+    tokens = torch.randint(min(getattr(text, "vocab_size", 1), FIRST_TOKENS), (2, length), generator=generator)
+    if isinstance(start := getattr(text, "bos_token_id", None), int) and 0 <= start < getattr(text, "vocab_size", 0):
+        tokens[0, 0] = start
+    example = main_input(model, length)
+    if example.is_floating_point():
+        inputs, tokens = {model.main_input_name: example.normal_(generator=generator)}, tokens[:1]
+    else:
+        inputs = {"input_ids": tokens}
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = tokens
+    # An offloaded model's hooks move the inputs themselves.
+    return inputs if model.device.type == "meta" else {key: value.to(model.device) for key, value in inputs.items()}
+
+
+def largest_activation(model: Any) -> float:
+    """The top float16 magnitude that any layer puts out on a fixed input; infinite if one overflows."""
+    tops = [0.0]
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        # Only the first output: the others may be masks or biases, which hold the dtype's minimum on purpose.
+        first = next(tensors_in(output), None)
+        first = getattr(first, "_local_tensor", first)
+        if first is not None and first.dtype == torch.float16 and first.numel():
+            tops.append(float(first.abs().nan_to_num(math.inf, math.inf).max()))
+
+    hooks = [module.register_forward_hook(note) for module in model.modules()]
+    try:
+        # A sequence classifier takes a batch only if it has a padding token.
+        inputs = _probe_inputs(model)
+        with torch.no_grad():
+            for row in range(len(next(iter(inputs.values())))):
+                model(**{key: value[row : row + 1] for key, value in inputs.items()})
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return max(tops)
+
+
+def _widen(model: Any, dtype: torch.dtype) -> None:
+    # `to` would also narrow what the model keeps in float32, such as its rotary frequencies.
+    model._apply(lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float16 else tensor)
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config.dtype = dtype
+
+
+def ensure_headroom(model: Any, quantizer: Any) -> None:
+    """Acts once, and only where float16 was our choice."""
+    if not quantizer.dtype_was_chosen or model.config.dtype != torch.float16:
+        return
+    quantizer.dtype_was_chosen = False
+    try:
+        top, unchecked = largest_activation(model), None
+    except Exception as error:
+        top, unchecked = 0.0, error
+    if (top := largest_on_any_rank(model, top)) > LARGEST_SAFE:
+        dtype = wider_than_float16(this_machine(gpus_used(quantizer.device_map)))
+        _widen(model, dtype)
+        reach = "overflow" if math.isinf(top) else f"reach {top:.0f} of the 65504 that fit in"
+        logger.warning("hf_lowbit: this model's activations %s float16, so it runs in %s.", reach, dtype_name(dtype))
+    elif unchecked is not None:
+        logger.warning(
+            "hf_lowbit: chose float16, and could not check this model's range in it (%s). "
+            "If outputs are NaN, set compute_dtype.",
+            unchecked,
+        )

@@ -1,0 +1,179 @@
+"""`plan`: what loading a model would take and what to choose, from its config alone."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hf_lowbit.planning import fitting, footprint, peak, skeleton, timing
+from hf_lowbit.planning.config import RUN_FIELDS, LowBitConfig
+from hf_lowbit.planning.documents import whole_number
+from hf_lowbit.planning.hardware import Hardware
+from hf_lowbit.planning.layers import Assignment, assign_recorded
+from hf_lowbit.planning.machines import on_device, resolve_hardware
+from hf_lowbit.planning.placement import place, total_room
+from hf_lowbit.planning.precision import bitblas_serves, choose_precision
+from hf_lowbit.planning.report import Option, Plan, Recommendation
+from hf_lowbit.planning.workload import LONGEST_CONTEXT, Workload, default_context, longest_context, measure_workload
+from hf_lowbit.scheme import WIDTHS
+
+__all__ = ["Plan", "plan"]
+
+LARGEST_BATCH = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """What every width of one plan has in common."""
+
+    model: Any
+    hardware: Hardware
+    workload: Workload
+    batch_size: int
+    source_dtype: torch.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.hardware.gpus)
+
+    def bitblas_bytes(self, config: LowBitConfig | None, assignment: Assignment) -> dict[str, int]:
+        """At most what BitBLAS adds to each weight once it is on the GPU: a float16 zero point for each group."""
+        if config is None or self.model.config.dtype != torch.float16 or not bitblas_serves(config, self.hardware):
+            return {}
+        schemes = {name: target.scheme for name, target in assignment.targets.items()}
+        return {
+            name: 2 * s.out_features * s.groups for name, s in schemes.items() if s.bits in (2, 4) and not s.experts
+        }
+
+    def option(self, config: LowBitConfig | None, assignment: Assignment) -> Option:
+        """With no config, the float model."""
+        model, sizes = self.model, footprint.tensor_bytes(self.model, assignment)
+        load_peak, seconds = sum(sizes.values()) + peak.WORKING_BYTES, 0.0
+        if config is not None and config.record is None:
+            load_peak = peak.peak_load_bytes(model, config, assignment, self.on_gpu, self.source_dtype.itemsize)
+            operations = peak.calibration_needs(model, config, assignment)[1]
+            seconds = timing.quantizing_seconds(self.hardware, assignment, operations)
+        extra = self.bitblas_bytes(config, assignment)
+        held = {name: size + extra.get(name, 0) for name, size in sizes.items()}
+        load_peak = max(load_peak, sum(held.values()) + peak.WORKING_BYTES)
+        placement = place(model, self.hardware, held, load_peak, self.workload, self.batch_size)
+        ranks = len(self.hardware.gpus) if placement.parallelism == "tensor" else 1
+        speed = timing.decode_speed(self.hardware, sizes, model.all_tied_weights_keys, self.workload, ranks)
+        return Option(
+            bits=None if config is None else int(config.bits),
+            mixed=config is not None and config.max_size is not None,
+            weight_bytes=sum(sizes.values()),
+            checkpoint_bytes=footprint.checkpoint_bytes(model, assignment),
+            peak_load_bytes=load_peak,
+            fits=placement.fits,
+            largest_batch=placement.largest_batch,
+            parallelism=placement.parallelism,
+            placement_reason=placement.reason,
+            estimated_quantize_seconds=round(seconds, 3),
+            estimated_tokens_per_second=round(speed, 3) if speed is not None and placement.fits else None,
+        )
+
+    def recommend(self, config: LowBitConfig, option: Option, reason: str) -> Recommendation:
+        return Recommendation(config, option, option.largest_batch if option.fits else self.batch_size, reason)
+
+
+def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Option], Recommendation]:
+    model, reason = setting.model, "as asked, and it fits"
+    if config.bits == "auto":
+        run_bytes = setting.workload.bytes_for(setting.batch_size)
+        budget = fitting.weight_budget(model, config, total_room(setting.hardware), run_bytes, setting.on_gpu)
+        widest = fitting.widest_within(model, config, budget)
+        config, reason = widest or config.replace(bits=fitting.DEFAULT_BITS), "the most bits that fit with the cache"
+    elif config.bits == fitting.DEFAULT_BITS and config.max_size is None:
+        reason = "it fits, and is the default: more bits are more exact but slower, and fewer lose much"
+    requested = setting.option(config, fitting.assignment_for(model, config))
+    uniform = {bits: config.replace(bits=bits, max_size=None) for bits in reversed(WIDTHS)}
+    options = [setting.option(each, fitting.assignment_for(model, each, warn=False)) for each in uniform.values()]
+    advice = setting.recommend(config, requested, reason if requested.fits else "no width fits without offloading")
+    if not requested.fits and (fitting_option := next((option for option in options if option.fits), None)):
+        reason = f"the most bits that fit; {requested.label} would not"
+        advice = setting.recommend(uniform[fitting_option.bits or 0], fitting_option, reason)
+    options += [] if requested in options else [requested]
+    return requested, sorted(options, key=lambda option: -option.weight_bytes), advice
+
+
+def _as_packed(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Option], Recommendation]:
+    option = setting.option(config, assign_recorded(setting.model, config, same_architecture=False))
+    run_only = LowBitConfig(config.bits, **config.get_loading_attributes())
+    return option, [option], setting.recommend(run_only, option, "the checkpoint is packed already")
+
+
+def _notes(model_config: Any, workload: Workload, context_length: int, advice: Recommendation) -> list[str]:
+    notes, longest = [], longest_context(model_config)
+    method = skeleton.quantization_method(model_config)
+    if method is not None and skeleton.packed_config(model_config) is None:
+        notes.append(f"this checkpoint is already quantized with {method}; the plan is for a float release of it")
+    if longest is not None and context_length > longest:
+        notes.append(f"the model's config gives it only {longest:,} positions")
+    if workload.caveat:
+        notes.append(f"the size of the KV cache is an estimate: {workload.caveat}")
+    if method is None and advice.config.calibration is None and advice.config.bits == min(WIDTHS):
+        notes.append("2 bits without calibration ruins most models; add calibration='self' (--calibration self)")
+    if advice.config.calibration is not None and advice.config.max_size is not None:
+        notes.append("calibration picks the mixed widths from the weights, so their size may differ, within max_size")
+    return notes
+
+
+def plan(
+    model_or_config: Any,
+    config: LowBitConfig | None = None,
+    *,
+    hardware: Hardware | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    context_length: int | None = None,
+    batch_size: int | None = None,
+    trust_remote_code: bool = False,
+) -> Plan:
+    """Sizes, fit and a recommended configuration. It reads the model's config and no weights.
+
+    Args:
+        model_or_config: A Hub id, a folder, a Transformers config or a model; float or already packed.
+        config: How it would be quantized. The default is `LowBitConfig()`.
+        hardware: A preset such as `"2xA100"`, a YAML or JSON file, or its fields. The default is this machine.
+        context_length: Tokens in each sequence. The default is the model's own limit, up to 4096.
+        batch_size: Sequences at once. The default is 1.
+        trust_remote_code: Run the code that comes with the model.
+    """
+    if not isinstance(config, LowBitConfig | None):
+        raise TypeError(f"config must be a LowBitConfig, not {type(config).__name__}")
+    config = (config or LowBitConfig()).replace(record=None)
+    batch_size = whole_number(1 if batch_size is None else batch_size, "batch_size", LARGEST_BATCH)
+    machine = on_device(resolve_hardware(hardware), "cpu" if config.backend == "cpu" else None)
+    model_config = skeleton.read_config(model_or_config, trust_remote_code)
+    context_length = default_context(model_config) if context_length is None else context_length
+    context_length = whole_number(context_length, "context_length", LONGEST_CONTEXT)
+    if (stored := skeleton.packed_config(model_config)) is not None:
+        config = stored.replace(**{field: getattr(config, field) for field in RUN_FIELDS})
+
+    dtype, dtype_reason = choose_precision(model_config, config, machine)
+    model = skeleton.build(model_config, dtype, trust_remote_code)
+    workload = measure_workload(skeleton.build(model_config, dtype, architecture=type(model)), context_length)
+    # Configs that name no dtype date from when checkpoints were float32.
+    source_dtype = model_config.dtype or model_config.get_text_config(decoder=True).dtype or torch.float32
+    setting = _Setting(model, machine, workload, batch_size, source_dtype)
+    requested, options, advice = (_compare_widths if stored is None else _as_packed)(setting, config)
+    if dtype != torch.float16:
+        # An automatic float16 stays automatic, since only then is its headroom checked after loading.
+        advice = dataclasses.replace(advice, config=advice.config.replace(compute_dtype=dtype))
+    return Plan(
+        model=str(model_config.name_or_path or model_config.model_type),
+        architecture=type(model).__name__,
+        hardware=machine,
+        parameters=footprint.parameter_count(model),
+        dtype=dtype,
+        dtype_reason=dtype_reason,
+        context_length=context_length,
+        batch_size=batch_size,
+        kv_cache_bytes=batch_size * workload.kv_cache_bytes,
+        activation_bytes=batch_size * workload.activation_bytes,
+        requested=requested,
+        widths=(setting.option(None, Assignment({}, {})), *options),
+        recommended=advice,
+        notes=tuple(_notes(model_config, workload, context_length, advice)),
+    )

@@ -1,0 +1,236 @@
+"""What running a model takes, found by running it on the meta device, where tensors have shapes and no values."""
+
+import contextlib
+import inspect
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.utils import logging
+
+from hf_lowbit.planning.weights import find_weights
+
+DEFAULT_CONTEXT = 4096
+LONGEST_CONTEXT = 1 << 24
+CONTEXT_FIELDS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+SHORT_PROMPT = 8
+CALLS_PER_MODULE = 300
+"""More than this means a Python loop over the tokens, as in a recurrent layer, which would take minutes."""
+CALLS_PER_EXPERT = 10
+AUDIO_SAMPLES = 30 * 16_000
+
+
+class Workload(NamedTuple):
+    """For one sequence."""
+
+    kv_cache_bytes: int
+    activation_bytes: int
+    """The most that reading the whole context at once holds, beyond the weights and the cache."""
+    step_calls: int = 0
+    """Calls into torch for one new token; 0 if the model does not decode."""
+    step_reads: Mapping[str, float] = {}
+    """The share of each parameter that one new token reads."""
+    caveat: str | None = None
+    """Why the cache's size is an estimate, where it is one."""
+
+    def bytes_for(self, batch_size: int) -> int:
+        return batch_size * (self.kv_cache_bytes + self.activation_bytes)
+
+
+def layer_values(config: Any, field: str) -> list[int]:
+    """The whole numbers that a config has for a field, which some set layer by layer."""
+    try:
+        values = [getattr(config, field, None)]
+    except Exception:  # Transformers refuses to give one value for them all
+        values = [getattr(layer, field, None) for layer in config.per_layer_config]
+    return [value for value in values if type(value) is int]
+
+
+def longest_context(model_config: Any) -> int | None:
+    text = model_config.get_text_config(decoder=True)
+    lengths = (getattr(text, field, None) for field in CONTEXT_FIELDS)
+    return next((length for length in lengths if type(length) is int and length > 0), None)
+
+
+def default_context(model_config: Any) -> int:
+    return min(longest_context(model_config) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(member)
+    elif type(value).__name__.endswith(("Cache", "Layer")) and not isinstance(value, nn.Module):
+        yield from tensors_in(vars(value))
+
+
+def cache_bytes(cache: Any) -> int:
+    """Keys, values and recurrent states, without the counters that a cache keeps beside them."""
+    return sum({id(tensor): tensor.nbytes for tensor in tensors_in(cache) if tensor.ndim > 1}.values())
+
+
+class _Tracer(TorchFunctionMode):
+    """Follows the bytes that are alive, and answers with zeros when the model asks for a value."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.names = {id(parameter.untyped_storage()): name for name, parameter in model.named_parameters()}
+        self.alive = {*self.names, *(id(buffer.untyped_storage()) for buffer in model.buffers())}
+        self.most_calls = CALLS_PER_MODULE * sum(1 for _ in model.modules())
+        self.held = self.peak = self.calls = 0
+        self.reads: dict[str, float] = {}
+
+    def _release(self, key: int, size: int) -> None:
+        self.alive.discard(key)
+        self.held -= size
+
+    def _answer(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name, first = getattr(func, "__name__", ""), args[0] if args else None
+        if isinstance(first, torch.Tensor) and first.is_meta:
+            if name in ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "nonzero"):
+                zeros = torch.zeros((), dtype=first.dtype, device="cpu").expand(first.shape)
+                return func(zeros, *args[1:], **kwargs)
+            if func is functional.scaled_dot_product_attention and len(args) > 2:
+                # The fused kernels never hold the matrix of scores, which the meta device would make.
+                return first.new_empty(*first.shape[:-1], args[2].shape[-1])
+        return func(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._answer(func, args, kwargs or {})
+        made = list(tensors_in(result))
+        self.calls += bool(made)
+        if self.calls > self.most_calls:
+            raise TimeoutError("it loops over the tokens")
+        for tensor in tensors_in(args) if made and func is not functional.embedding else ():
+            if name := self.names.get(id(tensor.untyped_storage())):
+                self.reads[name] = 1.0
+        for storage in (tensor.untyped_storage() for tensor in made):
+            if id(storage) not in self.alive:
+                self.alive.add(id(storage))
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._release, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.held)
+        return result
+
+
+@contextlib.contextmanager
+def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
+    """Which experts get a token depends on values, so each mixture gets a stand-in that spreads tokens evenly."""
+    stacks: dict[nn.Module, list[Any]] = {}
+    for weight in find_weights(model).values():
+        if len(weight.shape) == 3 and "top_k_index" in inspect.signature(weight.module.forward).parameters:
+            stacks.setdefault(weight.module, []).append(weight)
+
+    def stand_in(weights: list[Any]) -> Any:
+        def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+            share = min(top_k_index.shape[-1] / weights[0].shape[0], 1.0)
+            tracer.reads |= dict.fromkeys((weight.name for weight in weights), share)
+            tracer.calls += CALLS_PER_EXPERT * top_k_index.shape[-1]
+            outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
+            return (outputs * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+        return forward
+
+    for module, weights in stacks.items():
+        module.forward = stand_in(weights)
+    try:
+        yield
+    finally:
+        for module in stacks:
+            del module.forward
+
+
+def main_input(model: Any, length: int) -> torch.Tensor:
+    config, name = model.config, model.main_input_name
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return torch.empty(1, config.num_mel_bins, 2 * config.max_source_positions, dtype=config.dtype)
+    if name == "input_values":
+        return torch.empty(1, AUDIO_SAMPLES, dtype=config.dtype)
+    if name == "pixel_values":
+        vision = getattr(config, "encoder", config)
+        size = vision.image_size if isinstance(vision.image_size, list | tuple) else [vision.image_size] * 2
+        return torch.empty(1, getattr(vision, "num_channels", 3), *size, dtype=config.dtype)
+    return torch.zeros(1, length, dtype=torch.long)
+
+
+def _trace(model: Any, length: int) -> Workload:
+    """Reads `length` tokens at once and then decodes one more, as `generate` does."""
+    accepted, tracer = inspect.signature(model.forward).parameters, _Tracer(model)
+    is_pair = "decoder_input_ids" in accepted
+    token_argument = "decoder_input_ids" if is_pair else "input_ids"
+    cache_argument = next((name for name in CACHE_ARGUMENTS if name in accepted and model.can_generate()), None)
+    options: dict[str, Any] = {"use_cache": True} if cache_argument else {}
+    options |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+    with torch.no_grad(), torch.device("meta"), _routed_experts(model, tracer), tracer:
+        inputs = {token_argument: torch.zeros(1, length, dtype=torch.long)} if is_pair or cache_argument else {}
+        if is_pair or not cache_argument:
+            inputs[model.main_input_name] = main_input(model, length)
+        output = model(**inputs, **options)
+        cache = getattr(output, cache_argument, None) if cache_argument else None
+        size, peak = cache_bytes(cache), tracer.peak
+        if not size:
+            caveat = "the model returned no cache" if model.can_generate() else None
+            return Workload(0, peak, caveat=caveat)
+        options |= {token_argument: torch.zeros(1, 1, dtype=torch.long), cache_argument: cache}
+        options |= {"encoder_outputs": (output.encoder_last_hidden_state,)} if is_pair else {}
+        tracer.calls, tracer.reads = 0, {}
+        # A context that fills a table of positions has no next token; what was counted until then is lost.
+        with contextlib.suppress(RuntimeError, IndexError):
+            model(**options)
+            return Workload(size, max(peak - size, 0), tracer.calls, tracer.reads)
+        return Workload(size, max(peak - size, 0))
+
+
+def _extrapolated(model: Any, length: int, cause: Exception) -> Workload:
+    short, longer = _trace(model, SHORT_PROMPT), _trace(model, 2 * SHORT_PROMPT)
+    steps = length / SHORT_PROMPT - 1
+    sizes = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
+    caveat = None if short.kv_cache_bytes == longer.kv_cache_bytes else f"extrapolated from short prompts ({cause})"
+    return Workload(*sizes, short.step_calls, short.step_reads, caveat)  # type: ignore[call-arg, arg-type]
+
+
+def _from_fields(model: Any, length: int, cause: Exception) -> Workload:
+    text = model.config.get_text_config(decoder=True)
+    fields = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    layers, hidden, heads, key_heads, head_size = (max(layer_values(text, field), default=0) for field in fields)
+    width = (key_heads or heads) * (head_size or hidden // max(heads, 1)) if model.can_generate() else 0
+    widest = max((weight.shape[-2] for weight in find_weights(model).values() if ".0." in weight.name), default=0)
+    per_token = length * model.config.dtype.itemsize
+    caveat = f"plain attention is assumed, since the model does not run without its weights ({type(cause).__name__})"
+    return Workload(2 * layers * width * per_token, (4 * hidden + 3 * widest) * per_token, caveat=caveat)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """What a model says of its inputs here is not about the user's."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def measure_workload(model: Any, context_length: int) -> Workload:
+    """The model is a float skeleton that will not be loaded: running it may change its buffers."""
+    with _quietly():
+        try:
+            workload = _trace(model, context_length)
+            if workload.kv_cache_bytes and not workload.step_calls:
+                short = _trace(model, SHORT_PROMPT)
+                return workload._replace(step_calls=short.step_calls, step_reads=short.step_reads)
+            return workload
+        except Exception as error:
+            try:
+                return _extrapolated(model, context_length, error)
+            except Exception as second_error:
+                return _from_fields(model, context_length, second_error)
