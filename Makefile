@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 CORE := CMakeLists.txt $(wildcard hf_lowbit/csrc/*)
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-slow test-gpu lint architectures model-cards
 
 demo: $(VENV)/.package
 	$(BIN)/hf-lowbit generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 96 --compare
@@ -15,6 +15,17 @@ test: $(VENV)/.tools $(VENV)/.package
 
 test-slow: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/pytest -m slow
+
+test-gpu: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(BIN)/pytest -m gpu
+	$(BIN)/hf-lowbit bench --kernels --output build/kernel-bench
+
+architectures: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/python tests/sweep.py docs/architectures.md
+
+model-cards: $(VENV)/.tools $(VENV)/.package
+	PATH=$(abspath $(BIN)):$$PATH model_cards/generate.sh "$(TEXT)" "$(SPEECH)"
 
 lint: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/ruff check .

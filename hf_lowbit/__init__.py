@@ -5,5 +5,17 @@ from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.summary import summary
 from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
 from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.planning.dry_run import Plan, plan
+from hf_lowbit.planning.precision import pick_precision
 
-__all__ = ["LowBitConfig", "LowBitEmbedding", "LowBitLinear", "LowBitQuantizer", "quantize", "summary"]
+__all__ = [
+    "LowBitConfig",
+    "LowBitEmbedding",
+    "LowBitLinear",
+    "LowBitQuantizer",
+    "Plan",
+    "pick_precision",
+    "plan",
+    "quantize",
+    "summary",
+]

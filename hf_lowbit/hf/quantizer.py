@@ -8,12 +8,15 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from hf_lowbit.hf import checkpoint, files, modules
 from hf_lowbit.hf.calibration import calibrate_loaded
 from hf_lowbit.hf.devices import prepare_backends
+from hf_lowbit.hf.headroom import ensure_headroom
 from hf_lowbit.hf.hub import attach_publishing, detach_publishing
 from hf_lowbit.hf.loading import QuantizeOnLoad
-from hf_lowbit.hf.readiness import after_loading, before_loading
+from hf_lowbit.hf.parallel import Shards
+from hf_lowbit.hf.readiness import after_loading, before_loading, within_container
 from hf_lowbit.planning.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.planning.fitting import fit
-from hf_lowbit.planning.precision import automatic_dtype
+from hf_lowbit.planning.precision import UNDECIDED, automatic_dtype
+from hf_lowbit.planning.skeleton import check_limits
 
 
 @register_quantizer(QUANT_METHOD)
@@ -29,29 +32,33 @@ class LowBitQuantizer(HfQuantizer):
         self.quantization_config = quantization_config.replace(record=record)
         self.device_map: Any = None
         self.dtype_was_chosen = False
+        self.bits_were_chosen = not self.pre_quantized and quantization_config.bits == "auto"
         self.notes: dict[str, str] = {}
         """Remarks on single weights, by name, for `summary`."""
         self.source_files: list[str] = []
         self.source_conversions: list[Any] = []
         self._loader: QuantizeOnLoad | None = None
+        self._shards: Shards | None = None
+        self._empty_model: Any = None
 
     def update_device_map(self, device_map: Any) -> Any:
         self.device_map = device_map
         return device_map
 
     def update_attn_implementation(self, config: Any) -> Any:
-        # The one hook that sees the config before `dtype="auto"` is resolved from it. Putting our choice there
-        # lets every explicit `dtype=` win, which `update_dtype` could not tell from the checkpoint's own.
+        # The one hook that sees the config before `dtype="auto"` is resolved from it. A marker there lets
+        # `update_dtype` tell "auto" from every explicit `dtype=`, even one equal to the checkpoint's.
+        check_limits(config.to_dict())
         if self.quantization_config.compute_dtype == "auto":
-            config.dtype = self._automatic_dtype = automatic_dtype(config, self.device_map)
+            self._automatic_dtype, config.dtype = automatic_dtype(config, self.device_map), UNDECIDED
         return config
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         requested = self.quantization_config.compute_dtype
         if isinstance(requested, torch.dtype):
             return requested
-        self.dtype_was_chosen = dtype == self._automatic_dtype
-        return dtype
+        self.dtype_was_chosen = dtype == UNDECIDED
+        return self._automatic_dtype if self.dtype_was_chosen else dtype
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> Any:
         config, headers = self.quantization_config, files.read_headers(checkpoint_files)
@@ -59,17 +66,30 @@ class LowBitQuantizer(HfQuantizer):
         if self.pre_quantized:
             checkpoint.prepare_to_load(model, config, headers)
             before_loading(model, self, None)
+            self._shards = Shards(model, config, None)
         else:
             files.refuse_quantized_source(headers)
             assignment = fit(model, config, self.device_map)
             before_loading(model, self, assignment)
+            self._empty_model, self._shards = model, Shards(model, config, assignment)
             self._loader = QuantizeOnLoad(assignment, config.run_options)
+            self._loader.prepare(model, self._shards)
         return model
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if self._loader is not None:
+            self.source_conversions = weight_conversions
+            return self._loader.conversions(weight_conversions)
         # A packed checkpoint has the model's own names and layout already.
-        self.source_conversions = [] if self.pre_quantized else weight_conversions
-        return self.source_conversions
+        return [] if self._shards is None else self._shards.conversions
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        # The first hook that sees `max_memory`, so automatic widths are settled again.
+        max_memory, config = within_container(max_memory), self.quantization_config
+        if self.bits_were_chosen:
+            assignment = fit(self._empty_model, config, self.device_map, max_memory=max_memory)
+            self._loader = QuantizeOnLoad(assignment, config.run_options)
+        return max_memory
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._loader is not None and param_name in self._loader.targets
@@ -83,7 +103,10 @@ class LowBitQuantizer(HfQuantizer):
         return self._loader
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        loader, self._loader = self._loader, None
+        loader, shards = self._loader, self._shards
+        self._loader = self._shards = self._empty_model = None
+        if shards is not None:
+            shards.finish(model)
         if loader is None:
             checkpoint.restore_ties(model)
         else:
@@ -91,9 +114,10 @@ class LowBitQuantizer(HfQuantizer):
         modules.keep_methods_truthful(model)
         if loader is not None:
             self.record(model)
+            ensure_headroom(model, self)
             calibrate_loaded(model, self)
-        self.source_files, self.source_conversions = [], []
         self.adopt(model)
+        self.source_files, self.source_conversions = [], []
         return model
 
     def adopt(self, model: Any) -> None:
@@ -111,6 +135,7 @@ class LowBitQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}
+        modules.refuse_sharded(model, "save")
         tensors = checkpoint.tensors_to_save(model)
         distinct = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
         ignored = len(set(model._keys_to_ignore_on_save or ()) & tensors.keys()) + hasattr(model, modules.DTYPE_MARKER)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
+from hf_lowbit import native
 from hf_lowbit.methods import columns, grid
 from hf_lowbit.packing import PackedWeight, column_factors, pack
 from hf_lowbit.rotation import rotate
@@ -32,6 +33,10 @@ def transform_weight(rows: torch.Tensor, target: PackedWeight) -> torch.Tensor:
 
 def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
     """Fills the data of one matrix whose column scale is already set."""
+    if native.takes(weight):
+        scheme = target.scheme
+        native.quantize(target, weight, grid.candidates(scheme.bits, scheme.group_size, scheme.portable))
+        return
     for rows, strip in target.strips():
         groups = transform_weight(weight[rows], strip).unflatten(1, (strip.scheme.groups, -1))
         scales = grid.search(groups, strip.scheme)
@@ -41,12 +46,13 @@ def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
 
 @torch.no_grad()
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> PackedWeight:
-    """Packs a float weight of `scheme.shape` on its own device, with no temporary of its size."""
+    """Packs a float weight of `scheme.shape` on its own device. Only a transposed matrix is copied."""
     if not weight.is_floating_point() or weight.shape != scheme.shape:
         raise ValueError(f"expected a float weight of shape {scheme.shape}, not {weight.dtype} {tuple(weight.shape)}")
     packed = PackedWeight.empty(scheme, weight.device)
     with torch.autocast(weight.device.type, enabled=False):
         for target, matrix in zip(packed.matrices(), weight if scheme.experts else [weight], strict=True):
+            matrix = matrix.contiguous()
             largest = largest_magnitude(matrix, scheme)
             if (factors := column_factors(target)) is not None:
                 factors.copy_(columns.finish(matrix, columns.balance(matrix, largest)))

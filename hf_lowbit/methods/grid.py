@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from hf_lowbit.packing import zero_points
+from hf_lowbit import native
+from hf_lowbit.packing import SCALE_BYTES, PackedWeight, zero_points
 from hf_lowbit.scheme import BLOCK, ZERO_BITS, Scheme
 
 LARGEST_OFFSET = 2**ZERO_BITS - 1
@@ -60,6 +61,17 @@ def round_to_grid(values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) ->
 
 def search(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     """The best float16 scale for each group of float32 `[..., group_size]`."""
+    if not native.takes(groups):
+        return search_in_torch(groups, scheme)
+    rows = groups.reshape(-1, scheme.group_size)
+    # As a matrix with one group to a row. Without a column scale the core rotates nothing, whatever the size.
+    single = Scheme(scheme.bits, scheme.group_size, min(scheme.rotation, BLOCK), *rows.shape)
+    data = rows.new_empty(single.data_shape, dtype=torch.int8)
+    native.quantize(PackedWeight(single, data, None), rows, candidates(scheme.bits, scheme.group_size, scheme.portable))
+    return data[:, :SCALE_BYTES].contiguous().view(torch.float16).flatten()[: len(rows)].reshape(groups.shape[:-1])
+
+
+def search_in_torch(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
     best, least = torch.zeros_like(low, dtype=torch.float16), torch.full_like(low, torch.inf)
     for clip, shift in candidates(scheme.bits, scheme.group_size, scheme.portable):

@@ -1,0 +1,67 @@
+"""The SIMD kernels of the native core."""
+
+import ctypes
+import functools
+import warnings
+
+import torch
+
+from hf_lowbit import native
+from hf_lowbit.backends.base import Backend
+from hf_lowbit.packing import PackedWeight
+from hf_lowbit.scheme import Scheme
+
+
+@functools.cache
+def _warn_once(error: str) -> None:
+    warnings.warn(
+        f"hf_lowbit's CPU core cannot be loaded ({error}), so the slow reference back end runs instead. "
+        "Reinstall hf_lowbit with a C++17 compiler on the path.",
+        stacklevel=1,
+    )
+
+
+def _contiguous(weight: PackedWeight) -> PackedWeight:
+    scheme, data, columns = weight
+    return PackedWeight(scheme, data.contiguous(), None if columns is None else columns.contiguous())
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu":
+            return f"the layer is on {device.type}"
+        if dtype not in native.DTYPES:
+            return f"it takes float32, bfloat16 and float16, not {dtype}"
+        if error := native.load_error():
+            _warn_once(error)
+            return f"the core cannot be loaded: {error}"
+        return None
+
+    def matmul(
+        self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool
+    ) -> torch.Tensor:
+        scheme, weight, inputs = weight.scheme, _contiguous(weight), inputs.contiguous()
+        if inputs.shape[-1] != scheme.in_features:
+            raise ValueError(f"expected inputs of [..., {scheme.in_features}], not {list(inputs.shape)}")
+        if bias is not None:
+            bias = (bias if bias.dtype in native.DTYPES else bias.float()).contiguous()
+        layer = native.Linear(native.describe(weight), native.floats(bias), int8_activations)
+        outputs = inputs.new_empty((*inputs.shape[:-1], scheme.out_features))
+        rows, dtype = inputs.numel() // scheme.in_features, native.DTYPES[inputs.dtype]
+        multiply = native.library().lowbit_matmul
+        native.check(multiply(ctypes.addressof(layer), native.address(inputs), native.address(outputs), rows, dtype))
+        return outputs
+
+    def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
+        weight.check()
+        result = weight.data.new_empty(weight.scheme.shape, dtype=dtype)
+        for matrix, target in zip(_contiguous(weight).matrices(), result.view(-1, *result.shape[-2:]), strict=True):
+            native.dequantize(matrix, target)
+        return result
+
+    def lookup(self, indices: torch.Tensor, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
+        result = weight.data.new_empty((*indices.shape, weight.scheme.in_features), dtype=dtype)
+        native.dequantize(_contiguous(weight), result, indices)
+        return result

@@ -1,0 +1,70 @@
+// Reading and writing the packed codes and scales of a tile, one row to a lane.
+#pragma once
+
+#include "common.h"
+
+namespace lowbit {
+namespace {
+
+constexpr int kQuads = kBlock / 4;  // a quad is four neighbouring codes of a row, a byte each
+
+// A width is a sum of planes, widest first. The plane of `Width` follows the words, and the bits, of wider ones.
+template <int Bits, int Width>
+constexpr int kPlaneStart = Bits & ~(2 * Width - 1);
+
+constexpr int32_t in_each_byte(int value) { return static_cast<int32_t>(0x01010101u * value); }
+
+template <class S, int Bits, int Quad>
+LOWBIT_INLINE typename S::I load_quad(const uint8_t* block) {
+  if constexpr (Bits == 8) return S::load_int(block + Quad * kWordBytes);
+  auto codes = S::splat_int(0);
+  unroll<3>([&](auto plane) LOWBIT_INLINE_LAMBDA {
+    constexpr int kWidth = 4 >> decltype(plane)::value, kStart = kPlaneStart<Bits, kWidth>;
+    if constexpr ((Bits & kWidth) != 0) {
+      const auto word = S::load_int(block + (kStart + Quad % kWidth) * kWordBytes);
+      const auto moved = S::template shift_left<kStart - Quad / kWidth * kWidth>(word);
+      codes = S::bit_or(codes, S::bit_and(moved, S::splat_int(in_each_byte(((1 << kWidth) - 1) << kStart))));
+    }
+  });
+  return codes;
+}
+
+template <class S, int Bits>
+LOWBIT_INLINE void store_quads(uint8_t* block, const typename S::I (&quads)[kQuads]) {
+  unroll<4>([&](auto plane) LOWBIT_INLINE_LAMBDA {
+    constexpr int kWidth = 8 >> decltype(plane)::value, kStart = kPlaneStart<Bits, kWidth>;
+    if constexpr ((Bits & kWidth) != 0) {
+      for (int word = 0; word < kWidth; ++word) {
+        auto packed = S::splat_int(0);
+        unroll<kQuads / kWidth>([&](auto field) LOWBIT_INLINE_LAMBDA {
+          constexpr int kOffset = decltype(field)::value * kWidth;
+          const auto bits = S::bit_and(quads[kOffset + word], S::splat_int(in_each_byte(((1 << kWidth) - 1) << kStart)));
+          packed = S::bit_or(packed, S::template shift_left<kOffset - kStart>(bits));
+        });
+        S::store_int(block + (kStart + word) * kWordBytes, packed);
+      }
+    }
+  });
+}
+
+template <class S, int Byte>
+LOWBIT_INLINE typename S::F code_of_quad(typename S::I quad) {
+  const auto low = S::template shift_left<-8 * Byte>(quad);
+  return S::to_float(Byte == 3 ? low : S::bit_and(low, S::splat_int(0xFF)));
+}
+
+// A weight is `code * scale + offset`.
+template <class S>
+struct Grid {
+  typename S::F scale, offset;
+};
+
+template <class S>
+LOWBIT_INLINE Grid<S> load_grid(const uint8_t* scales, float zero_base, float zero_step) {
+  const auto scale = S::load_half(scales);
+  const auto steps = S::to_float(S::bit_and(S::load_16(scales), S::splat_int(kZeroMask)));
+  return {scale, S::mul(scale, S::fma(steps, S::splat(-zero_step), S::splat(-zero_base)))};
+}
+
+}  // namespace
+}  // namespace lowbit

@@ -1,0 +1,84 @@
+// Small helpers for the kernel templates.
+//
+// Each instruction set's file compiles its own copy of everything in the unnamed namespace. An inline function with
+// linkage, std::min included, could have its AVX-512 copy chosen by the linker for all of them.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include <utility>
+
+#include "kernels.h"
+
+#if defined(__GNUC__) || defined(__clang__)
+#define LOWBIT_INLINE inline __attribute__((always_inline))
+#define LOWBIT_INLINE_LAMBDA __attribute__((always_inline))
+#define LOWBIT_NOINLINE __attribute__((noinline))
+#else
+#define LOWBIT_INLINE __forceinline
+#define LOWBIT_INLINE_LAMBDA
+#define LOWBIT_NOINLINE __declspec(noinline)
+#endif
+
+namespace lowbit {
+namespace {
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+  constexpr operator int() const { return Value; }
+};
+
+template <class Body, int... Index>
+LOWBIT_INLINE void unroll_over(Body&& body, std::integer_sequence<int, Index...>) {
+  (body(Constant<Index>{}), ...);
+}
+
+// A loop with a compile-time index, so that arrays of vectors stay in registers and shifts are immediates.
+template <int Count, class Body>
+LOWBIT_INLINE void unroll(Body&& body) {
+  unroll_over(body, std::make_integer_sequence<int, Count>{});
+}
+
+// Calls body(Constant<value>) for a run-time value from First to Last.
+template <int First, int Last, class Body>
+LOWBIT_INLINE void with_constant(int value, Body&& body) {
+  if constexpr (First < Last) {
+    if (value != First) return with_constant<First + 1, Last>(value, body);
+  }
+  body(Constant<First>{});
+}
+
+template <class T>
+LOWBIT_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+
+template <class T>
+LOWBIT_INLINE T larger(T a, T b) { return a > b ? a : b; }
+
+template <class T>
+LOWBIT_INLINE T read(const void* source) {
+  T value;
+  memcpy(&value, source, sizeof value);
+  return value;
+}
+
+LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
+
+LOWBIT_INLINE const void* item_at(const void* data, int64_t dtype, int64_t index) {
+  return static_cast<const char*>(data) + index * item_size(dtype);
+}
+
+LOWBIT_INLINE void* item_at(void* data, int64_t dtype, int64_t index) {
+  return static_cast<char*>(data) + index * item_size(dtype);
+}
+
+// Prefetching never faults, but forming a pointer past the end is undefined, hence the integer.
+LOWBIT_INLINE const char* address_after(const void* pointer, int64_t bytes) {
+  return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(pointer) + bytes);
+}
+
+}  // namespace
+}  // namespace lowbit

@@ -1,0 +1,54 @@
+// Rows of a tile back to floats.
+#pragma once
+
+#include "codes.h"
+#include "floats.h"
+
+namespace lowbit {
+namespace {
+
+// One group of a tile as [column][row].
+template <class S, int Bits>
+void decode_group(const Matrix& matrix, const uint8_t* group, float* columns) {
+  for (int lane = 0; lane < kTileRows; lane += S::kLanes) {
+    const Grid<S> grid = load_grid<S>(group + 2 * lane, matrix.zero_base, matrix.zero_step);
+    for (int64_t block = 0; block < matrix.group_size / kBlock; ++block) {
+      unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
+        const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + kScaleBytes + block * Bits * kWordBytes + 4 * lane);
+        float* target = columns + (block * kBlock + 4 * quad) * kTileRows + lane;
+        unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
+          S::store(target + byte * kTileRows, S::fma(code_of_quad<S, decltype(byte)::value>(codes), grid.scale, grid.offset));
+        });
+      });
+    }
+  }
+}
+
+template <class S>
+void dequantize(const Matrix& matrix, int64_t tile, int first_lane, int end_lane, void* outputs, int dtype,
+                float* scratch) {
+  float *row = scratch, *columns = scratch + matrix.chunk;
+  const uint8_t* group = matrix.data + tile * matrix.tile_bytes;
+  for (int64_t start = 0; start < matrix.padded_columns; start += matrix.chunk) {
+    for (int64_t i = 0; i < matrix.chunk; i += matrix.group_size, group += matrix.group_bytes) {
+      with_constant<2, 8>(matrix.bits, [&](auto bits) {
+        decode_group<S, decltype(bits)::value>(matrix, group, columns + i * kTileRows);
+      });
+    }
+    for (int lane = first_lane; lane < end_lane; ++lane) {
+      for (int64_t i = 0; i < matrix.chunk; ++i) row[i] = columns[i * kTileRows + lane];
+      rotate<S>(row, matrix.chunk, matrix.rotation);
+      void* target = item_at(outputs, dtype, (lane - first_lane) * matrix.columns);
+      for (int64_t i = 0; i < matrix.chunk; i += S::kLanes) {
+        auto values = S::load(row + i);
+        if (matrix.column_scale) {
+          values = S::mul(values, load_within<S>(matrix.column_scale, LOWBIT_BFLOAT16, start + i, matrix.columns));
+        }
+        store_within<S>(target, dtype, start + i, matrix.columns, values);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lowbit

@@ -1,0 +1,81 @@
+/* The C interface of the CPU core. docs/format.md describes the packed bytes.
+ *
+ * Every buffer comes with its size in bytes, which is checked against the scheme before anything is read.
+ * Functions return a lowbit_status and may be called from several threads at once.
+ */
+#ifndef LOWBIT_H
+#define LOWBIT_H
+
+#include <stdint.h>
+
+#ifdef _WIN32
+#define LOWBIT_API __declspec(dllexport)
+#else
+#define LOWBIT_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { LOWBIT_ABI_VERSION = 1 };
+
+enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY };
+
+enum lowbit_dtype { LOWBIT_FLOAT32, LOWBIT_BFLOAT16, LOWBIT_FLOAT16 };
+
+/* Contiguous floats. A null `data` with no bytes is an absent one. */
+typedef struct {
+  void* data;
+  int64_t bytes;
+  int64_t dtype;
+} lowbit_floats;
+
+/* One packed matrix. */
+typedef struct {
+  int64_t bits, group_size, rotation, out_features, in_features;
+  void* data;
+  int64_t data_bytes;
+  const void* column_scale;
+  int64_t column_scale_bytes;
+} lowbit_weight;
+
+typedef struct {
+  lowbit_weight weight;
+  lowbit_floats bias;
+  int64_t int8_activations;
+} lowbit_linear;
+
+/* The signature of torch_parallel_for. With none set, the core runs on the calling thread. */
+typedef void (*lowbit_task)(int64_t begin, int64_t end, void* context);
+typedef int32_t (*lowbit_executor)(int64_t begin, int64_t end, int64_t grain, lowbit_task task, void* context);
+
+LOWBIT_API int lowbit_abi_version(void);
+LOWBIT_API void lowbit_set_executor(lowbit_executor executor);
+
+/* The instruction sets that are built in and that this processor has, fastest first; null past the last. */
+LOWBIT_API const char* lowbit_instruction_set(int index);
+LOWBIT_API int lowbit_use_instruction_set(int index);
+
+/* outputs[rows, out] = inputs[rows, in] @ weight.T + bias. The caller sizes both buffers by `rows` and `dtype`. */
+LOWBIT_API int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs, int64_t rows,
+                             int64_t dtype);
+
+/* Dequantizes `count` rows. With null `indices`, they are all the rows in order. */
+LOWBIT_API int lowbit_dequantize(const lowbit_weight* weight, const int64_t* indices, int64_t count,
+                                 const lowbit_floats* outputs);
+
+/* Fills `weight->data` from source[out, in], trying `count` pairs of (clip, shift) on each group.
+ * With no column scale, the source is taken as already transformed. */
+LOWBIT_API int lowbit_quantize(const lowbit_weight* weight, const lowbit_floats* source, const float* candidates,
+                               int64_t count);
+
+/* With the columns of source[rows, columns] divided by `scale`: the mean square of each row, and of each column
+ * once the rows are normalised. The three vectors are float32. */
+LOWBIT_API int lowbit_powers(const lowbit_floats* source, const lowbit_floats* scale, const lowbit_floats* row_power,
+                             const lowbit_floats* column_power);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,66 @@
+// Activations to panels: scale, rotate and, if asked, round to int8.
+#pragma once
+
+#include "floats.h"
+
+namespace lowbit {
+namespace {
+
+// Rounds one span. `stride` is the number of rows in the panel.
+template <class S, int Blocks>
+LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t stride) {
+  constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
+  auto largest = S::abs(S::load(values));
+  for (int i = 1; i < kCount; ++i) largest = S::max(largest, S::abs(S::load(values + i * S::kLanes)));
+  const float top = larger(S::first(max_of_lanes<S>(largest)), 1e-36f);
+  const auto inverse = S::splat(127.0f / top);
+  // Summed as floats, so a NaN or an infinity among the inputs reaches the output.
+  auto sum = S::splat(0.0f);
+  for (int i = 0; i < kCount; ++i) {
+    const auto codes = S::round(S::mul(S::load(values + i * S::kLanes), inverse));
+    S::store_8(blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
+    sum = S::add(sum, codes);
+  }
+  Int8Block& last = blocks[(Blocks - 1) * stride];
+  last.scale = top * (1.0f / 127.0f);
+  last.scaled_sum = last.scale * S::first(sum_of_lanes<S>(sum));
+}
+
+template <class S>
+void prepare(const Product& product, int64_t first_row, int64_t end_row) {
+  const Matrix& matrix = product.matrix;
+  const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
+  alignas(64) float values[kMaxRotation];
+  for (int64_t row = first_row; row < end_row; ++row) {
+    const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, product.rows - panel);
+    const void* inputs = item_at(product.inputs, product.dtype, row * matrix.columns);
+    for (int64_t start = 0; start < matrix.padded_columns; start += kMaxRotation) {
+      const int64_t count = smaller<int64_t>(kMaxRotation, matrix.padded_columns - start);
+      for (int64_t i = 0; i < count; i += S::kLanes) {
+        auto input = load_within<S>(inputs, product.dtype, start + i, matrix.columns);
+        if (matrix.column_scale) {
+          input = S::mul(input, load_within<S>(matrix.column_scale, LOWBIT_BFLOAT16, start + i, matrix.columns));
+        }
+        S::store(values + i, input);
+      }
+      rotate<S>(values, count, matrix.rotation);
+
+      const int64_t first_block = panel * row_blocks + start / kBlock * stride + (row - panel);
+      if (!product.int8) {
+        FloatBlock* blocks = static_cast<FloatBlock*>(product.panels) + first_block;
+        for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
+        continue;
+      }
+      Int8Block* blocks = static_cast<Int8Block*>(product.panels) + first_block;
+      with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
+        constexpr int kSpan = decltype(span)::value;
+        for (int64_t i = 0; i < count; i += kSpan * kBlock) {
+          round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride);
+        }
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lowbit

@@ -1,0 +1,18 @@
+// Every kernel template, instantiated for one set of vector operations.
+#pragma once
+
+#include "dequantize.h"
+#include "multiply.h"
+#include "prepare.h"
+#include "quantize.h"
+
+namespace lowbit {
+namespace {
+
+template <class S>
+constexpr Kernels kernels_for() {
+  return {S::kInt8Rows, S::kFloatRows, kStripTiles<S>, prepare<S>, multiply<S>, dequantize<S>, quantize<S>, powers<S>};
+}
+
+}  // namespace
+}  // namespace lowbit

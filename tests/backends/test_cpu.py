@@ -1,0 +1,157 @@
+import concurrent.futures
+import itertools
+import warnings
+
+import pytest
+import torch
+from conformance import DTYPES, Case, build, cases, check
+from tiny import relative_error
+
+from hf_lowbit import backends, native, packing
+from hf_lowbit.backends import cpu
+from hf_lowbit.backends.reference import ReferenceBackend
+from hf_lowbit.rotation import rotate
+from hf_lowbit.scheme import WIDTHS
+
+CPU = cpu.CpuBackend()
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_reference_conforms(bits):
+    for case in cases([bits]):
+        inputs, weight, bias = build(case)
+        check(ReferenceBackend().matmul(inputs, weight, bias, True), inputs, weight, bias)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_kernels_conform(instruction_set, bits):
+    for case in cases([bits]):
+        inputs, weight, bias = build(case)
+        for int8 in (False, True):
+            # Extreme inputs round exactly, so they get no allowance for rounding.
+            rounds = int8 and not case.extreme
+            check(CPU.matmul(inputs, weight, bias, int8), inputs, weight, bias, int8_activations=rounds)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_int8_kernels_are_exact_on_inputs_that_need_no_rounding(instruction_set, bits):
+    for group_size, portable, rows in itertools.product((32, 64, 256, -1), (False, True), (1, 5, 11)):
+        _, weight, bias = build(Case(bits, group_size, portable, torch.float32, rows, 37, 768))
+        levels = torch.randint(-127, 128, (rows, 768), generator=torch.Generator().manual_seed(rows)).double()
+        levels[:, ::32] = 127
+        inputs = rotate(levels, weight.scheme.rotation) / (1 if portable else packing.column_factors(weight))
+        check(CPU.matmul(inputs.float(), weight, bias, True), inputs.float(), weight, bias)
+
+
+def test_the_check_notices_one_wrong_code():
+    inputs, weight, bias = build(Case(4, 32, False, torch.float32, 3, 33, 288))
+    damaged = weight._replace(data=weight.data.clone())
+    damaged.data[0, 40] ^= 8
+    with pytest.raises(AssertionError, match="allowed error"):
+        check(CPU.matmul(inputs, damaged, bias, False), inputs, weight, bias)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_every_row_count_and_several_slabs(instruction_set, int8):
+    for rows, in_features in [*((rows, 128) for rows in range(15)), (131, 9000)]:
+        inputs, weight, bias = build(Case(4, 32, False, torch.float32, rows, 70, in_features))
+        outputs = CPU.matmul(inputs, weight, bias, int8)
+        assert outputs.shape == (rows, 70)
+        if rows:
+            check(outputs, inputs, weight, bias, int8_activations=int8)
+
+
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set):
+    inputs, weight, _ = build(Case(4, 32, False, torch.float32, 20, 600, 512))
+    together, threads = CPU.matmul(inputs, weight, None, True), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(torch.stack([CPU.matmul(row, weight, None, True) for row in inputs]), together)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_dequantize_and_lookup_match_the_reference(instruction_set, bits):
+    for case in cases([bits], [torch.float32]):
+        _, weight, _ = build(case)
+        expected = packing.dequantize(weight, torch.float64)
+        indices = torch.tensor([[case.out_features - 1, 0], [2, 2]], dtype=torch.int32)
+        whole = CPU.dequantize(weight, torch.float32)
+        assert relative_error(whole, expected) < 1e-6
+        assert (
+            relative_error(ReferenceBackend().lookup(indices, weight, torch.float32), expected[indices])
+            < 128 * 2.0**-24
+        )
+        for dtype in DTYPES:
+            assert torch.equal(CPU.lookup(indices, weight, dtype), whole[indices].to(dtype))
+
+
+@pytest.mark.parametrize("index", [-1, 33, 47, 2**40])
+def test_an_index_outside_the_embedding_is_an_error(index):
+    _, weight, _ = build(Case(4, 32, False, torch.float32, 1, 33, 64))
+    for backend in (CPU, ReferenceBackend()):
+        with pytest.raises(IndexError):
+            backend.lookup(torch.tensor([0, index]), weight, torch.float32)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_non_finite_input_shows_in_its_row_alone(instruction_set, bad, portable):
+    for dtype in DTYPES:
+        inputs, weight, _ = build(Case(4, 32, portable, dtype, 3, 20, 256))
+        inputs[1, 77], inputs[2] = bad, 0
+        for int8 in (False, True):
+            outputs = CPU.matmul(inputs, weight, None, int8)
+            assert outputs[0].isfinite().all() and not outputs[1].isfinite().any() and not outputs[2].any()
+
+
+def test_strided_tensors_and_a_bias_of_another_dtype():
+    inputs, weight, bias = build(Case(5, 64, False, torch.float32, 7, 33, 128))
+    strided = weight._replace(data=weight.data.T.contiguous().T)
+    check(CPU.matmul(inputs.T.contiguous().T, strided, bias.double(), False), inputs, weight, bias)
+
+
+def test_sizes_are_checked_before_memory_is_read():
+    inputs, weight, bias = build(Case(4, 32, False, torch.float32, 3, 33, 288))
+    scheme = weight.scheme
+    wrong_weights = [
+        weight._replace(data=weight.data[:-1]),
+        weight._replace(data=weight.data.to("meta")),
+        weight._replace(column_scale=weight.column_scale[:-1]),
+        weight._replace(column_scale=weight.column_scale.half()),
+        weight._replace(column_scale=None),
+        *(weight._replace(scheme=scheme._replace(**{field: value})) for field, value in
+          [("bits", 9), ("bits", 5), ("group_size", 0), ("group_size", 96), ("rotation", 64), ("rotation", 0)]),
+    ]  # fmt: skip
+    for arguments in [
+        *((inputs, w, bias) for w in wrong_weights),
+        (inputs, weight, bias[1:]),
+        (inputs[:, 1:], weight, bias),
+    ]:
+        with pytest.raises(ValueError):
+            CPU.matmul(*arguments, True)
+
+
+def test_calls_from_several_threads_at_once():
+    problems = [build(Case(bits, 32, False, torch.float32, 3 * bits, 300, 128 * bits)) for bits in WIDTHS]
+    expected = [CPU.matmul(*problem, True) for problem in problems]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda problem: CPU.matmul(*problem, True), problems * 20))
+    assert all(map(torch.equal, results, expected * 20))
+
+
+def test_without_the_core_the_reference_runs_after_one_warning(monkeypatch):
+    monkeypatch.setattr(native, "_load", lambda: "no such library")
+    backends.choose.cache_clear()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for bits in (3, 4):
+                inputs, weight, bias = build(Case(bits, 32, False, torch.float32, 3, 33, 288))
+                check(backends.matmul(inputs, weight, bias, backends.RunOptions()), inputs, weight, bias)
+        assert ["no such library" in str(warning.message) for warning in caught] == [True]
+        with pytest.raises(ValueError, match="no such library"):
+            backends.matmul(inputs, weight, bias, backends.RunOptions("cpu"))
+    finally:
+        backends.choose.cache_clear()

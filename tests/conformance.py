@@ -1,0 +1,84 @@
+"""The cases that every back end must pass, checked against float64."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from hf_lowbit.packing import PackedWeight, grid_values, pack, transform_input
+from hf_lowbit.scheme import WIDTHS, Scheme
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+GROUP_SIZES = (32, 64, 128, 256, -1)
+# (rows, outputs, inputs): edges of tiles, panels, blocks and rotations.
+SHAPES = ((1, 5, 7), (2, 16, 64), (3, 33, 288), (7, 47, 576), (13, 17, 1100), (25, 64, 256), (4, 31, 96))
+
+
+class Case(NamedTuple):
+    bits: int
+    group_size: int
+    portable: bool
+    dtype: torch.dtype
+    rows: int
+    out_features: int
+    in_features: int
+    extreme: bool = False
+
+    @property
+    def scheme(self):
+        return Scheme.for_shape(
+            (self.out_features, self.in_features), self.bits, self.group_size, portable=self.portable
+        )
+
+
+def cases(widths=WIDTHS, dtypes=DTYPES):
+    """Every width, group size, form, dtype and shape, then the codes and inputs that overflow a careless kernel."""
+    for bits, group_size, portable, dtype, shape in itertools.product(
+        widths, GROUP_SIZES, (False, True), dtypes, SHAPES
+    ):
+        yield Case(bits, group_size, portable, dtype, *shape)
+    for bits, group_size, portable, rows in itertools.product(widths, (32, 128, -1), (False, True), (2, 7)):
+        yield Case(bits, group_size, portable, dtypes[0], rows, 20, 512, extreme=True)
+
+
+def build(case, device="cpu"):
+    """Inputs, a packed weight of arbitrary codes and scales, and a bias (or None)."""
+    scheme, generator = case.scheme, torch.Generator().manual_seed(case.bits * 1000 + case.in_features)
+    shape = (scheme.out_features, scheme.padded_in)
+    codes = torch.randint(2**case.bits, shape, generator=generator, dtype=torch.uint8)
+    scales = (torch.randn(scheme.out_features, scheme.groups, generator=generator) * 2.0 ** (2 - case.bits)).half()
+    factors = (torch.randn(scheme.in_features, generator=generator) * 0.1).bfloat16()
+    inputs = torch.randn(case.rows, scheme.in_features, generator=generator)
+    if case.extreme:
+        codes[::2], codes[1::2], factors[:] = 2**case.bits - 1, 0, 1
+        # A spike at the start of each rotation turns into equal values, which all round to 127 or -127.
+        inputs = torch.ones_like(inputs) * (torch.arange(scheme.in_features) % (scheme.rotation or 1) == 0)
+        inputs[1::2] *= -1
+    columns = None if case.portable else factors.view(torch.int16).to(device)
+    bias = torch.randn(scheme.out_features, generator=generator).to(device, case.dtype) if case.rows % 2 else None
+    return inputs.to(device, case.dtype), PackedWeight(scheme, pack(codes, scales, scheme).to(device), columns), bias
+
+
+def check(actual, inputs, weight, bias, *, int8_activations=False, operand_dtype=torch.float32):
+    """Asserts that each output is within what rounding can explain.
+
+    `operand_dtype` is what a kernel rounds the transformed inputs and the weights to before multiplying.
+    """
+    weight = PackedWeight(weight.scheme, *(None if tensor is None else tensor.cpu() for tensor in weight[1:]))
+    transformed = transform_input(inputs.cpu().double(), weight)
+    values = grid_values(weight.data, weight.scheme).double()
+    expected = transformed @ values.T + (0 if bias is None else bias.cpu().double())
+    assert (actual.shape, actual.dtype) == (expected.shape, inputs.dtype)
+    # The textbook bound of a float32 sum, which equal terms come near; the transform and zero points add a few terms.
+    summing = (values.shape[1] + 32) * 2.0**-24
+    allowed = (transformed.abs() @ values.abs().T) * (torch.finfo(operand_dtype).eps + summing)
+    allowed += expected.abs() * torch.finfo(inputs.dtype).eps + 1e-6
+    if int8_activations:
+        # Rounding is uniform within a step of 1/127 of the largest of at most 64 neighbours: six deviations.
+        padded = torch.nn.functional.pad(transformed.abs(), (0, -transformed.shape[-1] % 64))
+        steps = (padded.unflatten(-1, (-1, 64)).amax(-1) / 127).repeat_interleave(64, -1)[..., : values.shape[1]]
+        allowed += 6 * (steps.square() @ values.square().T / 12).sqrt()
+    excess = ((actual.cpu().double() - expected).abs() / allowed).max()
+    assert excess <= 1, (
+        f"{weight.scheme}, inputs {tuple(inputs.shape)} {inputs.dtype}: {excess:.2f} times the allowed error"
+    )

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this once, and Transformers imports Triton.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import transformers
+
+from hf_lowbit import native
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(params=native.instruction_sets() or ["the core did not load"])
+def instruction_set(request):
+    """Runs a test on each set of kernels that this processor has. It fails, not skips, without the core."""
+    native.use_instruction_set(request.param)
+    yield request.param
+    native.use_instruction_set(native.instruction_sets()[0])
