@@ -2,6 +2,7 @@
 
 import torch
 
+from hf_lowbit import native
 from hf_lowbit.packing import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
 
 BALANCING_ROUNDS = 3
@@ -10,6 +11,10 @@ LARGEST_BOOST = 3.0
 """How far a small column may be scaled past an ordinary one, so that a dead column costs the others little."""
 LARGEST_EXCESS = 5.0
 """How far a large column may stay above an ordinary one."""
+DEVIATION_EXPONENT = 0.75
+POWER_EXPONENT = 0.12
+WEAKEST_INPUT = 0.05
+"""Added to each input's power, relative to the typical one: an input that was silent may not stay so."""
 SMALLEST_SHARE = 1e-6
 """Floor of a column's scale, relative to the typical one, so that an empty column divides safely."""
 LARGEST_ROW_NORM = 2.0**15
@@ -18,6 +23,8 @@ LARGEST_ROW_NORM = 2.0**15
 
 def _powers(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With the columns divided by `scale`: each row's mean square, and each column's once rows are normalised."""
+    if native.takes(weight):
+        return native.powers(weight, scale)
     rows, columns = weight.shape
     step = max(1, (CPU_STRIP_WEIGHTS if weight.is_cpu else GPU_STRIP_WEIGHTS) // columns)
     row_power, column_power = scale.new_empty(rows), torch.zeros_like(scale)
@@ -55,6 +62,16 @@ def balance(weight: torch.Tensor, largest: float) -> torch.Tensor:
     ordinary = typical(deviation, ORDINARY_QUANTILE)
     small = deviation * (deviation / ordinary).clamp(min=1 / LARGEST_BOOST)
     return torch.where(deviation < ordinary, small, torch.maximum(deviation / LARGEST_EXCESS, ordinary))
+
+
+def for_inputs(weight: torch.Tensor, largest: float, input_power: torch.Tensor) -> torch.Tensor:
+    """Float32 scales for a weight whose inputs have these mean squares, up to a factor.
+
+    With plain rounding the best exponents are 1/2 and 1/4; with ideal error feedback they are 1 and 0.
+    """
+    deviation = deviations(weight, largest)
+    ordinary, power = typical(deviation), (input_power / typical(input_power)).nan_to_num(1.0, 1.0)
+    return ordinary * (deviation / ordinary) ** DEVIATION_EXPONENT / (power + WEAKEST_INPUT) ** POWER_EXPONENT
 
 
 def finish(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,77 @@
+"""How much calibration reads, and what that costs in memory and arithmetic. Nothing here reads a weight."""
+
+from typing import Any
+
+from torch import nn
+
+from hf_lowbit.methods.feedback import WEIGHTS_AT_ONCE
+from hf_lowbit.planning.layers import Assignment
+from hf_lowbit.planning.workload import layer_values
+from hf_lowbit.scheme import Scheme
+
+SEQUENCES = 16
+SEQUENCE_TOKENS = 256
+SEQUENCES_PER_BATCH = 4
+PROBES = 16
+PROBE_TOKENS = 128
+"""Sensitivity is measured on `PROBES` sequences of this length."""
+
+
+def _field(model: Any, *names: str) -> int:
+    """The first of these fields that the text config has, or 0."""
+    config = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+    return next((max(values) for name in names if (values := layer_values(text, name))), 0)
+
+
+def sequence_tokens(model: nn.Module) -> int:
+    positions = _field(model, "max_position_embeddings")
+    return positions if 1 < positions < SEQUENCE_TOKENS else SEQUENCE_TOKENS
+
+
+def shares_statistics(scheme: Scheme) -> bool:
+    """Whether to keep a layer's statistics for the next. One that narrows has the largest, and its input to itself."""
+    return scheme.in_features < 2 * scheme.out_features and not scheme.experts
+
+
+def _itemsize(model: Any) -> int:
+    return int(getattr(getattr(getattr(model, "config", None), "dtype", None), "itemsize", 4))
+
+
+def _cache_bytes(model: nn.Module) -> int:
+    """Of one sequence, under plain attention."""
+    head_size = _field(model, "head_dim") or _field(model, "hidden_size") // (_field(model, "num_attention_heads") or 1)
+    width = head_size * _field(model, "num_key_value_heads", "num_attention_heads")
+    return 2 * _field(model, "num_hidden_layers") * width * sequence_tokens(model) * _itemsize(model)
+
+
+def _layer_bytes(model: nn.Module, scheme: Scheme) -> int:
+    """The paused passes' activations, the Gram matrix and the rows being rounded."""
+    tokens, hidden = SEQUENCES * sequence_tokens(model), _field(model, "hidden_size") or scheme.in_features
+    rows = tokens * (_field(model, "num_experts_per_tok") or 1) if scheme.experts else tokens
+    activations = (rows * scheme.in_features + 4 * tokens * hidden) * _itemsize(model)
+    grams = 4 * scheme.padded_in**2 * (1 + shares_statistics(scheme))
+    stack = 4 * scheme.parameters + scheme.nbytes if scheme.experts else scheme.nbytes
+    return activations + grams + 5 * min(scheme.out_features * scheme.padded_in, WEIGHTS_AT_ONCE) + stack
+
+
+def _walk_bytes(model: nn.Module, assignment: Assignment) -> int:
+    return max((_layer_bytes(model, target.scheme) for target in assignment.targets.values()), default=0)
+
+
+def sequences_at_once(model: nn.Module, assignment: Assignment) -> int:
+    """How many to write side by side: as many as keep their cache within what the layers need afterwards."""
+    fitting = max(_walk_bytes(model, assignment) // max(_cache_bytes(model), 1), 1)
+    return min(SEQUENCES, 1 << fitting.bit_length() - 1)
+
+
+def calibration_cost(model: nn.Module, assignment: Assignment) -> tuple[int, float]:
+    """Bytes beyond the packed model, and time as a count of float32 matrix operations."""
+    tokens, operations = SEQUENCES * sequence_tokens(model), 0.0
+    for target in assignment.targets.values():
+        scheme = target.scheme
+        width, matrices = scheme.padded_in, max(scheme.experts, 1)
+        rows = tokens * ((_field(model, "num_experts_per_tok") or 1) if scheme.experts else 1)
+        operations += rows * width * (2 * scheme.out_features + width)
+        operations += matrices * width**2 * (width / 3 + scheme.out_features)
+    return _walk_bytes(model, assignment), operations
