@@ -5,12 +5,19 @@ from abc import ABC, abstractmethod
 import torch
 
 from hf_lowbit import packing
+from hf_lowbit.backends.gpu.bitblas_layout import stored
 from hf_lowbit.packing import PackedWeight
 from hf_lowbit.scheme import Scheme
 
 
+class BackendFailure(RuntimeError):
+    """A kernel did not build, or disagreed with the reference. Nothing that it computed has been used."""
+
+
 class Backend(ABC):
     name: str
+    reads_repacked = False
+    """Whether it also takes a weight in BitBLAS's layout."""
 
     @abstractmethod
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -21,6 +28,14 @@ class Backend(ABC):
         self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool
     ) -> torch.Tensor:
         """`inputs [..., in] @ weight.T + bias` for one matrix, in the inputs' dtype, outside autograd."""
+
+    def adopt(self, weight: PackedWeight, dtype: torch.dtype, may_repack: bool) -> PackedWeight:
+        """Gets ready for a layer, and returns its weight in the layout that it should keep."""
+        return stored(weight)
+
+    def routed_matmul(self, inputs: torch.Tensor, experts: torch.Tensor, stack: PackedWeight) -> torch.Tensor | None:
+        """Each row times its own matrix of the stack, or `None` if a loop over the experts is the better way."""
+        return None
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
         return packing.dequantize(weight, dtype)

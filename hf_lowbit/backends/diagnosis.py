@@ -2,6 +2,7 @@
 
 import torch
 
+from hf_lowbit import native
 from hf_lowbit.backends.gpu import system
 from hf_lowbit.backends.gpu.system import Obstacle
 
@@ -13,12 +14,8 @@ def _without_gpu() -> Obstacle:
 
 
 def _cpu_obstacle() -> Obstacle | None:
-    try:
-        from hf_lowbit import native
-    except ImportError as error:
-        return Obstacle(str(error))
     if (problem := native.load_error()) is not None:
-        return Obstacle(str(problem), "reinstall hf_lowbit with a C++ compiler on PATH")
+        return Obstacle(problem, "reinstall hf_lowbit with a C++ compiler on PATH")
     return None
 
 

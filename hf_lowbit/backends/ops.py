@@ -4,15 +4,20 @@ Each goes straight to its back end in eager mode. Autograd and `torch.compile` n
 whose dispatch costs several times a small layer's product, so only they go through one.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from hf_lowbit.backends.selection import RunOptions, choose
+from hf_lowbit.backends.base import Backend, BackendFailure
+from hf_lowbit.backends.gpu.bitblas_layout import stored
+from hf_lowbit.backends.selection import RunOptions, choose, give_up
 from hf_lowbit.packing import PackedWeight
 from hf_lowbit.scheme import Scheme
+
+Result = TypeVar("Result")
 
 
 def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOptions) -> Tensor:
@@ -28,24 +33,69 @@ def lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, run: RunOp
     """The rows `indices [...]` of the weight, as `[..., in]`."""
     if is_compiling():
         return lookup_op(indices, weight.data, weight.column_scale, list(weight.scheme), dtype, run.backend)
-    if indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"embedding indices must be int32 or int64, not {indices.dtype}")
-    return choose(weight.scheme, weight.data.device, dtype, run.backend).backend.lookup(indices, weight, dtype)
+    return _lookup(indices, weight, dtype, run.backend)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The float weight, `scheme.shape`."""
     if is_compiling():
         return dequantize_op(weight.data, weight.column_scale, list(weight.scheme), dtype)
-    return choose(weight.scheme, weight.data.device, dtype, "auto").backend.dequantize(weight, dtype)
+    return _dequantize(weight, dtype)
+
+
+def routed_matmul(inputs: Tensor, experts: Tensor, stack: PackedWeight, run: RunOptions) -> Tensor | None:
+    """Row `i` is `inputs[i] @ stack[experts[i]].T`, or zeros if there is no such expert, without stalling the host.
+
+    Gives `None` where the caller should loop over the experts instead: on a CPU, for many rows, or under autograd.
+    """
+    scheme = stack.scheme
+    if torch.is_grad_enabled() and inputs.requires_grad:
+        return None
+    if inputs.shape != (*experts.shape, scheme.in_features) or inputs.ndim != 2 or experts.device != inputs.device:
+        raise ValueError(f"expected inputs of [rows, {scheme.in_features}] and an expert for each, on one device")
+    return _on_backend(stack, inputs.dtype, run.backend, lambda by, weight: by.routed_matmul(inputs, experts, weight))
+
+
+def adopt(weight: PackedWeight, dtype: torch.dtype, run: RunOptions, may_repack: bool) -> PackedWeight:
+    """Readies and checks a layer's back end, and returns the weight in the layout that the layer should keep."""
+    return _on_backend(weight, dtype, run.backend, lambda by, weight: by.adopt(weight, dtype, may_repack))
+
+
+def _on_backend(
+    weight: PackedWeight, dtype: torch.dtype, requested: str, work: Callable[[Backend, PackedWeight], Result]
+) -> Result:
+    device = weight.data.device
+    while True:
+        backend = choose(weight.scheme, device, dtype, requested).backend
+        try:
+            return work(backend, weight if backend.reads_repacked else stored(weight))
+        except BackendFailure as failure:
+            give_up(backend, weight.scheme, device, requested, failure)
+
+
+def _lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, requested: str) -> Tensor:
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"embedding indices must be int32 or int64, not {indices.dtype}")
+    return _on_backend(weight, dtype, requested, lambda by, weight: by.lookup(indices, weight, dtype))
+
+
+def _dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    return _on_backend(weight, dtype, "auto", lambda by, weight: by.dequantize(weight, dtype))
 
 
 def _matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOptions) -> Tensor:
     scheme, dtype = weight.scheme, inputs.dtype
     if inputs.shape[-1:] != (scheme.in_features,) or not dtype.is_floating_point:
         raise ValueError(f"expected float inputs of [..., {scheme.in_features}], not {dtype} {list(inputs.shape)}")
+    # `_on_backend`, written out: this runs hundreds of times a token.
     backend = choose(scheme, inputs.device, dtype, run.backend).backend
-    return backend.matmul(inputs, weight, bias, run.int8_activations)
+    if weight.data.ndim == 1 and not backend.reads_repacked:
+        weight = stored(weight)
+    try:
+        return backend.matmul(inputs, weight, bias, run.int8_activations)
+    except BackendFailure as failure:
+        give_up(backend, scheme, inputs.device, run.backend, failure)
+    return _matmul(inputs, weight, bias, run)
 
 
 def _weight(scheme: list[int], data: Tensor, column_scale: Tensor | None) -> PackedWeight:
@@ -89,8 +139,7 @@ matmul_op.register_autograd(_backward, setup_context=_keep_packed)
 def lookup_op(
     indices: Tensor, data: Tensor, column_scale: Tensor | None, scheme: list[int], dtype: torch.dtype, backend: str
 ) -> Tensor:
-    weight = _weight(scheme, data, column_scale)
-    return choose(weight.scheme, data.device, dtype, backend).backend.lookup(indices, weight, dtype).contiguous()
+    return _lookup(indices, _weight(scheme, data, column_scale), dtype, backend).contiguous()
 
 
 @lookup_op.register_fake
@@ -100,8 +149,7 @@ def _(indices: Tensor, data: Tensor, column_scale: Any, scheme: list[int], dtype
 
 @torch.library.custom_op("hf_lowbit::dequantize", mutates_args=())
 def dequantize_op(data: Tensor, column_scale: Tensor | None, scheme: list[int], dtype: torch.dtype) -> Tensor:
-    weight = _weight(scheme, data, column_scale)
-    return choose(weight.scheme, data.device, dtype, "auto").backend.dequantize(weight, dtype)
+    return _dequantize(_weight(scheme, data, column_scale), dtype)
 
 
 @dequantize_op.register_fake

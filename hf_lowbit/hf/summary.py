@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from typing import Any
 
 from torch import nn
 
-from hf_lowbit.backends import choose
+from hf_lowbit.hf.devices import service_of
 from hf_lowbit.hf.modules import count_parameters
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.planning.config import LowBitConfig
@@ -28,6 +29,8 @@ class LayerSummary:
     reason: str
     """Why this back end, or why the layer is in float."""
     tied: tuple[str, ...]
+    dispatch: str | None = None
+    """On a GPU, which kernel takes how many rows."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,7 +48,8 @@ class Summary:
         alike: dict[tuple[Any, ...], list[LayerSummary]] = {}
         for layer in self.layers:
             pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name)
-            alike.setdefault((pattern, layer.bits, layer.group_size, layer.backend, layer.reason), []).append(layer)
+            reason = f"{layer.reason}; {layer.dispatch}" if layer.dispatch else layer.reason
+            alike.setdefault((pattern, layer.bits, layer.group_size, layer.backend, reason), []).append(layer)
         rows = [("layer", "count", "bits", "group", "size", "back end", "why")]
         for (pattern, bits, group_size, backend, reason), layers in alike.items():
             name = " = ".join((layers[0].name, *layers[0].tied)) if len(layers) == 1 else pattern
@@ -62,18 +66,16 @@ def _layer_name(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def _describe(weight: Weight, others: list[str], remark: str | None) -> LayerSummary:
+def _describe(weight: Weight, others: list[str], remark: str | None, requested: str) -> LayerSummary:
     name, tied, module = _layer_name(weight.name), tuple(map(_layer_name, others)), weight.module
     if not (isinstance(module, PackedModule) and weight.is_packed):
         reason = remark or "new, written to, or not packed in the checkpoint"
         return LayerSummary(name, weight.shape, None, None, weight.tensor.nbytes, None, reason, tied)
-    scheme, dtype, _ = module.slots[weight.attribute]
-    device = module.packed(weight.attribute).data.device
-    if device.type == "meta" and hasattr(module, "_hf_hook"):
-        device = type(device)(module._hf_hook.execution_device)  # type: ignore[union-attr, arg-type]
-    backend, reason = choose(scheme._replace(experts=0), device, dtype, module.run_options.backend)
+    scheme, data, _ = module.packed(weight.attribute)
+    backend, reason, dispatch = service_of(module, weight.attribute, requested)
+    size = scheme.nbytes + (data.nbytes - math.prod(scheme.data_shape) if module.is_repacked else 0)
     reason = f"{reason}; {remark}" if remark else reason
-    return LayerSummary(name, weight.shape, scheme.bits, scheme.group_size, scheme.nbytes, backend.name, reason, tied)
+    return LayerSummary(name, weight.shape, scheme.bits, scheme.group_size, size, backend, reason, tied, dispatch)
 
 
 def summary(model: nn.Module) -> Summary:
@@ -85,6 +87,6 @@ def summary(model: nn.Module) -> Summary:
     weights, layers = find_weights(model), []
     for names in tie_groups(model, weights, declared=False):
         first, *others = (name for name in names if name in weights)
-        layers.append(_describe(weights[first], others, remarks.get(first)))
+        layers.append(_describe(weights[first], others, remarks.get(first), config.backend))
     total = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
     return Summary(tuple(layers), count_parameters(model), total)

@@ -1,0 +1,123 @@
+"""Which kernel multiplies how many rows: a default, or what `hf-lowbit bench --tune` measured."""
+
+import functools
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock
+
+from hf_lowbit.backends.gpu import system
+from hf_lowbit.backends.gpu.system import Gpu
+from hf_lowbit.scheme import Scheme
+
+BITBLAS, DECODE, BATCH, DENSE = "bitblas", "decode", "batch", "dense"
+"""BitBLAS's operator, the two Triton kernels, and dequantizing for torch's own matmul."""
+MOST_ROWS = 512
+"""More always go the dense way, which bounds the other kernels' workspace and their 32-bit offsets."""
+WIDE_LAYER = 8192
+"""Outputs from which BitBLAS's tiles of 128 by 128 are enough to occupy a GPU."""
+
+
+class Dispatch(NamedTuple):
+    steps: tuple[tuple[int, str], ...]
+    """The route for up to so many rows, in rising order. Beyond the last it is `DENSE`."""
+    measured: bool = False
+
+    @classmethod
+    def of(cls, steps: Iterable[tuple[int, str]], measured: bool = False) -> "Dispatch":
+        merged: list[tuple[int, str]] = []
+        for rows, route in steps:
+            if merged and merged[-1][1] == route:
+                merged.pop()
+            merged.append((rows, route))
+        return cls(tuple(merged[:-1] if merged and merged[-1][1] == DENSE else merged), measured)
+
+    def route(self, rows: int) -> str:
+        for most, route in self.steps:
+            if rows <= most:
+                return route
+        return DENSE
+
+    def __str__(self) -> str:
+        parts, first = [], 1
+        for most, route in self.steps:
+            parts.append(f"{first if first == most else f'{first}-{most}'} {route}")
+            first = most + 1
+        return f"rows {', '.join([*parts, f'{first}+ {DENSE}'])} ({'measured' if self.measured else 'default'})"
+
+
+def possible_routes(dtype: torch.dtype, with_bitblas: bool) -> tuple[str, ...]:
+    # The batch kernel rounds to float16, which a float32 model has not agreed to.
+    return (*[BITBLAS] * with_bitblas, DECODE, *[BATCH] * (dtype != torch.float32), DENSE)
+
+
+def default_dispatch(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, with_bitblas: bool) -> Dispatch:
+    """BitBLAS's published figures are good at one row and poor at four, so Triton takes the small batches."""
+    one_row = (1, BITBLAS if with_bitblas else DECODE)
+    if dtype == torch.float32 or not gpu.has_tensor_cores:
+        return Dispatch.of([one_row, (8, DECODE), (128, BITBLAS if with_bitblas else DENSE)])
+    is_wide = with_bitblas and scheme.out_features >= WIDE_LAYER
+    return Dispatch.of([one_row, (64, BATCH), (128, BITBLAS if is_wide else BATCH)])
+
+
+def table_path() -> Path:
+    return system.cache_folder() / "dispatch.json"
+
+
+def _key(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, with_bitblas: bool) -> str:
+    layer = f"{scheme.out_features}x{scheme.in_features}, {scheme.bits} bits in groups of {scheme.group_size}"
+    return f"{gpu.name}, {layer}, {str(dtype).removeprefix('torch.')}, {'bitblas' if with_bitblas else 'triton'}"
+
+
+def _is_steps(steps: Any) -> bool:
+    if not (isinstance(steps, list) and all(isinstance(step, list) and len(step) == 2 for step in steps)):
+        return False
+    counts = [rows for rows, _ in steps]
+    known = all(route in (BITBLAS, DECODE, BATCH, DENSE) for _, route in steps)
+    return known and all(type(rows) is int and 0 < rows <= MOST_ROWS for rows in counts) and counts == sorted({*counts})
+
+
+@functools.cache
+def _read_table(path: Path) -> dict[str, list[Any]]:
+    try:
+        table = json.loads(path.read_bytes())
+        if not (isinstance(table, dict) and all(map(_is_steps, table.values()))):
+            raise ValueError("it does not map layers to rising [rows, route] pairs")
+        return table
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        warnings.warn(f"{path} is ignored ({error}). `hf-lowbit bench --tune` writes it anew.", stacklevel=1)
+        return {}
+
+
+@functools.lru_cache(maxsize=4096)
+def dispatch_for(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, with_bitblas: bool) -> Dispatch:
+    steps = _read_table(table_path()).get(_key(scheme, gpu, dtype, with_bitblas))
+    if steps is None or any(route not in possible_routes(dtype, with_bitblas) for _, route in steps):
+        return default_dispatch(scheme, gpu, dtype, with_bitblas)
+    return Dispatch.of(steps, measured=True)
+
+
+def forget() -> None:
+    _read_table.cache_clear()
+    dispatch_for.cache_clear()
+
+
+def record(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, with_bitblas: bool, dispatch: Dispatch) -> None:
+    """Makes a measured dispatch the one for such layers, in this process and in later ones."""
+    path = table_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        forget()
+        table = _read_table(path) | {_key(scheme, gpu, dtype, with_bitblas): dispatch.steps}
+        lines = (f" {json.dumps(key)}: {json.dumps(steps)}" for key, steps in sorted(table.items()))
+        draft = path.with_suffix(".draft")
+        draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        os.replace(draft, path)
+    forget()

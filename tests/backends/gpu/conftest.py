@@ -1,0 +1,141 @@
+"""Stand-ins for the one thing that CI lacks, a GPU."""
+
+import ctypes
+import importlib.util
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+
+from hf_lowbit.backends import selection
+from hf_lowbit.backends.gpu import bitblas_backend, bitblas_cache, dispatch, system
+from hf_lowbit.backends.gpu.bitblas_layout import Shape
+
+SCRIPTS = Path(__file__).with_name("scripts")
+DRIVER_SYMBOLS = (
+    "cuDeviceGetName cuFuncSetAttribute cuGetErrorName cuLaunchKernel cuMemsetD32_v2 cuModuleGetFunction "
+    "cuModuleGetGlobal_v2 cuModuleLoadData cuModuleUnload cuTensorMapEncodeIm2col cuTensorMapEncodeTiled"
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_backends(request, tmp_path, monkeypatch):
+    """Tests on a real GPU share the user's cache, so that each operator is built once."""
+    if request.node.get_closest_marker("gpu"):
+        yield
+        return
+    monkeypatch.setenv(system.CACHE_VARIABLE, str(tmp_path / "cache"))
+    selection.forget(), dispatch.forget()
+    yield
+    selection.forget(), dispatch.forget()
+
+
+@pytest.fixture
+def interpreter():
+    pytest.importorskip("triton")
+    if not system.is_interpreted(torch.device("cpu")):
+        pytest.skip("Triton compiles for this machine's GPU, where `make test-gpu` runs the same kernels")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(capability)` has the device query call every device such a GPU, and `pretend(None)` none."""
+
+    def describe_as(capability, *, installed=("triton", "bitblas"), nvcc=True, is_amd=False):
+        gpu = capability and system.Gpu("Described GPU", capability, 2, is_amd)
+        monkeypatch.setattr(system, "describe", lambda device: None if device.type == "meta" else gpu)
+        monkeypatch.setattr(system, "is_installed", lambda package: package in installed)
+        # Any program that answers `--version` will do where nothing is compiled.
+        monkeypatch.setattr(system, "find_nvcc", lambda: (shutil.which("nvcc") or sys.executable) if nvcc else None)
+        selection.choose.cache_clear()
+        return gpu
+
+    return describe_as
+
+
+@pytest.fixture(scope="session")
+def bitblas_environment(tmp_path_factory):
+    """The variables under which BitBLAS imports with no GPU: a driver that has no device, and a described one."""
+    if importlib.util.find_spec("bitblas") is None:
+        pytest.skip("BitBLAS is not installed")
+    folder = tmp_path_factory.mktemp("driver")
+    source = "".join(f"int {symbol}(void) {{ return 100; }}\n" for symbol in DRIVER_SYMBOLS.split())
+    link = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", "-xc", "-"]
+    subprocess.run(link, input=source, text=True, check=True)
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    added = {"LD_LIBRARY_PATH": folder, "LIBRARY_PATH": folder, "PYTHONPATH": SCRIPTS}
+    return {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in added.items()}
+
+
+@pytest.fixture(scope="session")
+def real_bitblas(bitblas_environment, tmp_path_factory):
+    """Calls a function of `scripts/bitblas_on_cpu.py`."""
+    command = [sys.executable, SCRIPTS / "bitblas_on_cpu.py", bitblas_cache.BUILDER]
+    options = dict(env=os.environ | bitblas_environment, cwd=tmp_path_factory.mktemp("bitblas"))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as server:
+
+        def call(name, shape, *arrays):
+            pickle.dump((name, (tuple(shape), *arrays)), server.stdin)
+            server.stdin.flush()
+            return pickle.load(server.stdout)
+
+        yield call
+
+
+def _array(pointer, dtype, *shape):
+    memory = (ctypes.c_char * (numpy.prod(shape) * numpy.dtype(dtype).itemsize)).from_address(pointer.value)
+    return numpy.frombuffer(memory, dtype).reshape(shape)
+
+
+@pytest.fixture
+def bitblas_gpu(interpreter, pretend, real_bitblas, monkeypatch):
+    """An sm_80 on which an operator's library is BitBLAS's own definition of its product, built for the CPU.
+
+    It gets the raw pointers that the CUDA library would. `calls` lists the rows of each call, `built` each build,
+    and `fault`, if set, changes each result.
+    """
+    pretend((8, 0))
+    seen = types.SimpleNamespace(calls=[], built=[], fault=None)
+
+    def run_builder(shape, device, tuned, folder):
+        seen.built.append(shape)
+        folder.mkdir()
+        for name in bitblas_cache.LIBRARIES:
+            (folder / name).write_text(name)
+        (folder / bitblas_cache.CHECKSUM).write_text(bitblas_cache._checksum(folder))
+
+    def load_library(path):
+        out_features, in_features, bits, group_size = map(int, re.findall(r"\d+", path.parent.name))
+        shape = Shape(bits, group_size, out_features, in_features)
+
+        def call(inputs, codes, scales, zeros, products, *rows_and_stream):
+            assert len(rows_and_stream) == (1 if path.name == "one_row.so" else 2)
+            assert rows_and_stream[-1].value == 77
+            rows = 1 if path.name == "one_row.so" else rows_and_stream[0].value
+            seen.calls.append(rows)
+            result = real_bitblas(
+                "product",
+                shape,
+                _array(inputs, numpy.float16, rows, in_features),
+                _array(codes, numpy.int8, out_features, in_features * bits // 8),
+                *(_array(grid, numpy.float16, out_features, shape.groups) for grid in (scales, zeros)),
+            )
+            result = seen.fault(result) if seen.fault else result
+            _array(products, numpy.float32, *result.shape)[:] = result
+
+        return types.SimpleNamespace(call=call)
+
+    monkeypatch.setattr(bitblas_cache, "_run_builder", run_builder)
+    monkeypatch.setattr(bitblas_backend, "load_library", load_library)
+    # The interpreter takes 40 ms a row.
+    monkeypatch.setattr(bitblas_backend, "CHECKED_ROWS", (1, 2))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=77))
+    return seen

@@ -1,0 +1,20 @@
+"""Answers BitBLAS's device query in a process that has no GPU. Nothing else of BitBLAS is replaced."""
+
+import sys
+
+A100 = dict(
+    exist=True, warp_size=32, compute_version="8.0", multi_processor_count=108, max_shared_memory_per_block=49152
+)
+
+
+class DescribeDevice:
+    """BitBLAS imports its own TVM, then TileLang, and asks about the device only after that."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "tilelang":
+            for attribute, value in A100.items():
+                setattr(sys.modules["tvm"].runtime.Device, attribute, value)
+
+
+sys.meta_path.insert(0, DescribeDevice)
