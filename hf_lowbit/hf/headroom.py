@@ -1,6 +1,5 @@
 """Checks that a model stays well inside float16's range, and widens its dtype if it does not."""
 
-import inspect
 import logging
 import math
 from typing import Any
@@ -11,33 +10,38 @@ from transformers import PreTrainedConfig
 
 from hf_lowbit.planning.capacity import largest_on_any_rank
 from hf_lowbit.planning.hardware import gpus_used, this_machine
+from hf_lowbit.planning.inputs import example_inputs, longest_context
 from hf_lowbit.planning.precision import dtype_name, wider_than_float16
-from hf_lowbit.planning.workload import longest_context, main_input, tensors_in
+from hf_lowbit.planning.workload import tensors_in
 
 logger = logging.getLogger("hf_lowbit")
 
-PROBE_TOKENS = 32
+PROBE_TOKENS, PROBE_SECONDS = 32, 2
 LARGEST_SAFE = torch.finfo(torch.float16).max / 2
 """Other text reaches higher than a short probe does."""
 FIRST_TOKENS = 1000
 """Vocabularies start with their most frequent tokens, and those draw the largest activations."""
 
 
-def _probe_inputs(model: Any) -> dict[str, torch.Tensor]:
+def _probes(model: Any) -> list[dict[str, torch.Tensor]]:
+    """Seeded noise. The first token draws the largest values, so one probe starts as a text does and one does not."""
     generator, text = torch.Generator().manual_seed(0), model.config.get_text_config(decoder=True)
     length = min(PROBE_TOKENS, longest_context(model.config) or PROBE_TOKENS)
-    tokens = torch.randint(min(getattr(text, "vocab_size", 1), FIRST_TOKENS), (2, length), generator=generator)
-    if isinstance(start := getattr(text, "bos_token_id", None), int) and 0 <= start < getattr(text, "vocab_size", 0):
-        tokens[0, 0] = start
-    example = main_input(model, length)
-    if example.is_floating_point():
-        inputs, tokens = {model.main_input_name: example.normal_(generator=generator)}, tokens[:1]
-    else:
-        inputs = {"input_ids": tokens}
-    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
-        inputs["decoder_input_ids"] = tokens
-    # An offloaded model's hooks move the inputs themselves.
-    return inputs if model.device.type == "meta" else {key: value.to(model.device) for key, value in inputs.items()}
+    vocabulary, start = getattr(text, "vocab_size", None) or 1, getattr(text, "bos_token_id", None)
+    probes = []
+    for first in (start, None):
+        with torch.device("cpu"):
+            inputs = example_inputs(model, length, PROBE_SECONDS)
+        for tensor in inputs.values():
+            if tensor.is_floating_point():
+                tensor.normal_(generator=generator)
+            else:
+                tensor.random_(min(vocabulary, FIRST_TOKENS), generator=generator)
+                tensor[0, 0] = first if isinstance(first, int) and 0 <= first < vocabulary else tensor[0, 0]
+        # An offloaded model's hooks move the inputs themselves.
+        device = "cpu" if model.device.type == "meta" else model.device
+        probes.append({name: tensor.to(device) for name, tensor in inputs.items()})
+    return probes
 
 
 def largest_activation(model: Any) -> float:
@@ -53,11 +57,9 @@ def largest_activation(model: Any) -> float:
 
     hooks = [module.register_forward_hook(note) for module in model.modules()]
     try:
-        # A sequence classifier takes a batch only if it has a padding token.
-        inputs = _probe_inputs(model)
         with torch.no_grad():
-            for row in range(len(next(iter(inputs.values())))):
-                model(**{key: value[row : row + 1] for key, value in inputs.items()})
+            for inputs in _probes(model):
+                model(**inputs)
     finally:
         for hook in hooks:
             hook.remove()

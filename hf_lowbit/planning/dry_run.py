@@ -11,12 +11,13 @@ from hf_lowbit.planning import fitting, footprint, peak, skeleton, timing
 from hf_lowbit.planning.config import RUN_FIELDS, LowBitConfig
 from hf_lowbit.planning.documents import whole_number
 from hf_lowbit.planning.hardware import Hardware
+from hf_lowbit.planning.inputs import LONGEST_CONTEXT, default_context, longest_context
 from hf_lowbit.planning.layers import Assignment, assign_recorded
 from hf_lowbit.planning.machines import on_device, resolve_hardware
 from hf_lowbit.planning.placement import place, total_room
 from hf_lowbit.planning.precision import bitblas_serves, choose_precision
 from hf_lowbit.planning.report import Option, Plan, Recommendation
-from hf_lowbit.planning.workload import LONGEST_CONTEXT, Workload, default_context, longest_context, measure_workload
+from hf_lowbit.planning.workload import Workload, measure_workload
 from hf_lowbit.scheme import WIDTHS
 
 __all__ = ["Plan", "plan"]

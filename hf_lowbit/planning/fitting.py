@@ -11,10 +11,11 @@ from hf_lowbit.planning.allocation import allocate
 from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.footprint import tensor_bytes, weight_bytes
+from hf_lowbit.planning.inputs import default_context
 from hf_lowbit.planning.layers import Assignment, assign
 from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
 from hf_lowbit.planning.sizes import format_size, parse_size
-from hf_lowbit.planning.workload import default_context, measure_workload
+from hf_lowbit.planning.workload import measure_workload
 from hf_lowbit.scheme import WIDTHS
 
 DEFAULT_BITS = 4

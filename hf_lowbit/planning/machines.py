@@ -50,8 +50,9 @@ def _preset(name: str) -> Gpu | None:
 
 def _counted_preset(text: str) -> list[Gpu]:
     """`A100`, `2xA100`, `A100 x 2` or `A100:2`."""
-    match = next(filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in _COUNTED)), None)
-    name, count = (match["name"], match["count"]) if match else (text, 1)
+    matches = filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in _COUNTED))
+    readings = [*((match["name"], match["count"]) for match in matches), (text, "1")]
+    name, count = next((reading for reading in readings if _preset(reading[0])), readings[0])
     if (gpu := _preset(name)) is None:
         names = [gpu.name for gpu in PRESETS]
         raise ValueError(

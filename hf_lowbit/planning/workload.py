@@ -11,19 +11,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import logging
 
+from hf_lowbit.nn.experts import follows_experts_protocol
+from hf_lowbit.planning.inputs import example_inputs
 from hf_lowbit.planning.weights import find_weights
 
-DEFAULT_CONTEXT = 4096
-LONGEST_CONTEXT = 1 << 24
-CONTEXT_FIELDS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 SHORT_PROMPT = 8
 CALLS_PER_MODULE = 300
 """More than this means a Python loop over the tokens, as in a recurrent layer, which would take minutes."""
 CALLS_PER_EXPERT = 10
-AUDIO_SAMPLES = 30 * 16_000
 
 
 class Workload(NamedTuple):
@@ -50,16 +49,6 @@ def layer_values(config: Any, field: str) -> list[int]:
     except Exception:  # Transformers refuses to give one value for them all
         values = [getattr(layer, field, None) for layer in config.per_layer_config]
     return [value for value in values if type(value) is int]
-
-
-def longest_context(model_config: Any) -> int | None:
-    text = model_config.get_text_config(decoder=True)
-    lengths = (getattr(text, field, None) for field in CONTEXT_FIELDS)
-    return next((length for length in lengths if type(length) is int and length > 0), None)
-
-
-def default_context(model_config: Any) -> int:
-    return min(longest_context(model_config) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -98,6 +87,8 @@ class _Tracer(TorchFunctionMode):
             if name in ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "nonzero"):
                 zeros = torch.zeros((), dtype=first.dtype, device="cpu").expand(first.shape)
                 return func(zeros, *args[1:], **kwargs)
+            if name == "__contains__":
+                return False
             if func is functional.scaled_dot_product_attention and len(args) > 2:
                 # The fused kernels never hold the matrix of scores, which the meta device would make.
                 return first.new_empty(*first.shape[:-1], args[2].shape[-1])
@@ -126,11 +117,12 @@ def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
     """Which experts get a token depends on values, so each mixture gets a stand-in that spreads tokens evenly."""
     stacks: dict[nn.Module, list[Any]] = {}
     for weight in find_weights(model).values():
-        if len(weight.shape) == 3 and "top_k_index" in inspect.signature(weight.module.forward).parameters:
+        if len(weight.shape) == 3 and follows_experts_protocol(type(weight.module)):
             stacks.setdefault(weight.module, []).append(weight)
 
     def stand_in(weights: list[Any]) -> Any:
-        def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            hidden_states, top_k_index, top_k_weights = *args, *kwargs.values()
             share = min(top_k_index.shape[-1] / weights[0].shape[0], 1.0)
             tracer.reads |= dict.fromkeys((weight.name for weight in weights), share)
             tracer.calls += CALLS_PER_EXPERT * top_k_index.shape[-1]
@@ -148,19 +140,6 @@ def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
             del module.forward
 
 
-def main_input(model: Any, length: int) -> torch.Tensor:
-    config, name = model.config, model.main_input_name
-    if name == "input_features" and hasattr(config, "max_source_positions"):
-        return torch.empty(1, config.num_mel_bins, 2 * config.max_source_positions, dtype=config.dtype)
-    if name == "input_values":
-        return torch.empty(1, AUDIO_SAMPLES, dtype=config.dtype)
-    if name == "pixel_values":
-        vision = getattr(config, "encoder", config)
-        size = vision.image_size if isinstance(vision.image_size, list | tuple) else [vision.image_size] * 2
-        return torch.empty(1, getattr(vision, "num_channels", 3), *size, dtype=config.dtype)
-    return torch.zeros(1, length, dtype=torch.long)
-
-
 def _trace(model: Any, length: int) -> Workload:
     """Reads `length` tokens at once and then decodes one more, as `generate` does."""
     accepted, tracer = inspect.signature(model.forward).parameters, _Tracer(model)
@@ -170,20 +149,16 @@ def _trace(model: Any, length: int) -> Workload:
     options: dict[str, Any] = {"use_cache": True} if cache_argument else {}
     options |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
     with torch.no_grad(), torch.device("meta"), _routed_experts(model, tracer), tracer:
-        inputs = {token_argument: torch.zeros(1, length, dtype=torch.long)} if is_pair or cache_argument else {}
-        if is_pair or not cache_argument:
-            inputs[model.main_input_name] = main_input(model, length)
-        output = model(**inputs, **options)
+        output = model(**example_inputs(model, length), **options)
         cache = getattr(output, cache_argument, None) if cache_argument else None
         size, peak = cache_bytes(cache), tracer.peak
         if not size:
-            caveat = "the model returned no cache" if model.can_generate() else None
-            return Workload(0, peak, caveat=caveat)
+            return _from_fields(model, length, "the model returns no cache")._replace(activation_bytes=peak)
         options |= {token_argument: torch.zeros(1, 1, dtype=torch.long), cache_argument: cache}
-        options |= {"encoder_outputs": (output.encoder_last_hidden_state,)} if is_pair else {}
+        options |= {"encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)} if is_pair else {}
         tracer.calls, tracer.reads = 0, {}
-        # A context that fills a table of positions has no next token; what was counted until then is lost.
-        with contextlib.suppress(RuntimeError, IndexError):
+        # A context that fills a table of positions has no next token.
+        with contextlib.suppress(Exception):
             model(**options)
             return Workload(size, max(peak - size, 0), tracer.calls, tracer.reads)
         return Workload(size, max(peak - size, 0))
@@ -192,19 +167,20 @@ def _trace(model: Any, length: int) -> Workload:
 def _extrapolated(model: Any, length: int, cause: Exception) -> Workload:
     short, longer = _trace(model, SHORT_PROMPT), _trace(model, 2 * SHORT_PROMPT)
     steps = length / SHORT_PROMPT - 1
-    sizes = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
+    cache, activations = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
     caveat = None if short.kv_cache_bytes == longer.kv_cache_bytes else f"extrapolated from short prompts ({cause})"
-    return Workload(*sizes, short.step_calls, short.step_reads, caveat)  # type: ignore[call-arg, arg-type]
+    return Workload(cache, activations, short.step_calls, short.step_reads, short.caveat or caveat)
 
 
-def _from_fields(model: Any, length: int, cause: Exception) -> Workload:
+def _from_fields(model: Any, length: int, cause: str) -> Workload:
     text = model.config.get_text_config(decoder=True)
     fields = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     layers, hidden, heads, key_heads, head_size = (max(layer_values(text, field), default=0) for field in fields)
     width = (key_heads or heads) * (head_size or hidden // max(heads, 1)) if model.can_generate() else 0
     widest = max((weight.shape[-2] for weight in find_weights(model).values() if ".0." in weight.name), default=0)
     per_token = length * model.config.dtype.itemsize
-    caveat = f"plain attention is assumed, since the model does not run without its weights ({type(cause).__name__})"
+    width *= 2 if model.config.is_encoder_decoder else 1
+    caveat = f"plain attention is assumed, since {cause}" if model.can_generate() else None
     return Workload(2 * layers * width * per_token, (4 * hidden + 3 * widest) * per_token, caveat=caveat)
 
 
@@ -225,12 +201,12 @@ def measure_workload(model: Any, context_length: int) -> Workload:
     with _quietly():
         try:
             workload = _trace(model, context_length)
-            if workload.kv_cache_bytes and not workload.step_calls:
+            if workload.kv_cache_bytes and not (workload.step_calls or workload.caveat):
                 short = _trace(model, SHORT_PROMPT)
                 return workload._replace(step_calls=short.step_calls, step_reads=short.step_reads)
             return workload
         except Exception as error:
             try:
                 return _extrapolated(model, context_length, error)
-            except Exception as second_error:
-                return _from_fields(model, context_length, second_error)
+            except Exception:
+                return _from_fields(model, context_length, "the model does not run without its weights")
