@@ -121,6 +121,10 @@ def instruction_sets() -> list[str]:
     return [] if load_error() else _names(library())
 
 
+def active_instruction_set() -> str | None:
+    return None if load_error() else _names(library())[library().lowbit_active_instruction_set()]
+
+
 def use_instruction_set(name: str) -> None:
     """For the whole process; meant for tests and benchmarks."""
     _use(library(), name)

@@ -125,3 +125,5 @@ int lowbit_use_instruction_set(int index) {
   lowbit::chosen = index;
   return LOWBIT_OK;
 }
+
+int lowbit_active_instruction_set(void) { return lowbit::chosen; }

@@ -56,6 +56,7 @@ LOWBIT_API void lowbit_set_executor(lowbit_executor executor);
 /* The instruction sets that are built in and that this processor has, fastest first; null past the last. */
 LOWBIT_API const char* lowbit_instruction_set(int index);
 LOWBIT_API int lowbit_use_instruction_set(int index);
+LOWBIT_API int lowbit_active_instruction_set(void);
 
 /* outputs[rows, out] = inputs[rows, in] @ weight.T + bias. The caller sizes both buffers by `rows` and `dtype`. */
 LOWBIT_API int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs, int64_t rows,

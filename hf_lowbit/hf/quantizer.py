@@ -6,7 +6,7 @@ import torch
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit.hf import checkpoint, files, modules
-from hf_lowbit.hf.calibration import calibrate_loaded
+from hf_lowbit.hf.calibration import calibrate_loaded, prepare_calibration
 from hf_lowbit.hf.devices import prepare_backends
 from hf_lowbit.hf.headroom import ensure_headroom
 from hf_lowbit.hf.hub import attach_publishing, detach_publishing
@@ -65,6 +65,7 @@ class LowBitQuantizer(HfQuantizer):
         self.source_files = [str(file) for file in checkpoint_files or ()]
         if self.pre_quantized:
             checkpoint.prepare_to_load(model, config, headers)
+            modules.refuse_split_ties(model, self.device_map)
             before_loading(model, self, None)
             self._shards = Shards(model, config, None)
         else:
@@ -72,6 +73,7 @@ class LowBitQuantizer(HfQuantizer):
             assignment = fit(model, config, self.device_map)
             before_loading(model, self, assignment)
             self._empty_model, self._shards = model, Shards(model, config, assignment)
+            self.calibration = prepare_calibration(model, config, assignment)
             self._loader = QuantizeOnLoad(assignment, config.run_options)
             self._loader.prepare(model, self._shards)
         return model

@@ -6,7 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 
+from hf_lowbit.hf.pretrained import load_model
+from hf_lowbit.planning.skeleton import read_config
 from hf_lowbit.planning.text import read_text
 
 DEFAULT_WINDOWS = 8
@@ -75,3 +80,47 @@ def compare(logits: Iterable[torch.Tensor], float_logits: Iterable[torch.Tensor]
 
 def measure_quality(model: Any, float_model: Any, windows: torch.Tensor) -> Quality:
     return compare(window_logits(model, windows), window_logits(float_model, windows), windows)
+
+
+def float_model_name(name: str, given: str | None, trust_remote_code: bool = False) -> str:
+    """The model to compare with: the one given, the model itself, or the one that a packed checkpoint came from."""
+    packed = getattr(read_config(given or name, trust_remote_code), "quantization_config", None)
+    if not packed:
+        return given or name
+    if given or not (base_model := dict(packed).get("base_model")):
+        raise ValueError(f"{given or name} is already quantized; name the model to compare with in --float-model")
+    return base_model
+
+
+class _Widen(nn.Module):
+    def forward(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored.float()
+
+
+def load_computing_in_float32(name: str, **options: Any) -> Any:
+    """Gives the logits of the float32 model in half its memory: a 16-bit weight is widened only while it is used."""
+    model = load_model(name, None, **options)
+    for module in list(model.modules()):
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.dtype in (torch.bfloat16, torch.float16):
+                parametrize.register_parametrization(module, key, _Widen(), unsafe=True)
+    return model
+
+
+def windows_for(
+    name: str,
+    path: str,
+    windows: int = DEFAULT_WINDOWS,
+    window_tokens: int = DEFAULT_WINDOW_TOKENS,
+    trust_remote_code: bool = False,
+) -> torch.Tensor:
+    """`read_windows` for a named model, within its context length. Only a causal language model is taken."""
+    source = read_config(name, trust_remote_code)
+    classes = source.architectures or ["ForCausalLM"]
+    predicts_text = classes[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    is_known = type(source) in MODEL_FOR_CAUSAL_LM_MAPPING or source.get_text_config() is not source
+    if source.is_encoder_decoder or not predicts_text or not (is_known or hasattr(source, "auto_map")):
+        raise ValueError(f"a text file measures causal language models, and {name} is not one")
+    positions = getattr(source.get_text_config(), "max_position_embeddings", None) or window_tokens
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return read_windows(path, tokenizer, windows, min(window_tokens, positions))

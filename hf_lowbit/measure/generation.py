@@ -1,0 +1,66 @@
+"""Generating text, and timing it from inside `generate`."""
+
+import dataclasses
+import time
+from typing import Any
+
+import torch
+from transformers.generation.streamers import BaseStreamer
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    prompt_tokens: int
+    new_tokens: int
+    prefill_seconds: float
+    """Until the first new token."""
+    decode_seconds: float
+
+    @property
+    def prefill_rate(self) -> float:
+        return self.prompt_tokens / self.prefill_seconds
+
+    @property
+    def decode_rate(self) -> float | None:
+        return (self.new_tokens - 1) / self.decode_seconds if self.new_tokens > 1 else None
+
+
+class _Stopwatch(BaseStreamer):
+    def __init__(self, streamer: Any) -> None:
+        self.streamer = streamer
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self.streamer is not None:
+            self.streamer.put(value)
+
+    def end(self) -> None:
+        if self.streamer is not None:
+            self.streamer.end()
+
+
+def prompt_tokens(tokenizer: Any, prompt: str, *, chat: bool = True) -> torch.Tensor:
+    """The prompt as a user's turn if the tokenizer has a chat template, and otherwise as text to continue."""
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+    if chat and tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    return tokenizer(prompt, return_tensors="pt")["input_ids"]
+
+
+def timed_generate(model: Any, tokens: torch.Tensor, streamer: Any = None, **options: Any) -> tuple[list[int], Timing]:
+    """The new tokens for one prompt `[1, length]`, and how long they took."""
+    if not model.can_generate():
+        raise ValueError(f"{type(model).__name__} does not generate text")
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and not model.config.is_encoder_decoder and tokens.shape[1] + options["max_new_tokens"] > positions:
+        raise ValueError(
+            f"{tokens.shape[1]} prompt tokens and {options['max_new_tokens']} new ones exceed the model's {positions}"
+        )
+    tokens, stopwatch, start = tokens.to(model.device), _Stopwatch(streamer), time.perf_counter()
+    output = model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=stopwatch, **options)
+    _, *steps = stopwatch.times  # the first is the prompt being echoed
+    timing = Timing(tokens.shape[1], len(steps), steps[0] - start, steps[-1] - steps[0])
+    return output[0, -len(steps) :].tolist(), timing
