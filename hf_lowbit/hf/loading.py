@@ -34,7 +34,9 @@ class QuantizeOnLoad(ConversionOps):
         """The last step before Transformers plans the loading."""
         self.cuts = shards.cuts
         if not self.targets:
-            warnings.warn(f"{type(model).__name__} has no layer that this config packs, so it stays in float", stacklevel=1)
+            warnings.warn(
+                f"{type(model).__name__} has no layer that this config packs, so it stays in float", stacklevel=1
+            )
             return
 
         def plan_without_casts(dtype: torch.dtype) -> dict[str, torch.dtype | None]:
@@ -79,7 +81,9 @@ class QuantizeOnLoad(ConversionOps):
                 # Transformers would reduce it to a line in a log and go on, so `finish` raises it instead.
                 self.error = error
         scheme, data, columns = packed or PackedWeight.empty(target.scheme, "cpu")
-        shared = PackedWeight(scheme, nn.Parameter(data, False), None if columns is None else nn.Parameter(columns, False))
+        shared = PackedWeight(
+            scheme, nn.Parameter(data, False), None if columns is None else nn.Parameter(columns, False)
+        )
         install_target(model, target, PackedWeight.empty(scheme, "meta"), self.run_options)
         missing.difference_update(target.names)
         return {key: value for other in target.names for key, value in stored_tensors(other, shared).items()}
@@ -136,7 +140,9 @@ class ExpertwiseConverter(WeightConverter):
         readers = {pattern: self.collected_tensors.pop(pattern) for pattern in list(self.collected_tensors)}
         for pattern, found in readers.items():
             if len(found) != count:
-                raise ValueError(f"cannot quantize {name}: it has {count} experts, and the files {len(found)} {pattern}")
+                raise ValueError(
+                    f"cannot quantize {name}: it has {count} experts, and the files {len(found)} {pattern}"
+                )
         for index in range(count):
             tensors = {pattern: [found[index]()] for pattern, found in readers.items()}
             for operation in self.operations:

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.integrations.accelerate import get_device
 
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.hf import features
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.nn import PackedModule, install, stored_tensors, tie
+from hf_lowbit.nn.packed import DATA_SUFFIX
 from hf_lowbit.packing import PackedWeight
 from hf_lowbit.planning.footprint import loaded_dtype
 from hf_lowbit.planning.layers import Target, adapter_modules
@@ -64,6 +66,14 @@ def refuse_adapters(model: nn.Module) -> None:
             "cannot quantize a model that has PEFT adapters. Quantize it before adding them, "
             "or merge them first with `merge_and_unload()`."
         )
+
+
+def refuse_split_ties(model: Any, device_map: Any) -> None:
+    """A packed checkpoint holds a tied weight once, and the offload index finds it only if both ends are on disk."""
+    for pair in model.all_tied_weights_keys.items() if isinstance(device_map, dict) else ():
+        if pair[0].endswith(DATA_SUFFIX) and len({get_device(device_map, key) == "disk" for key in pair}) > 1:
+            first, second = (key.rpartition(".")[0] for key in pair)
+            raise ValueError(f"{first} and {second} share a weight, so device_map must put both on disk or neither")
 
 
 def unpack_all(model: nn.Module, dtype: torch.dtype | None) -> None:

@@ -196,8 +196,8 @@ class Shards:
             if cut is None:
                 continue
             vars(module)["_hf_quantized_needs_local_tp"] = True
-            if cut.whole.experts:
-                vars(module).setdefault("margins", {}).update({weight.attribute: cut.margins} if any(cut.margins) else {})
+            if any(cut.margins) and cut.whole.experts:
+                vars(module)["margins"] = (*getattr(module, "margins", ()), (weight.attribute, cut.margins))
             elif any(cut.margins) or isinstance(module, nn.Embedding):
                 module.forward = functools.partial(_local_forward, module, cut)
             if isinstance(module, PackedModule):

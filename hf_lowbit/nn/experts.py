@@ -17,9 +17,12 @@ def follows_experts_protocol(float_class: type) -> bool:
 class LowBitExperts(PackedModule):
     """Multiplies each expert that got tokens, and no other."""
 
+    margins: tuple[tuple[str, tuple[int, int]], ...] = ()
+    """By weight, the columns on either side of a tensor-parallel shard that complete its groups."""
+
     def _project(self, name: str, inputs: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         if name in self.slots:
-            margins = self.margins.get(name)
+            margins = dict(self.margins).get(name)
             widened = inputs if margins is None else functional.pad(inputs, margins)
             outputs = grouped_matmul(widened, experts, self.packed(name), self.run_options)
         else:

@@ -17,6 +17,12 @@ def grouped_matmul(inputs: Tensor, experts: Tensor, weight: PackedWeight, run: R
     if torch.compiler.is_compiling():
         # How many rows an expert gets depends on the data, so a graph can hold this only as one operator.
         return grouped_matmul_op(inputs, experts, weight.data, weight.column_scale, list(weight.scheme), *run)
+    return _grouped_matmul(inputs, experts, weight, run)
+
+
+def _grouped_matmul(inputs: Tensor, experts: Tensor, weight: PackedWeight, run: RunOptions) -> Tensor:
+    if (routed := backends.routed_matmul(inputs, experts, weight, run)) is not None:
+        return routed
     return _by_expert(
         inputs, experts, weight, weight.scheme.out_features, lambda rows, one: backends.matmul(rows, one, None, run)
     )
@@ -43,10 +49,8 @@ def grouped_matmul_op(
     backend: str,
     int8_activations: bool,
 ) -> Tensor:
-    weight, run = PackedWeight(Scheme(*scheme).checked(), data, column_scale), RunOptions(backend, int8_activations)
-    return _by_expert(
-        inputs, experts, weight, weight.scheme.out_features, lambda rows, one: backends.matmul(rows, one, None, run)
-    )
+    weight = PackedWeight(Scheme(*scheme).checked(), data, column_scale)
+    return _grouped_matmul(inputs, experts, weight, RunOptions(backend, int8_activations))
 
 
 @grouped_matmul_op.register_fake

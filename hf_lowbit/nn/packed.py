@@ -1,9 +1,9 @@
 """The part that every packed module shares: where its weights live and how they come and go."""
 
+import functools
 import types
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
+from hf_lowbit.nn.repacking import Repackable
 from hf_lowbit.nn.view import WeightView
 from hf_lowbit.packing import PackedWeight, column_factors
 from hf_lowbit.scheme import Scheme
@@ -48,23 +49,7 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
             vars(module)[key] = types.MethodType(new_class.forward, module)
 
 
-class _UnpackToTrain:
-    """`requires_grad_` of a copied module's packed tensors, which PEFT calls for each of `modules_to_save`."""
-
-    def __init__(self, module: "PackedModule", name: str, key: str) -> None:
-        self.module, self.name, self.key = weakref.ref(module), name, key
-
-    def __call__(self, requires_grad: bool = True) -> torch.Tensor | None:
-        module = self.module()
-        if requires_grad and isinstance(module, PackedModule) and self.name in module.slots:
-            module.unpack_for_write(self.name)
-        return getattr(module, self.key, None)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()  # the next copy's `__setstate__` makes its own
-
-
-class PackedModule(nn.Module):
+class PackedModule(Repackable):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
     The weight `name` is held in the integer parameters `name_packed` and `name_column_scale`, which
@@ -76,8 +61,6 @@ class PackedModule(nn.Module):
     run_options: RunOptions
     tied: list["PackedModule"]
     """The modules that share this one's `weight`, itself included; empty if none does."""
-    margins: Mapping[str, tuple[int, int]] = types.MappingProxyType({})
-    """By weight, the columns before and after this rank's share of a tensor-parallel layer that complete its groups."""
     dtype_witness: tuple[torch.Tensor, ...] = ()
     """A 16-bit float parameter of the same model. PEFT widens those through `.data`, which no module is told of."""
 
@@ -168,7 +151,8 @@ class PackedModule(nn.Module):
         self._parameters = {name: weight, **self._parameters}
         if not self.slots:
             del self.slots, self.run_options, self.tied
-            vars(self).pop("dtype_witness", None)
+            for optional in ("dtype_witness", "may_repack"):
+                vars(self).pop(optional, None)
             change_class(self, self.float_class)
 
     def __getattr__(self, name: str) -> Any:
@@ -206,11 +190,26 @@ class PackedModule(nn.Module):
         load = super()._load_from_state_dict if isinstance(self, PackedModule) else self._load_from_state_dict
         load(state_dict, prefix, *args, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in self.slots:
-            for key, tensor in stored_tensors(name, self.packed(name)).items():
-                vars(tensor)["requires_grad_"] = _UnpackToTrain(self, name, key)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        is_copied_alone = not memo
+        twin = super().__deepcopy__(memo)
+        for name in twin.slots if is_copied_alone else ():
+            for tensor in stored_tensors(name, twin.packed(name)).values():
+                vars(tensor)["requires_grad_"] = functools.partial(twin._unpack_to_train, name, tensor)
+        return twin
+
+    def _unpack_to_train(self, name: str, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        # PEFT copies each of its `modules_to_save`, calls this on their tensors, and then trains or loads floats.
+        if name in getattr(self, "slots", ()):
+            self.unpack_for_write(name)
+        return tensor
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for name in list(self.slots) if requires_grad else ():
+            self.unpack_for_write(name)
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class is made at run time, so pickle cannot find it by name.

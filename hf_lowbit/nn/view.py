@@ -230,6 +230,10 @@ def _equal(input: Any, other: Any) -> Any:
     first, second = (_packed_as(view, transposed=False) for view in (input, other))
     if first is None or second is None or first.scheme != second.scheme or input.dtype != other.dtype:
         return NotImplemented
+    if input.module in other.module.tied:  # even if one of them is offloaded
+        return True
+    if first.data.is_meta or second.data.is_meta:
+        return False
     pairs = ((first.data, second.data), (first.column_scale, second.column_scale))
     return all(a is b or a is None or b is None or torch.equal(a, b.to(a.device)) for a, b in pairs) or NotImplemented
 
