@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,11 @@ from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.layers import assign
 from hf_lowbit.planning.sizes import format_size
 from hf_lowbit.planning.weights import Weight, find_weights, tie_groups
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +63,7 @@ class Summary:
             rows.append(
                 (name, str(len(layers)), str(bits or "float"), str(group_size or ""), size, backend or "", reason)
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"{self.parameters:,} parameters in {format_size(self.bytes)}"])
+        return f"{table(rows)}\n{self.parameters:,} parameters in {format_size(self.bytes)}"
 
 
 def _layer_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import shutil
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
@@ -98,6 +99,20 @@ class BitblasBackend(TritonBackend):
         with torch.cuda.device(weight.data.get_device()):
             self._check_operator(weight)
         return weight
+
+    def tune(self, weight: PackedWeight) -> None:
+        """Has BitBLAS search for this repacked layer's kernels. They are kept only if they pass the check."""
+        job = padded_shape(weight.scheme), weight.data.device
+        bitblas_cache.build([job], tuned=True, retry=True)
+        folder = bitblas_cache.require(bitblas_cache.folder_of(*job, tuned=True))
+        try:
+            self.operators.pop(job, None)
+            self.checked.clear()
+            self._check_operator(weight)
+        except BackendFailure:
+            self.operators.pop(job, None)
+            shutil.rmtree(folder)
+            raise
 
     def _operator(self, shape: Shape, device: torch.device) -> Operator:
         if (shape, device) not in self.operators:

@@ -153,7 +153,7 @@ def test_lookup(indices_dtype):
     actual = backends.lookup(indices, weight, torch.float32, RUN)
     torch.testing.assert_close(actual, packing.dequantize(weight)[indices.long()], atol=1e-6, rtol=0)
     for bad in (-1, 37):
-        with pytest.raises((IndexError, RuntimeError), match="range|bounds"):
+        with pytest.raises((IndexError, RuntimeError), match=r"range|bounds"):
             backends.lookup(torch.tensor([bad]), weight, torch.float32, RUN)
 
 

@@ -1,5 +1,6 @@
-"""Answers BitBLAS's device query in a process that has no GPU. Nothing else of BitBLAS is replaced."""
+"""Answers BitBLAS's device query in a process that has no GPU."""
 
+import os
 import sys
 
 A100 = dict(
@@ -15,6 +16,9 @@ class DescribeDevice:
         if name == "tilelang":
             for attribute, value in A100.items():
                 setattr(sys.modules["tvm"].runtime.Device, attribute, value)
+        # Tuning also runs each candidate on the device to time it.
+        if name == "bitblas.module" and os.environ.get("PRETEND_TIMING"):
+            sys.modules["bitblas.tl.tuner"].CompileResult.profile = lambda self, **options: 1.0
 
 
 sys.meta_path.insert(0, DescribeDevice)

@@ -1,0 +1,79 @@
+"""Times single products on their device, with weights that are not in its cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+CPU_CACHE_BYTES = 64 << 20
+"""Assumed, since torch does not say: more than the last-level cache that a few cores of a server share."""
+CACHE_MULTIPLE = 4
+MOST_COPIES = 512
+LEAST_GPU_CALLS = 16
+
+Call = Callable[[], Any]
+Timer = Callable[[], float]
+"""Gives the seconds that one call takes."""
+
+
+def cache_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else CPU_CACHE_BYTES
+
+
+def copies_needed(nbytes: int, device: torch.device) -> int:
+    """How many copies of a weight, used in turn, push each other out of the cache."""
+    return min(-(-CACHE_MULTIPLE * cache_bytes(device) // nbytes), MOST_COPIES)
+
+
+def _between_events(work: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def timer(calls: Sequence[Call], device: torch.device, *, eager: bool = False) -> Timer:
+    """On a GPU the calls are replayed from a CUDA graph, which leaves out Python's time, unless `eager` is set."""
+    if device.type == "cuda":
+        calls = [*calls] * -(-LEAST_GPU_CALLS // len(calls))
+
+    def call_all() -> None:
+        for call in calls:
+            call()
+
+    def on_cpu() -> float:
+        start = time.perf_counter()
+        call_all()
+        return (time.perf_counter() - start) / len(calls)
+
+    call_all()  # compiles, and runs the checks that a capture would forbid
+    if device.type != "cuda":
+        return on_cpu
+    if eager:
+        return lambda: _between_events(call_all) / len(calls)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+        call_all()
+    graph.replay()
+    return lambda: _between_events(graph.replay) / len(calls)
+
+
+def in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """The median seconds of each, taken in turns so that a drifting clock or a busy neighbour slows all alike."""
+    taken = [{name: take() for name, take in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(seconds[name] for seconds in taken) for name in timers}
+
+
+def memory_bandwidth(device: torch.device, rounds: int) -> float:
+    """Bytes a second: the best of a sum, a matrix-vector product and, on a GPU, a copy, all far beyond the cache."""
+    block = torch.ones(2 * CACHE_MULTIPLE * cache_bytes(device) // (4 * 4096), 4096, device=device, dtype=torch.float32)
+    half = len(block) // 2
+    ways: list[Call] = [block.sum, lambda: block @ block[0]]
+    if device.type == "cuda":
+        ways.append(lambda: block[:half].copy_(block[-half:]))
+    timers = [timer([way], device) for way in ways]
+    return block.nbytes / min(take() for take in timers for _ in range(rounds))
