@@ -7,8 +7,12 @@ from hf_lowbit import LowBitConfig
 
 VOCAB = 211
 TOKENS = torch.randint(3, VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))
+GROUPED_HEADS = dict(hidden_size=96, intermediate_size=200, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 SMALL = {
     "llama": dict(hidden_size=96, intermediate_size=200, num_attention_heads=4, num_key_value_heads=2),
+    "mistral": dict(GROUPED_HEADS, sliding_window=None),
+    "qwen2": GROUPED_HEADS,
+    "qwen3": GROUPED_HEADS,
     "olmo": dict(hidden_size=64, intermediate_size=128, num_attention_heads=4, eos_token_id=2),
     "gpt2": dict(n_embd=64, n_head=4, n_positions=64, bos_token_id=1, eos_token_id=2),
     "mixtral": dict(

@@ -16,12 +16,6 @@ constexpr int64_t kProductsPerPiece = 1 << 16, kFloatsPerPiece = 1 << 14;
 // Fixed, so that the order of the sums, and hence the packed bytes, do not depend on the number of threads.
 constexpr int64_t kPowerPieces = 16;
 
-bool is_dtype(int64_t dtype) { return dtype >= LOWBIT_FLOAT32 && dtype <= LOWBIT_FLOAT16; }
-
-bool holds(const lowbit_floats& floats, int64_t count) {
-  return is_dtype(floats.dtype) && floats.bytes == count * item_size(floats.dtype) && (floats.data || !count);
-}
-
 bool is_power_of_two(int64_t value) { return (value & (value - 1)) == 0; }
 
 int describe(const lowbit_weight& weight, Matrix& matrix) {
@@ -97,7 +91,7 @@ int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs,
   if (rows == 0) return LOWBIT_OK;
   product.bias = layer->bias;
   product.int8 = layer->int8_activations != 0;
-  product.dtype = product.output_dtype = static_cast<int>(dtype);
+  product.dtype = static_cast<int>(dtype);
 
   const Kernels& kernels = active_kernels();
   const int64_t row_bytes = matrix.padded_columns / kBlock * (product.int8 ? sizeof(Int8Block) : sizeof(FloatBlock));

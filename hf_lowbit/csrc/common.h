@@ -15,10 +15,12 @@
 #define LOWBIT_INLINE inline __attribute__((always_inline))
 #define LOWBIT_INLINE_LAMBDA __attribute__((always_inline))
 #define LOWBIT_NOINLINE __attribute__((noinline))
+#define LOWBIT_COLD __attribute__((noinline, cold))
 #else
 #define LOWBIT_INLINE __forceinline
 #define LOWBIT_INLINE_LAMBDA
 #define LOWBIT_NOINLINE __declspec(noinline)
+#define LOWBIT_COLD __declspec(noinline)
 #endif
 
 namespace lowbit {
@@ -39,6 +41,13 @@ LOWBIT_INLINE void unroll_over(Body&& body, std::integer_sequence<int, Index...>
 template <int Count, class Body>
 LOWBIT_INLINE void unroll(Body&& body) {
   unroll_over(body, std::make_integer_sequence<int, Count>{});
+}
+
+template <class S, int Rows, class Body>
+LOWBIT_INLINE void for_each_cell(Body&& body) {
+  unroll<Rows>([&](auto row) LOWBIT_INLINE_LAMBDA {
+    unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { body(row, v); });
+  });
 }
 
 // Calls body(Constant<value>) for a run-time value from First to Last.
@@ -66,6 +75,17 @@ LOWBIT_INLINE T read(const void* source) {
 LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
+
+LOWBIT_INLINE bool is_dtype(int64_t dtype) { return dtype >= LOWBIT_FLOAT32 && dtype <= LOWBIT_FLOAT16; }
+
+LOWBIT_INLINE bool holds(const lowbit_floats& floats, int64_t count) {
+  return is_dtype(floats.dtype) && floats.bytes == count * item_size(floats.dtype) && (floats.data || !count);
+}
+
+LOWBIT_INLINE int64_t attention_scratch(int64_t head_size) {
+  constexpr int kMostLanes = 32;
+  return 2 * (kQueryRun + kKeyRun) * head_size + (kKeyRun + 1) * kMostLanes + 2 * kQueryRun;
+}
 
 LOWBIT_INLINE const void* item_at(const void* data, int64_t dtype, int64_t index) {
   return static_cast<const char*>(data) + index * item_size(dtype);

@@ -23,21 +23,31 @@ LOWBIT_INLINE void store_floats(void* target, int64_t dtype, typename S::F value
   S::store_16(target, S::template shift_left<-16>(S::add_int(S::add_int(bits, odd), S::splat_int(0x7FFF))));
 }
 
-// The vector at `index` of an array of `size` floats, with zeros past its end.
 template <class S>
-LOWBIT_INLINE typename S::F load_within(const void* data, int64_t dtype, int64_t index, int64_t size) {
-  if (index + S::kLanes <= size) return load_floats<S>(item_at(data, dtype, index), dtype);
+LOWBIT_COLD typename S::F load_ragged(const void* data, int64_t dtype, int64_t index, int64_t size) {
   float padded[S::kLanes] = {};
   if (index < size) memcpy(padded, item_at(data, dtype, index), (size - index) * item_size(dtype));
   return load_floats<S>(padded, dtype);
 }
 
 template <class S>
-LOWBIT_INLINE void store_within(void* data, int64_t dtype, int64_t index, int64_t size, typename S::F values) {
-  if (index + S::kLanes <= size) return store_floats<S>(item_at(data, dtype, index), dtype, values);
+LOWBIT_COLD void store_ragged(void* data, int64_t dtype, int64_t index, int64_t size, typename S::F values) {
   float padded[S::kLanes];
   store_floats<S>(padded, dtype, values);
   if (index < size) memcpy(item_at(data, dtype, index), padded, (size - index) * item_size(dtype));
+}
+
+// The vector at `index` of an array of `size` floats, with zeros past its end.
+template <class S>
+LOWBIT_INLINE typename S::F load_within(const void* data, int64_t dtype, int64_t index, int64_t size) {
+  if (index + S::kLanes <= size) return load_floats<S>(item_at(data, dtype, index), dtype);
+  return load_ragged<S>(data, dtype, index, size);
+}
+
+template <class S>
+LOWBIT_INLINE void store_within(void* data, int64_t dtype, int64_t index, int64_t size, typename S::F values) {
+  if (index + S::kLanes <= size) return store_floats<S>(item_at(data, dtype, index), dtype, values);
+  store_ragged<S>(data, dtype, index, size, values);
 }
 
 // Leaves the combination of all lanes in every lane.

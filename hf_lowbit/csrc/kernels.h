@@ -13,6 +13,7 @@ constexpr int kWordBytes = 4 * kTileRows;  // the same 32-bit word of every row 
 constexpr int kScaleBytes = 2 * kTileRows;
 constexpr int kZeroMask = 31;
 constexpr int kMaxRotation = 1024;
+constexpr int kQueryRun = 192, kKeyRun = 64;  // queries and keys that attention works on at a time
 
 // A checked lowbit_weight, with the sizes that follow from it.
 struct Matrix {
@@ -40,7 +41,7 @@ struct Product {
   Matrix matrix;
   lowbit_floats bias;
   bool int8;
-  int dtype, output_dtype;
+  int dtype;
   int64_t rows;
   const void* inputs;
   void* panels;
@@ -59,6 +60,15 @@ struct Kernels {
   // `scratch` holds a row; it, `inverse_scale` and `column_sums` are padded to a whole block.
   void (*powers)(const void* row, int dtype, int64_t columns, const float* inverse_scale, float* row_power,
                  float* column_sums, float* scratch);
+
+  void (*attend_one)(const lowbit_attention&, int64_t batch, int64_t head, int64_t token, float* scratch);
+  void (*attend_many)(const lowbit_attention&, int64_t batch, int64_t head, int64_t first, int64_t count,
+                      float* scratch);
+  void (*add_floats)(const void* first, int first_dtype, const float* second, void* target, int target_dtype,
+                     int64_t count);
+  void (*rms_norm)(const float* source, const lowbit_norm&, float* target, int64_t count);
+  void (*gated_silu)(float* gate, const float* up, int64_t count);
+  void (*embed_position)(float* head, const void* cos, const void* sin, int dtype, int64_t head_size);
 };
 
 const Kernels& active_kernels();

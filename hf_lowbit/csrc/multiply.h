@@ -56,13 +56,6 @@ struct StripReader {
   }
 };
 
-template <class S, int Rows, class Body>
-LOWBIT_INLINE void for_each_cell(Body&& body) {
-  unroll<Rows>([&](auto row) LOWBIT_INLINE_LAMBDA {
-    unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { body(row, v); });
-  });
-}
-
 template <class S, int Bits, int Rows>
 LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t ahead, const Int8Block* blocks,
                                    typename S::F* results) {
@@ -182,8 +175,8 @@ void multiply(const Product& product, int64_t first_tile, int64_t end_tile) {
         const auto bias = product.bias.data ? load_within<S>(product.bias.data, product.bias.dtype, column, matrix.rows)
                                             : S::splat(0.0f);
         for (int row = 0; row < rows; ++row) {
-          void* outputs = item_at(product.outputs, product.output_dtype, (panel + row) * matrix.rows);
-          store_within<S>(outputs, product.output_dtype, column, matrix.rows, S::add(results[row * S::kVectors + v], bias));
+          void* outputs = item_at(product.outputs, product.dtype, (panel + row) * matrix.rows);
+          store_within<S>(outputs, product.dtype, column, matrix.rows, S::add(results[row * S::kVectors + v], bias));
         }
       }
     }

@@ -1,6 +1,7 @@
 // Every kernel template, instantiated for one set of vector operations.
 #pragma once
 
+#include "attention.h"
 #include "dequantize.h"
 #include "multiply.h"
 #include "prepare.h"
@@ -11,7 +12,9 @@ namespace {
 
 template <class S>
 constexpr Kernels kernels_for() {
-  return {S::kInt8Rows, S::kFloatRows, kStripTiles<S>, prepare<S>, multiply<S>, dequantize<S>, quantize<S>, powers<S>};
+  return {S::kInt8Rows, S::kFloatRows, kStripTiles<S>, prepare<S>, multiply<S>,
+          dequantize<S>, quantize<S>, powers<S>, attend_one<S>, attend_many<S>,
+          add_floats<S>, rms_norm<S>, gated_silu<S>, embed_position<S>};
 }
 
 }  // namespace

@@ -111,11 +111,12 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
             ties.update(zip(stored_tensors(other, packed), stored_tensors(name, packed), strict=True))
 
     expected = model.state_dict().keys()
-    for name, tensor in stored.items():
-        if name not in expected and name not in targets:
-            raise ValueError(
-                f"{tensor.key} in {tensor.file} disagrees with config.json, which does not list it as packed"
-            )
+    for key, tensor in headers.items():
+        found = name_in_model(key, model, known)
+        if found is None and same_architecture:
+            raise ValueError(f"{key} in {tensor.file} disagrees with config.json, which describes no such tensor")
+        if found is not None and found not in expected and found not in targets:
+            raise ValueError(f"{key} in {tensor.file} disagrees with config.json, which does not list it as packed")
     supplied = {*stored, *(source for key, source in ties.items() if key in stored)}
     supplied |= {*ties, *(model._keys_to_ignore_on_save or ())}
     absent = [key for key in expected if key not in supplied]

@@ -6,6 +6,7 @@ import torch
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit.hf import checkpoint, files, modules
+from hf_lowbit.hf.acceleration import accelerate_on_cpu, remove_acceleration
 from hf_lowbit.hf.calibration import calibrate_loaded, prepare_calibration
 from hf_lowbit.hf.devices import prepare_backends
 from hf_lowbit.hf.headroom import ensure_headroom
@@ -127,6 +128,7 @@ class LowBitQuantizer(HfQuantizer):
         self.record(model)
         after_loading(model, self)
         prepare_backends(model, self.quantization_config)
+        accelerate_on_cpu(model, self.quantization_config)
         attach_publishing(model, self.quantization_config, newly_packed=not self.pre_quantized)
 
     def record(self, model: Any, tensor_count: int = 0) -> None:
@@ -149,6 +151,7 @@ class LowBitQuantizer(HfQuantizer):
         asked = None if dtype == model.config.dtype or not isinstance(dtype, torch.dtype) else dtype
         modules.unpack_all(model, asked)
         detach_publishing(model)
+        remove_acceleration(model)
         for module in model.modules():
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
         return model if asked is None else model.to(asked)

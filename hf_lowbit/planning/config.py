@@ -3,8 +3,9 @@
 import copy
 import difflib
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
 
 import torch
 from transformers import MetalConfig
@@ -40,6 +41,10 @@ def _one_of(field: str, value: Any, allowed: Iterable[Any]) -> None:
     # Types are compared too, since True == 1 and 4.0 == 4.
     if not any(type(value) is type(option) and value == option for option in allowed):
         raise ValueError(f"{field} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+
+def _refuse_field(field: str) -> NoReturn:
+    raise ValueError(f"LowBitConfig has no field {field!r}{nearest_name(field, WEIGHT_FIELDS + RUN_FIELDS)}")
 
 
 def _check_patterns(field: str, patterns: Iterable[Any]) -> None:
@@ -99,9 +104,9 @@ class LowBitConfig(MetalConfig):
         int8_activations: bool | str = "auto",
         **unknown: Any,
     ) -> None:
+        self.quant_method = unknown.pop("quant_method", QUANT_METHOD)
         for field in unknown:
-            raise ValueError(f"LowBitConfig has no field {field!r}{nearest_name(field, WEIGHT_FIELDS + RUN_FIELDS)}")
-        self.quant_method = QUANT_METHOD
+            _refuse_field(field)
         self.bits = bits
         self.group_size = group_size
         self.embedding_bits = embedding_bits
@@ -118,6 +123,7 @@ class LowBitConfig(MetalConfig):
 
     def post_init(self) -> None:
         """Checks every field. Runs again before use, since fields can be assigned."""
+        _one_of("quant_method", self.quant_method, [QUANT_METHOD])
         _one_of("bits", self.bits, [*WIDTHS, "auto"])
         _one_of("group_size", self.group_size, ["auto", *GROUP_SIZES, WHOLE_ROW])
         _one_of("embedding_bits", self.embedding_bits, [*WIDTHS, "auto", None])
@@ -140,6 +146,32 @@ class LowBitConfig(MetalConfig):
             self.calibration = os.fspath(self.calibration)
         if not (self.calibration is None or (isinstance(self.calibration, str | list | tuple) and self.calibration)):
             raise ValueError(f"calibration must be 'self', a path, or a list of texts; got {self.calibration!r}")
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        if field == "requested":
+            self._warn_of_ignored(value)
+        elif field in (*WEIGHT_FIELDS, *RUN_FIELDS, "quant_method", "record") or field.startswith("_"):
+            super().__setattr__(field, value)
+        else:
+            _refuse_field(field)
+
+    def _warn_of_ignored(self, requested: "LowBitConfig") -> None:
+        default = LowBitConfig()
+        ignored = [
+            f"{field}={getattr(requested, field)!r:.40}"
+            for field in WEIGHT_FIELDS
+            if getattr(requested, field) not in (getattr(default, field), getattr(self, field))
+        ]
+        if ignored:
+            message = f"The checkpoint is already packed at {self.bits} bits, so {', '.join(ignored)} has no effect."
+            warnings.warn(f"{message} Start from the float model to change it.", stacklevel=3)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    @property
+    def run_settings(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in RUN_FIELDS}
 
     @property
     def run_options(self) -> RunOptions:
@@ -169,7 +201,6 @@ class LowBitConfig(MetalConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         fields = dict(config_dict)
-        _one_of("quant_method", fields.pop("quant_method", QUANT_METHOD), [QUANT_METHOD])
         stored = {key: fields.pop(key) for key in RECORD_FIELDS if key in fields}
         # The version goes first: a newer format may well have fields that this release does not know.
         record = Record.from_dict(stored) if stored else None

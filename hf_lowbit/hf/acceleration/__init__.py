@@ -1,0 +1,20 @@
+"""Speeds up what lies between a packed model's products on a CPU. All of it is set on instances, and steps aside
+whenever anything could tell the difference beyond rounding."""
+
+from torch import nn
+
+from hf_lowbit import native
+from hf_lowbit.hf.acceleration import attention, decoder
+from hf_lowbit.planning.config import LowBitConfig
+
+
+def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
+    on_cpu = any(parameter.is_cpu for parameter in model.parameters())
+    if on_cpu and config.backend in ("auto", "cpu") and native.load_error() is None:
+        attention.attach(model)
+        decoder.attach(model)
+
+
+def remove_acceleration(model: nn.Module) -> None:
+    attention.detach(model)
+    decoder.detach(model)

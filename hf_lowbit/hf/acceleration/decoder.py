@@ -1,0 +1,129 @@
+"""Runs a whole decoder layer in one native call while a model generates.
+
+A token otherwise costs some sixty torch operations a layer, which on a small model take longer than the products.
+Only a call that brings its own cache is fused. A plain forward pass therefore gives the same logits, to the bit,
+with or without hooks, adapters or offloading.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from hf_lowbit import native
+from hf_lowbit.hf.acceleration.attention import IMPLEMENTATION, is_neutral, is_plain_inference, takes_mask
+from hf_lowbit.hf.acceleration.cache import room_for
+from hf_lowbit.hf.acceleration.description import Description, is_stock
+
+_callers_caches: "weakref.WeakSet[DynamicCache]" = weakref.WeakSet()
+
+
+def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling():
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if type(cache) is DynamicCache:
+            _callers_caches.add(cache)
+
+
+class FusedForward:
+    """Stands in for one layer's `forward`, and calls that whenever the core cannot do exactly the same."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer: Any = layer
+        self.description: Description | None = None
+
+    def __reduce__(self) -> Any:
+        return FusedForward, (self.layer,)  # the description holds addresses
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_plain_inference() and len(args) == 1 and (outputs := self._fused(*args, **kwargs)) is not None:
+            return outputs
+        return type(self.layer).forward(self.layer, *args, **kwargs)
+
+    def _described(self) -> native.DecoderLayer | None:
+        if self.description is None or not self.description.is_current():
+            self.description = Description(self.layer)
+        hooked = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
+        return None if hooked or self.layer.training or self.description.is_observed() else self.description.layer
+
+    def _fused(
+        self,
+        inputs: Any,
+        /,
+        attention_mask: Any = None,
+        position_embeddings: Any = None,
+        cache: Any = None,
+        **others: Any,
+    ) -> Tensor | None:
+        if not (type(inputs) is Tensor and inputs.is_cpu and inputs.ndim == 3 and inputs.dtype in native.DTYPES):
+            self.description = None  # or it would keep the modules of a model that has moved on
+            return None
+        if (
+            type(cache) is not DynamicCache
+            or cache not in _callers_caches
+            or cache.offloading
+            or not is_neutral(others)
+        ):
+            return None
+        if position_embeddings is None or native.load_error() or (layer := self._described()) is None:
+            return None
+        attention = self.layer._modules["self_attn"]
+        if attention.config._attn_implementation != IMPLEMENTATION or not attention.is_causal:
+            return None
+        while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= attention.layer_idx:
+            cache.layers.append(DynamicLayer())
+        if type(cached := cache.layers[attention.layer_idx]) is not DynamicLayer:
+            return None
+        return _step(layer, inputs.contiguous(), *position_embeddings, attention_mask, cached)
+
+
+def _step(
+    layer: native.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any
+) -> Tensor | None:
+    (batch, tokens, width), dtype, past, size = inputs.shape, inputs.dtype, cached.get_seq_length(), layer.head_size
+    if not (
+        batch * tokens
+        and cos.shape == sin.shape
+        and cos.shape in ((batch, tokens, size), (1, tokens, size))
+        and cos.dtype == sin.dtype == dtype
+        and takes_mask(mask, batch, tokens, past + tokens)
+        and (mask is not None or tokens == 1 or not past)
+    ):
+        return None
+    if (room := room_for(cached, (batch, layer.key_heads, past, size), tokens, dtype)) is None:
+        return None
+    cos, sin, outputs = cos.contiguous(), sin.contiguous(), torch.empty_like(inputs)
+    mask = None if mask is None else mask.contiguous()
+    step = native.DecoderStep(
+        *(native.DTYPES[dtype], batch, tokens, width, past, room.shape[2]),
+        *map(native.address, (inputs, outputs, cos, sin)),
+        tokens * size * (cos.shape[0] > 1),
+        *(room.keys.data_ptr(), room.values.data_ptr()),
+        *((None, 0) if mask is None else (mask.data_ptr(), tokens * (past + tokens) * (mask.shape[0] > 1))),
+    )
+    native.check(native.library().lowbit_decode(layer, step))
+    room.show(cached, past + tokens)
+    return outputs
+
+
+def attach(model: nn.Module) -> None:
+    for owner in model.modules():
+        layers = owner._modules.get("layers")
+        found = (
+            [layer for layer in layers if is_stock(layer, "DecoderLayer")] if isinstance(layers, nn.ModuleList) else []
+        )
+        for layer in found:
+            vars(layer).setdefault("forward", FusedForward(layer))
+        if found and _note_cache not in owner._forward_pre_hooks.values():
+            owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), FusedForward):
+            del module.forward
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _note_cache]:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

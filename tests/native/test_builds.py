@@ -1,0 +1,61 @@
+"""The core's stand-alone conformance program, under sanitizers and on processors that this machine is not."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hf_lowbit import native
+
+ROOT = Path(__file__).parents[2]
+SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-checks from an x86-64 machine")
+
+
+def need(*programs):
+    missing = [program for program in programs if shutil.which(program) is None]
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+
+
+def run(*command):
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
+    return result.stdout
+
+
+def build(folder, flags, *definitions):
+    need("cmake")
+    run("cmake", "-S", ROOT, "-B", folder, "-DLOWBIT_CONFORMANCE=ON", f"-DCMAKE_CXX_FLAGS={flags}", *definitions)
+    run("cmake", "--build", folder, "--target", "conformance", "--parallel", os.cpu_count())
+    return folder / "conformance"
+
+
+def checked_by(*command):
+    return [line.removeprefix("checked ") for line in run(*command).splitlines() if line.startswith("checked ")]
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    assert checked_by(build(tmp_path, SANITIZERS)) == native.instruction_sets()
+
+
+@X86_ONLY
+def test_arm_kernels_under_emulation(tmp_path):
+    need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    program = build(tmp_path, "-O1", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", *target)
+    assert checked_by("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon_dot", "portable"]
+    assert checked_by("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable"]
+
+
+@X86_ONLY
+@pytest.mark.slow
+def test_with_clang_plain_loops_and_older_processors(tmp_path):
+    need("clang++", "qemu-x86_64")
+    program = build(tmp_path, "-O2 -DLOWBIT_PLAIN_LOOPS", "-DCMAKE_CXX_COMPILER=clang++")
+    assert checked_by(program) == native.instruction_sets()
+    assert checked_by("qemu-x86_64", "-cpu", "Haswell", program) == ["avx2", "portable"]
+    assert checked_by("qemu-x86_64", "-cpu", "Nehalem", program) == ["portable"]
