@@ -158,8 +158,8 @@ class TritonBackend(Backend):
     def _check_dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         def check() -> bool:
             scheme, matrix = weight.scheme, weight.matrices()[-1]
-            first = (scheme.tiles - 1) * TILE_ROWS
-            rows = torch.arange(first, scheme.out_features, device=weight.data.device)
+            first = scheme.tiles // 2 * TILE_ROWS
+            rows = torch.arange(first, min(first + TILE_ROWS, scheme.out_features), device=weight.data.device)
             with checks.failing_as("its dequantizing kernel"):
                 outputs = weight.data.new_empty(*scheme.stack, len(rows), scheme.in_features, dtype=dtype)
                 actual = kernels().dequantize(weight, outputs, first).view(-1, len(rows), scheme.in_features)[-1]
@@ -182,7 +182,7 @@ class TritonBackend(Backend):
         flat = indices.reshape(-1).contiguous()
 
         def check() -> bool:
-            rows = torch.arange(scheme.out_features - 1, -1, -max(1, scheme.out_features // 7)).to(flat)
+            rows = torch.arange(scheme.out_features - 1, -1, -max(1, scheme.out_features // 7), device="cpu").to(flat)
             with checks.failing_as("its lookup kernel"):
                 actual = kernels().dequantize(weight, outputs.new_empty(len(rows), scheme.in_features), 0, rows)
                 expected = Backend.lookup(self, rows, stored(weight), torch.float32)

@@ -119,7 +119,9 @@ def test_it_keeps_one_copy_and_gives_back_the_stored_bytes(pair):
     layer = model[0]
     assert layer.is_repacked and not plain[0].is_repacked
     tensors = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
-    assert sum(t.untyped_storage().nbytes() for t in tensors) == padded_shape(layer.packed().scheme).nbytes + 2 * (96 + 40)
+    assert sum(t.untyped_storage().nbytes() for t in tensors) == padded_shape(layer.packed().scheme).nbytes + 2 * (
+        96 + 40
+    )
     twin, unpickled = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -38,12 +38,12 @@ def field_sources(shape):
     count = 32 // bits
     words = numpy.zeros((out_features, in_features // count), numpy.uint32)
     words[0, :count] = 1 << (bits * numpy.arange(count, dtype=numpy.uint32))
-    moved = operator(shape).lop3_permutate.forward(torch.from_numpy(words.view(numpy.int8))).numpy().view(numpy.uint32)
+    moved = operator(shape).lop3_permutate.forward(torch.tensor(words.view(numpy.int8))).numpy().view(numpy.uint32)
     return [int(word).bit_length() // bits for word in moved[0, :count]]
 
 
 def transform_weight(shape, codes):
-    return operator(shape).transform_weight(torch.from_numpy(codes)).numpy()
+    return operator(shape).transform_weight(torch.tensor(codes)).numpy()
 
 
 def product(shape, inputs, codes, scales, zeros):

@@ -1,0 +1,135 @@
+"""Which back end a described device gets, and which kernel each row count."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hf_lowbit import backends
+from hf_lowbit.backends.gpu import dispatch
+from hf_lowbit.backends.gpu.dispatch import Dispatch, dispatch_for
+from hf_lowbit.backends.gpu.system import Gpu
+from hf_lowbit.scheme import WIDTHS, Scheme
+
+CUDA = torch.device("cuda", 0)
+LAYER = Scheme.for_shape((4096, 4096), 4)
+A100, T4 = Gpu("A100", (8, 0), 108), Gpu("T4", (7, 5), 40)
+WITH_BITBLAS = [(7, 0), (7, 5), (8, 0), (8, 6), (8, 9)]
+NEWER = [(9, 0), (10, 0), (12, 0)]
+
+
+def chosen(scheme=LAYER, dtype=torch.float16, requested="auto"):
+    backend, reason = backends.choose(scheme, CUDA, dtype, requested)
+    return backend.name, reason
+
+
+@pytest.mark.parametrize("capability", WITH_BITBLAS + NEWER)
+@pytest.mark.parametrize("installed", [True, False])
+def test_no_gpu_lands_on_the_reference(capability, installed, pretend):
+    pretend(capability, installed=("triton", "bitblas") if installed else ("triton",))
+    for bits in WIDTHS:
+        able = installed and capability in WITH_BITBLAS and bits in (2, 4)
+        assert backends.bitblas_could_serve(capability, bits) == able
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            name, reason = chosen(LAYER._replace(bits=bits), dtype)
+            assert name == ("bitblas" if able and dtype == torch.float16 else "triton")
+            assert reason.startswith("not bitblas: ") == (name == "triton")
+
+
+@pytest.mark.parametrize(
+    ("machine", "scheme", "reason"),
+    [
+        (dict(capability=(9, 0)), LAYER, "not sm_90"),
+        (dict(capability=(8, 0), installed=("triton",)), LAYER, "not installed"),
+        (dict(capability=(8, 0), nvcc=False), LAYER, "nvcc was not found"),
+        (dict(capability=(9, 4), is_amd=True), LAYER, "NVIDIA"),
+        (dict(capability=(8, 0)), LAYER._replace(bits=8), "2 and 4 bits"),
+        (dict(capability=(8, 0)), Scheme.for_shape((262144, 8192), 4), "32-bit offsets"),
+    ],
+)
+def test_each_refusal_has_its_reason(machine, scheme, reason, pretend):
+    pretend(**machine)
+    assert chosen(scheme)[0] == "triton" and reason in chosen(scheme)[1]
+    with pytest.raises(ValueError, match=reason):
+        chosen(scheme, requested="bitblas")
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [(dict(capability=(8, 0), installed=("bitblas",)), "pip install triton"), (dict(capability=(6, 1)), "not sm_61")],
+)
+def test_the_slow_path_is_announced_once(machine, reason, pretend):
+    pretend(**machine)
+    with pytest.warns(UserWarning, match=f"slow reference.*{reason}") as caught:
+        assert {chosen(LAYER._replace(bits=bits))[0] for bits in WIDTHS} == {"reference"}
+    assert len(caught) == 1
+
+
+def test_a_cpu_never_gets_a_gpu_back_end_unasked(monkeypatch):
+    cpu = torch.device("cpu")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert backends.choose(LAYER, cpu, torch.float16, "auto").backend.name == "cpu"
+    monkeypatch.delenv("TRITON_INTERPRET")
+    for name in ("triton", "bitblas"):
+        with pytest.raises(ValueError, match="GPU, and the layer is on cpu"):
+            backends.choose(LAYER, cpu, torch.float16, name)
+
+
+def test_diagnosis(pretend):
+    pretend((8, 6), nvcc=False)
+    found = {name: (problem, remedy) for name, problem, remedy in backends.diagnose()}
+    assert found["bitblas"][0] == "nvcc was not found" and "CUDA_HOME" in found["bitblas"][1]
+    assert found["triton"] == found["cpu"] == found["reference"] == (None, None)
+    pretend(None)
+    assert all("no GPU" in problem for _, problem, _ in backends.diagnose()[:2])
+
+
+@pytest.mark.slow
+def test_importing_the_package_loads_no_kernels():
+    code = (
+        "import sys, hf_lowbit; sys.exit(any(m in sys.modules for m in ('bitblas', 'hf_lowbit.backends.gpu.launch')))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "out_features", "dtype", "with_bitblas", "expected"),
+    [
+        (A100, 4096, torch.bfloat16, False, "1 decode, 2-128 batch, 129+ dense"),
+        (A100, 4096, torch.float16, True, "1 bitblas, 2-128 batch, 129+ dense"),
+        (A100, 8192, torch.float16, True, "1 bitblas, 2-64 batch, 65-128 bitblas, 129+ dense"),
+        (A100, 4096, torch.float32, False, "1-8 decode, 9+ dense"),
+        (T4, 4096, torch.float16, False, "1-8 decode, 9+ dense"),
+        (T4, 4096, torch.float16, True, "1 bitblas, 2-8 decode, 9-128 bitblas, 129+ dense"),
+    ],
+)
+def test_default_dispatch(gpu, out_features, dtype, with_bitblas, expected):
+    found = dispatch_for(LAYER._replace(out_features=out_features), gpu, dtype, with_bitblas)
+    assert str(found) == f"rows {expected} (default)"
+
+
+def test_a_measured_dispatch_replaces_the_default_for_its_own_layer_and_gpu():
+    measured = Dispatch.of([(1, "decode"), (2, "decode"), (4, "bitblas"), (16, "batch"), (32, "dense")], measured=True)
+    assert not dispatch_for(LAYER, A100, torch.float16, True).measured
+    dispatch.record(LAYER, A100, torch.float16, True, measured)
+    dispatch.record(LAYER._replace(bits=2), A100, torch.float16, True, Dispatch.of([(1, "dense")]))
+    found = dispatch_for(LAYER, A100, torch.float16, True)
+    assert [found.route(rows) for rows in (1, 2, 3, 4, 5, 16, 17)] == 2 * ["decode"] + 2 * ["bitblas"] + 2 * [
+        "batch"
+    ] + ["dense"]
+    assert str(dispatch_for(LAYER._replace(bits=2), A100, torch.float16, True)) == "rows 1+ dense (measured)"
+    assert not dispatch_for(LAYER, T4, torch.float16, True).measured
+    assert not dispatch_for(LAYER, A100, torch.float16, False).measured
+
+
+@pytest.mark.parametrize(
+    "steps", ['"batch"', '[[4, "batch"], [2, "decode"]]', '[[1, "fast"]]', '[[9999, "batch"]]', "[["]
+)
+def test_a_damaged_table_is_reported_and_ignored(steps):
+    dispatch.record(LAYER, A100, torch.float16, False, Dispatch.of([(1, "batch")]))
+    (key,) = json.loads(dispatch.table_path().read_text())
+    dispatch.table_path().write_text(f"{{{json.dumps(key)}: {steps}}}")
+    with pytest.warns(UserWarning, match="dispatch.json is ignored"):
+        assert not dispatch_for(LAYER, A100, torch.float16, False).measured
