@@ -1,0 +1,58 @@
+"""Quantize a model into a folder, with its tokenizer and a model card, and optionally push it to the Hub."""
+
+import argparse
+
+from hf_lowbit.cli.dry_run import add_dry_run_arguments, print_plan
+from hf_lowbit.cli.options import add_json_argument, add_model_arguments, config_from, loading_options, print_report
+from hf_lowbit.hf.publishing.exporting import SHARD_SIZE
+from hf_lowbit.hf.publishing.quantizing import push_folder, quantize_to_folder
+from hf_lowbit.hf.publishing.upload import Destination
+from hf_lowbit.planning.config import LowBitConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    out = parser.add_argument("out", metavar="OUT", help="the folder to write; omit it to push a packed MODEL")
+    out.required = False  # with nargs="?", Python 3.11 would not find an OUT that follows a flag
+    parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT")
+    parser.add_argument("--max-shard-size", default=SHARD_SIZE, metavar="SIZE", help="(default: %(default)s)")
+    parser.add_argument(
+        "--eval", metavar="TEXT", help="measure on a text file, or a speech model on a folder of clips, for the card"
+    )
+    hub = parser.add_argument_group("the Hub")
+    hub.add_argument("--push-to-hub", metavar="REPO", help="upload the result in one commit")
+    hub.add_argument("--private", action="store_true", help="create the repository as private")
+    hub.add_argument("--push-revision", metavar="BRANCH", help="a branch, made if need be, or refs/pr/N")
+    hub.add_argument("--create-pr", action="store_true", help="open a pull request")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan; fetch no weights and write no model")
+    add_dry_run_arguments(parser)
+    add_json_argument(parser)
+
+
+def _destination(args: argparse.Namespace) -> Destination | None:
+    if args.push_to_hub is not None:
+        return Destination(args.push_to_hub, args.private or None, None, args.push_revision, args.create_pr)
+    if args.private or args.push_revision or args.create_pr:
+        raise ValueError("--private, --push-revision and --create-pr need --push-to-hub REPO")
+    return None
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.dry_run:
+        print_plan(args)
+        return
+    if any(value is not None for value in (args.hardware, args.context_length, args.batch_size, args.plan_output)):
+        raise ValueError("--hardware, --context-length, --batch-size and --output need --dry-run")
+    to, config, options = _destination(args), config_from(args), loading_options(args)
+    if args.out is None:
+        if to is None or args.eval or config != LowBitConfig():
+            raise ValueError("name the folder to write: hf-lowbit quantize MODEL OUT")
+        print_report(push_folder(args.model, to), args)
+        return
+    evaluator = None
+    if args.eval is not None:
+        from hf_lowbit.measure.card_figures import evaluator_for  # its imports would slow every command's start
+
+        evaluator = evaluator_for(args.model, args.eval, config, **options)
+    settings = {"overwrite": args.overwrite, "max_shard_size": args.max_shard_size, "evaluator": evaluator, "to": to}
+    print_report(quantize_to_folder(args.model, args.out, config, **settings, **options), args)
