@@ -78,7 +78,7 @@ def after_loading(model: Any, quantizer: Any) -> None:
     mapped = {str(hardware.device_named(place) or "disk") for place in getattr(model, "hf_device_map", {}).values()}
     places = sorted(mapped) or [str(model.device)]
     offloaded = isinstance(quantizer.device_map, str) and ("disk" in places or ("cpu" in places and len(places) > 1))
-    chose_bits = getattr(quantizer, "bits_were_chosen", False)
+    chose_bits = quantizer.bits_were_chosen
     logger.log(
         # Python shows warnings by default, and these two outcomes cannot be told from the call that was made.
         logging.WARNING if chose_bits or offloaded else logging.INFO,

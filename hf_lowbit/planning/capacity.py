@@ -72,7 +72,8 @@ def _pooled(max_memory: Mapping[Any, Any] | None) -> Capacity:
     """An automatic map fills the GPUs, and whatever goes past them is offloaded."""
     limits = {place: size for place, size in (max_memory or {}).items() if place != "disk" and size > 0}
     indices = [index for index in range(hardware.gpu_count()) if max_memory is None or index in limits]
-    free = {index: hardware.local_gpu(index).memory for index in indices} or {"cpu": hardware.available_memory()}
+    free: dict[Any, int] = {index: hardware.local_gpu(index).memory for index in indices}
+    free = free or {"cpu": hardware.available_memory()}
     if max_memory is not None:
         # A limit is a user's own margin, so ours is not taken off it again.
         free = {place: min(size, int(limits.get(place, 0) / USABLE_SHARE)) for place, size in free.items()}

@@ -52,7 +52,8 @@ def read_document(path: str | os.PathLike[str]) -> dict[Any, Any]:
     extension = check_extension(path)
     if os.path.isfile(path) and os.path.getsize(path) > LARGEST_DOCUMENT:
         raise ValueError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
-    text = read_text(path)
+    # Text pasted from a web page has no-break spaces, which YAML takes for part of a name.
+    text = re.sub(r"(?m)(^[ \xa0-]+|:\xa0+)", lambda match: match[0].replace("\xa0", " "), read_text(path))
     try:
         if extension == ".json":
             fields = json.loads(text, object_pairs_hook=_without_repeats)

@@ -11,6 +11,7 @@ from hf_lowbit.planning import fitting, footprint, peak, skeleton, timing
 from hf_lowbit.planning.config import RUN_FIELDS, LowBitConfig
 from hf_lowbit.planning.documents import whole_number
 from hf_lowbit.planning.hardware import Hardware
+from hf_lowbit.planning.heads import stored_names, untie_own_head
 from hf_lowbit.planning.inputs import LONGEST_CONTEXT, default_context, longest_context
 from hf_lowbit.planning.layers import Assignment, assign_recorded
 from hf_lowbit.planning.machines import on_device, resolve_hardware
@@ -106,7 +107,10 @@ def _as_packed(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Op
     return option, [option], setting.recommend(run_only, option, "the checkpoint is packed already")
 
 
-def _notes(model_config: Any, workload: Workload, context_length: int, advice: Recommendation) -> list[str]:
+def _notes(
+    model_config: Any, workload: Workload, context_length: int, config: LowBitConfig, bits: int | None
+) -> list[str]:
+    """`config` is the one that was asked for, and `bits` the width that is recommended."""
     notes, longest = [], longest_context(model_config)
     method = skeleton.quantization_method(model_config)
     if method is not None and skeleton.packed_config(model_config) is None:
@@ -115,10 +119,10 @@ def _notes(model_config: Any, workload: Workload, context_length: int, advice: R
         notes.append(f"the model's config gives it only {longest:,} positions")
     if workload.caveat:
         notes.append(f"the size of the KV cache is an estimate: {workload.caveat}")
-    if method is None and advice.config.calibration is None and advice.config.bits == min(WIDTHS):
+    if config.record is None and config.calibration is None and bits == min(WIDTHS):
         notes.append("2 bits without calibration ruins most models; add calibration='self' (--calibration self)")
-    if advice.config.calibration is not None and advice.config.max_size is not None:
-        notes.append("calibration picks the mixed widths from the weights, so their size may differ, within max_size")
+    if config.record is None and config.calibration is not None and (config.max_size or config.bits == "auto"):
+        notes.append("calibration mixes the widths anew from the weights, so their size here is an upper bound")
     return notes
 
 
@@ -154,6 +158,7 @@ def plan(
 
     dtype, dtype_reason = choose_precision(model_config, config, machine)
     model = skeleton.build(model_config, dtype, trust_remote_code)
+    untie_own_head(model, stored_names(model_or_config))
     workload = measure_workload(skeleton.build(model_config, dtype, architecture=type(model)), context_length)
     # Configs that name no dtype date from when checkpoints were float32.
     source_dtype = model_config.dtype or model_config.get_text_config(decoder=True).dtype or torch.float32
@@ -176,5 +181,5 @@ def plan(
         requested=requested,
         widths=(setting.option(None, Assignment({}, {})), *options),
         recommended=advice,
-        notes=tuple(_notes(model_config, workload, context_length, advice)),
+        notes=tuple(_notes(model_config, workload, context_length, config, advice.option.bits)),
     )

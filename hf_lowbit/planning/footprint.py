@@ -16,7 +16,7 @@ DESCRIPTOR_BYTES = 4 * len(Scheme._fields)
 def loaded_dtype(model: nn.Module, name: str, tensor: torch.Tensor) -> torch.dtype:
     """The dtype that a parameter of a model on the meta device will have: some models keep a few in float32."""
     if tensor.is_meta and tensor.is_floating_point() and hasattr(model, "_get_dtype_plan"):
-        for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():  # type: ignore[operator, union-attr]
+        for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():  # type: ignore[operator]
             if re.search(pattern.replace("*", ".*"), name):
                 return dtype
     return tensor.dtype

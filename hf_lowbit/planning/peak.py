@@ -3,11 +3,12 @@
 import torch
 from torch import nn
 
+from hf_lowbit.planning.calibration_cost import calibration_cost
 from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.footprint import float_tensor_bytes
 from hf_lowbit.planning.layers import Assignment, Target
 
-WORKING_BYTES = 24 << 20
+WORKING_BYTES = 6 << 20
 """The model's Python objects and the quantizer's scratch space, whatever the model's size."""
 
 
@@ -27,8 +28,6 @@ def calibration_needs(model: nn.Module, config: LowBitConfig, assignment: Assign
     """Bytes beside the packed model, and float operations."""
     if config.calibration is None:
         return 0, 0.0
-    from hf_lowbit.planning.calibration_cost import calibration_cost
-
     return calibration_cost(model, assignment)
 
 

@@ -62,7 +62,10 @@ def place(
         options.append(Placement("none", batch_within(room), f"it fits {'the GPU' if count else 'main memory'}"))
     excess = max(weights + workload.bytes_for(batch_size), load_peak) - room
     beyond = "main memory" if count and excess <= USABLE_SHARE * hardware.memory else "the disk"
-    offload = Placement(
-        "offload", batch_within(room), f"it is {format_size(max(excess, 1))} too large, so weights go to {beyond}"
-    )
+    reason = f"it is {format_size(max(excess, 1))} too large, so weights go to {beyond}"
+    if smaller_batch := max(option.largest_batch for option in options):
+        reason += f"; a batch of {smaller_batch} would fit"
+    elif max(weights, load_peak) < room:
+        reason += "; a shorter context would fit"
+    offload = Placement("offload", smaller_batch, reason)
     return next((option for option in options if option.largest_batch >= batch_size), offload)

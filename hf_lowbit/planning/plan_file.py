@@ -8,7 +8,7 @@ from hf_lowbit.planning.documents import known_fields, plain_name, read_document
 from hf_lowbit.planning.placement import PARALLELISMS
 from hf_lowbit.planning.report import PLAN_VERSION
 
-WORD_FIELDS = ("bits", "group_size", "embedding_bits", "compute_dtype", "backend", "int8_activations")
+WORD_FIELDS = ("bits", "group_size", "embedding_bits", "compute_dtype", "backend", "int8_activations", "overrides")
 
 
 class SavedPlan(NamedTuple):
@@ -17,8 +17,10 @@ class SavedPlan(NamedTuple):
     parallelism: str
 
 
-def _typed(value: Any) -> Any:
+def _typed(value: Any, depth: int = 0) -> Any:
     """`"4"`, `4.0` and `Auto`, as an editor or a person leaves them."""
+    if isinstance(value, dict) and depth < 2:
+        return {key: _typed(member, depth + 1) for key, member in value.items()}
     if isinstance(value, str):
         word = value.strip().lower()
         return int(word) if word.removeprefix("-").isdecimal() else None if word == "none" else word

@@ -29,8 +29,8 @@ def check_limits(fields: Mapping[str, Any], prefix: str = "") -> None:
         if isinstance(value, Mapping) and key not in ("label2id", "quantization_config"):
             check_limits(value, f"{prefix}{key}.")
         most = next((most for pattern, most in LIMITS if pattern.search(str(key))), None)
-        for number in (value if isinstance(value, list | tuple) else [value]) if most else ():
-            if isinstance(number, int | float) and number > most:
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if most is not None and isinstance(number, int | float) and number > most:
                 raise ValueError(f"the model's config has {prefix}{key} = {number:,}, above the limit of {most:,}")
 
 
@@ -43,7 +43,7 @@ def read_config(source: Any, trust_remote_code: bool = False, **hub_options: Any
     if isinstance(source, nn.Module):
         if not isinstance(getattr(source, "config", None), PreTrainedConfig):
             raise ValueError(f"{type(source).__name__} is not a Transformers model, so it has no config to plan from")
-        config = copy.deepcopy(source.config)
+        config: Any = copy.deepcopy(source.config)
         config.architectures = [type(source).__name__, *(config.architectures or ())]
         return config
     if isinstance(source, PreTrainedConfig):
@@ -55,7 +55,7 @@ def read_config(source: Any, trust_remote_code: bool = False, **hub_options: Any
             raise ValueError(f"Transformers has no model_type {source.get('model_type')!r}")
         return AutoConfig.for_model(**copy.deepcopy(dict(source)))
     name = checked_name(source)
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
         raise ValueError(f"the folder {name} has no config.json")
     if not os.path.exists(name) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise ValueError(f"there is no folder or file {name}")
@@ -75,7 +75,7 @@ def read_config(source: Any, trust_remote_code: bool = False, **hub_options: Any
 
 def _stored_quantization(model_config: Any) -> Any:
     holders = (model_config, model_config.get_text_config(decoder=True))
-    stored = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
+    stored: Any = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
     return stored.to_dict() if hasattr(stored, "to_dict") else stored
 
 

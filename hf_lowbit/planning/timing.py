@@ -13,9 +13,9 @@ from hf_lowbit.planning.workload import Workload
 CORE_BANDWIDTH, MOST_BANDWIDTH, GPU_BANDWIDTH = 12e9, 100e9, 500e9
 """Bytes a second, where a description gives none."""
 BANDWIDTH_REACHED = 0.75
-CPU_CALL_SECONDS, GPU_CALL_SECONDS = 3e-6, 8e-6
+CPU_CALL_SECONDS, GPU_CALL_SECONDS = 5.5e-6, 8e-6
 """Python's cost for one call into torch, with the small kernel that it starts."""
-CORE_WEIGHTS_A_SECOND, GPU_WEIGHTS_A_SECOND = 60e6, 500e6
+CORE_WEIGHTS_A_SECOND, GPU_WEIGHTS_A_SECOND = 70e6, 500e6
 CORE_OPERATIONS_A_SECOND, GPU_OPERATIONS_A_SECOND = 50e9, 5e12
 USEFUL_CORES = 16
 PROBE_BYTES = 1 << 27

@@ -152,7 +152,7 @@ def _trace(model: Any, length: int) -> Workload:
         output = model(**example_inputs(model, length), **options)
         cache = getattr(output, cache_argument, None) if cache_argument else None
         size, peak = cache_bytes(cache), tracer.peak
-        if not size:
+        if cache_argument is None or not size:
             return _from_fields(model, length, "the model returns no cache")._replace(activation_bytes=peak)
         options |= {token_argument: torch.zeros(1, 1, dtype=torch.long), cache_argument: cache}
         options |= {"encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)} if is_pair else {}

@@ -40,6 +40,17 @@ def test_widening_to_bfloat16_keeps_float32_buffers(tmp_path, monkeypatch):
     assert logits(model).isfinite().all()
 
 
+def test_an_offloaded_model_is_widened_too(tmp_path):
+    whole = load(loud_model(tmp_path / "float", 1e5))
+    device_map = dict.fromkeys(
+        ("model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"), "cpu"
+    )
+    options = {"device_map": device_map | {"model.layers.0": "disk"}, "offload_folder": tmp_path / "offload"}
+    model = AutoModelForCausalLM.from_pretrained(saved(whole, tmp_path / "packed"), **options)
+    assert model.dtype == torch.float32
+    assert relative_error(logits(model), logits(whole)) < 0.01
+
+
 def test_a_packed_checkpoint_is_checked_too(tmp_path):
     folder = saved(load(loud_model(tmp_path / "float", 1e5)), tmp_path / "packed")
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.float32

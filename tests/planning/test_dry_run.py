@@ -73,6 +73,20 @@ def test_every_setting_is_planned_exactly_and_so_is_the_packed_result(tmp_path, 
         assert again.requested.estimated_quantize_seconds == 0
 
 
+@pytest.mark.parametrize("own_head", [False, True])
+@pytest.mark.parametrize("max_size", [None, "600KB"])
+def test_a_t5_head_is_counted_as_its_checkpoint_has_it(tmp_path, own_head, max_size):
+    source, _ = build("t5", "AutoModelForSeq2SeqLM", "sequence to sequence", tie_word_embeddings=False)
+    if own_head:
+        source.lm_head.weight = torch.nn.Parameter(torch.randn_like(source.shared.weight))
+    config = LowBitConfig(max_size=max_size, compute_dtype="float32")
+    found, model = check_bytes(saved(source, tmp_path / "float"), config)
+    assert found.parameters == source.num_parameters()
+    for packed in (model, saved(model, tmp_path / "packed")):
+        again = plan(packed, config, context_length=8)
+        assert (again.weight_bytes, again.parameters) == (found.weight_bytes, found.parameters)
+
+
 def test_layers_that_a_model_keeps_in_float32_are_counted_so(tmp_path):
     folder = saved(build("t5", "AutoModelForSeq2SeqLM", "sequence to sequence")[0], tmp_path)
     _, model = check_bytes(folder, LowBitConfig(compute_dtype="float16", modules_to_not_convert=["wo"]))
@@ -127,6 +141,24 @@ def test_the_recommended_batch_is_the_largest_that_fits():
     assert one.kv_cache_bytes == 2**30
     assert largest > 1 and not planned(largest + 1).fits
     assert (full := planned(largest)).fits and full.kv_cache_bytes == largest * 2**30
+
+
+@pytest.mark.parametrize(
+    ("asked", "remedy"), [({"batch_size": 100}, "a batch of"), ({"context_length": 10**5}, "a shorter context")]
+)
+def test_where_no_width_fits_the_reason_says_what_else_would(asked, remedy):
+    found = plan(LLAMA_8B, hardware="T4", **asked)
+    assert not any(option.fits for option in found.widths)
+    assert remedy in found.to_dict()["reasons"]["parallelism"]
+
+
+def test_calibration_adds_to_the_peak_and_the_time():
+    plain, calibrated = (
+        plan(tiny_model(), LowBitConfig(calibration=c), hardware={"memory": "8GB"}) for c in (None, "self")
+    )
+    assert calibrated.weight_bytes == plain.weight_bytes and calibrated.peak_load_bytes > plain.peak_load_bytes
+    assert calibrated.requested.estimated_quantize_seconds > plain.requested.estimated_quantize_seconds
+    assert "upper bound" in plan(tiny_model(), LowBitConfig("auto", calibration="self")).notes[0]
 
 
 def test_only_the_experts_that_a_token_reaches_slow_it():

@@ -62,6 +62,7 @@ def test_a_bad_preset(bad, cause):
         ("m.yaml", YAML.encode()),
         ("m.YML", YAML.replace("\n", "\r\n").encode("utf-8-sig")),
         ("m.yaml", YAML.encode("utf-16")),
+        ("m.yaml", YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode()),
         ("m.yaml", YAML.upper().replace("COMPUTE_", "Compute ").encode()),
         ("m.yaml", YAML.replace("16", "016", 1).replace("8.9", "sm_89").replace("24GB", "24g").encode()),
         ("m.json", json.dumps(MACHINE.to_dict(), indent="\t").encode("utf-8-sig")),

@@ -31,7 +31,12 @@ def test_an_automatic_float16_stays_automatic_so_that_it_is_checked():
 
 
 def test_a_plan_as_an_editor_leaves_it(tmp_path):
-    text = VERSION_1.read_text().replace("bits: 5", 'Bits: "5"').replace("backend: auto", "backend: Auto")
+    text = (
+        VERSION_1.read_text()
+        .replace("bits: 5", 'Bits: "5"')
+        .replace("bits: 6", "bits: 6.0")
+        .replace("backend: auto", "backend: Auto")
+    )
     (tmp_path / "plan.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert read_plan(tmp_path / "plan.yaml") == read_plan(VERSION_1)
 
