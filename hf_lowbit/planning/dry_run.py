@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_lowbit.planning import fitting, footprint, peak, skeleton, timing
-from hf_lowbit.planning.config import RUN_FIELDS, LowBitConfig
+from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.documents import whole_number
 from hf_lowbit.planning.hardware import Hardware
 from hf_lowbit.planning.heads import stored_names, untie_own_head
@@ -103,7 +103,7 @@ def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, li
 
 def _as_packed(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Option], Recommendation]:
     option = setting.option(config, assign_recorded(setting.model, config, same_architecture=False))
-    run_only = LowBitConfig(config.bits, **config.get_loading_attributes())
+    run_only = LowBitConfig(config.bits, **config.run_settings)
     return option, [option], setting.recommend(run_only, option, "the checkpoint is packed already")
 
 
@@ -154,7 +154,7 @@ def plan(
     context_length = default_context(model_config) if context_length is None else context_length
     context_length = whole_number(context_length, "context_length", LONGEST_CONTEXT)
     if (stored := skeleton.packed_config(model_config)) is not None:
-        config = stored.replace(**{field: getattr(config, field) for field in RUN_FIELDS})
+        config = stored.replace(**config.run_settings)
 
     dtype, dtype_reason = choose_precision(model_config, config, machine)
     model = skeleton.build(model_config, dtype, trust_remote_code)
