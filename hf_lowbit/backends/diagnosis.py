@@ -28,4 +28,4 @@ def diagnose() -> list[tuple[str, str | None, str | None]]:
         "cpu": _cpu_obstacle(),
         "reference": None,
     }
-    return [(name, *(obstacle or (None, None))) for name, obstacle in obstacles.items()]
+    return [(name, None, None) if found is None else (name, *found) for name, found in obstacles.items()]

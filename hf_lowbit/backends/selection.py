@@ -51,7 +51,8 @@ def choose(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: 
                     return Choice(backend, "requested")
                 raise ValueError(f"backend={requested!r} cannot run a {scheme.bits}-bit layer on {device}: {refusal}")
         raise ValueError(f"backend must be 'auto' or one of {BACKEND_NAMES}, not {requested!r}")
-    gpu, refusals = system.describe(device), []
+    gpu = system.describe(device)
+    refusals: list[str] = []
     for backend in (BITBLAS, TRITON) if gpu else (CPU,):
         refusal = _failures.get((backend.name, scheme._replace(experts=0), device))
         if (refusal := refusal or backend.refusal(scheme, device, dtype)) is None:

@@ -29,7 +29,7 @@ GROUP_SIZE = 64
 GPU_SIZES = (4096, 8192, 11008, 14336, 28672)
 CPU_SIZES = (2048, 4096, 8192)
 LARGEST_ERROR = 0.02
-"""Relative to the reference: about three times what rounding activations to int8 costs, the coarsest path timed."""
+"""Relative to the reference: a few times what rounding activations to int8 costs, the coarsest path timed."""
 
 
 def default_shapes(device: torch.device) -> list[tuple[int, int]]:
@@ -99,7 +99,8 @@ class TorchInt4(NamedTuple):
         found = cls(
             lambda inputs, a, b: multiply(inputs, a, scheme.group_size, b), copies, [grids.clone() for _ in copies]
         )
-        found.calls(probe_inputs(1, weight, torch.bfloat16), weight)[0]()
+        inputs = probe_inputs(1, weight, torch.bfloat16)
+        checked_error(found.calls(inputs, weight)[0](), reference_product(inputs, weight), "its result")
         return found
 
     def calls(self, inputs: Tensor, weight: PackedWeight) -> list[Call]:
@@ -125,7 +126,9 @@ def _measure_layer(
         calls: dict[str, list[Call]] = {
             "packed": [functools.partial(backends.matmul, inputs, copy, None, run) for copy in packed],
             "float": [functools.partial(torch.matmul, inputs, copy.T) for copy in floats],
-        } | ({} if int4 is None else {"int4": int4.calls(inputs, weight)})
+        }
+        if int4 is not None:
+            calls["int4"] = int4.calls(inputs, weight)
         results = {name: each[-1]() for name, each in calls.items()}
         expected, where = reference_product(inputs, weight), f"product of {rows} rows and {scheme}"
         errors = {name: checked_error(result, expected, f"the {name} {where}") for name, result in results.items()}

@@ -91,8 +91,8 @@ class Repackable(nn.Module):
         return state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        rebuild: Any
-        rebuild, arguments, state = self.__reduce_ex__(4)  # type: ignore[misc, str-unpack]
+        recipe: Any = self.__reduce_ex__(4)
+        rebuild, arguments, state = recipe
         # A copy stays on the same device, so it can keep the layout.
         state["_parameters"] = self._parameters
         twin = memo[id(self)] = rebuild(*arguments)

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -82,6 +83,8 @@ def _run_builder(shape: Shape, device: torch.device, tuned: bool, folder: Path) 
             ).returncode
         except subprocess.TimeoutExpired:
             status = None
+        if status in (-signal.SIGINT, -signal.SIGTERM):
+            raise InterruptedError("the build was interrupted")  # no verdict on BitBLAS, so nothing is kept
         if status is None or status < 0:
             ending = "took too long" if status is None else f"was ended by signal {-status}"
             print(f"\nthe builder {ending}", file=log, flush=True)

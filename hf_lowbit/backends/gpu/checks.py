@@ -11,8 +11,10 @@ from hf_lowbit.backends.gpu.bitblas_layout import stored
 from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.packing import PackedWeight
 
-TOLERANCE = 2.0**-6
-"""Of a row's largest value: four times the rounding of bfloat16, and far below what one misread group causes."""
+TOLERANCE = 2.0**-8
+"""Of the largest value: several times what float16 operands cost. bfloat16 results get twice their epsilon."""
+SPARE_ROWS = 8
+"""Only the reference multiplies these. They show how large results are, which a single output may not."""
 
 
 @contextmanager
@@ -24,19 +26,23 @@ def failing_as(what: str) -> Iterator[None]:
     except (BackendFailure, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        last_line = (str(error).strip().splitlines() or [""])[-1]
-        raise BackendFailure(f"{what} did not run ({type(error).__name__}: {last_line})") from error
+        # Triton wraps an error once for each function that it passes through.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        last_line = (str(cause).strip().splitlines() or [""])[-1]
+        raise BackendFailure(f"{what} did not run ({type(cause).__name__}: {last_line})") from error
 
 
 def compare(actual: Tensor, expected: Tensor, what: str) -> bool:
-    """Raises `BackendFailure` if they differ. Returns `False` if the expected values are no test of anything."""
+    """Raises `BackendFailure` unless `expected` starts with `actual`. Returns `False` if it is no test of anything."""
     rounded = expected.to(actual.dtype)
     if not (rounded.isfinite().all() and rounded.any()):
         return False
     limits = torch.finfo(actual.dtype)
-    allowed = expected.abs().amax(-1, keepdim=True) * TOLERANCE + limits.smallest_normal * limits.eps
+    allowed = expected.abs().max() * max(TOLERANCE, 2 * limits.eps) + limits.smallest_normal * limits.eps
     # Written so that NaN fails.
-    if not ((actual.float() - expected).abs() <= allowed).all():
+    if not ((actual.float() - expected[: len(actual)]).abs() <= allowed).all():
         raise BackendFailure(f"{what} disagrees with the reference")
     return True
 
@@ -56,7 +62,7 @@ def check_product(
     multiply: Callable[[Tensor], Tensor], rows: int, weight: PackedWeight, dtype: torch.dtype, what: str
 ) -> bool:
     with failing_as(what):
-        inputs = probe_inputs(rows, weight, dtype)
+        inputs = probe_inputs(rows + SPARE_ROWS, weight, dtype)
         # The kernel goes first, or its empty output could be memory in which the reference left the right answer.
-        actual = multiply(inputs)
+        actual = multiply(inputs[:rows])
         return compare(actual, reference_product(inputs, weight), what)

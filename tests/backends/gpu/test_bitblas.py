@@ -140,7 +140,7 @@ def test_moves_and_casts_change_the_layout_and_nothing_else(pair, pretend):
     assert model.half()[0].is_repacked and model[0].weight_packed is parameter
     # What another device would be handed.
     copy.deepcopy(model)._apply(lambda tensor: moved.append(tensor.clone()) or tensor.to("meta"))
-    assert [t for t in moved if t.dtype == torch.int8 and t.numel()][0].equal(plain[0].weight_packed)
+    assert next(t for t in moved if t.dtype == torch.int8 and t.numel()).equal(plain[0].weight_packed)
     pretend(None)
     assert torch.equal(model.cpu()[0].weight_packed, plain[0].weight_packed)
     assert summary(model).layers[0].backend == "cpu"
@@ -202,7 +202,7 @@ def test_weights_too_large_for_float16_products_go_to_triton(bitblas_gpu):
 
 
 def test_by_name_it_refuses_what_it_cannot_run(bitblas_gpu):
-    with pytest.raises(ValueError, match="0: backend='bitblas' cannot run a 3-bit layer.*2 and 4 bits"):
+    with pytest.raises(ValueError, match=r"0: backend='bitblas' cannot run a 3-bit layer.*2 and 4 bits"):
         stack_of_layers(bits=3, backend="bitblas")
     with pytest.raises(ValueError, match="float16, not bfloat16"):
         stack_of_layers(compute_dtype="bfloat16", backend="bitblas")

@@ -92,6 +92,14 @@ def test_a_damaged_library_is_built_again(builder):
     assert runs() == 2
 
 
+def test_an_interrupted_build_is_not_remembered_as_a_failure(builder):
+    builder("raise KeyboardInterrupt")
+    with pytest.raises(InterruptedError):
+        bitblas_cache.libraries_of(SHAPE, DEVICE)
+    builder()
+    assert bitblas_cache.is_built(bitblas_cache.libraries_of(SHAPE, DEVICE))
+
+
 def test_the_builder_sees_only_the_layers_gpu(builder, monkeypatch):
     builder("for name in ('one_row.so', 'rows.so'): open(name, 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")

@@ -42,7 +42,7 @@ def load_on(device, folder, **fields):
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("stride", [43, pytest.param(1, marks=pytest.mark.slow)])
 def test_conformance(bits, stride):
-    """Each case compiles kernels of its own, so all of them take about an hour and a prime stride takes minutes."""
+    """Each case compiles kernels of its own, hence a sample. A prime stride meets every shape, dtype and form."""
     for case in (case for case in CASES[::stride] if case.bits == bits):
         run_case(case, possible_routes(case.dtype, False), DEVICE)
 

@@ -69,7 +69,7 @@ def decode(
     if experts is not None:
         expert, exists = expert_of(experts, row, LAYOUT)
         data += expert * LAYOUT.matrix_bytes
-        stored &= exists
+        stored = columns[None, :] < tl.where(exists, LAYOUT.stored_rows // 16, 0) * 16
     transformed += row * (SPLITS * STEPS * BLOCKS * 32)
     sums = tl.zeros((BLOCKS, OUTPUTS), tl.float32)
     for step in range(STEPS):

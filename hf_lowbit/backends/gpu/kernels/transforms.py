@@ -91,7 +91,7 @@ def transform_inputs(
     if arrivals is not None:
         for first in range(0, COUNTERS, 256):
             counters = first + tl.arange(0, 256)
-            tl.store(arrivals + row * COUNTERS + counters, 0, (counters < COUNTERS) & (chunk == 0))
+            tl.store(arrivals + row * COUNTERS + counters, 0, counters < tl.where(chunk == 0, COUNTERS, 0))
 
 
 @triton.jit
