@@ -3,9 +3,9 @@
     python benchmarks/quality.py MODEL --text prose=wiki.txt --results results.json --plot plot.png \
         bits=4 bits=4,calibration=self nf4 hqq4 rtn3 gguf/Q4_K_M.gguf
 
-A method is a list of `LowBitConfig` fields, `nf4`, `hqq` or `rtn` with a width, or a GGUF file. Ours and llama.cpp's
-run end to end on their own kernels. The others' weights are dequantized into a model that computes in float32, which
-favours them. A method that `--results` already holds is not run again.
+A method is a list of `LowBitConfig` fields, `nf4`, `hqq` or `rtn` with a width, a GGUF file or a packed folder.
+Ours and llama.cpp's run end to end on their own kernels. The others' weights are dequantized into a model that computes
+in float32, which favours them. A method that `--results` already holds is not run again.
 """
 
 import argparse
@@ -52,7 +52,8 @@ def rtn(weight: torch.Tensor, bits: int) -> torch.Tensor:
     groups = weight.float().reshape(-1, PEER_GROUP)
     low, high = torch.aminmax(groups, dim=1, keepdim=True)
     step = ((high - low) / (2**bits - 1)).clamp(min=1e-12)
-    return (((groups - low) / step).round() * step + low).reshape(weight.shape)
+    zero = (-low / step).round()
+    return ((((groups / step).round() + zero).clamp(0, 2**bits - 1) - zero) * step).reshape(weight.shape)
 
 
 def open_peer(name: str, rounded: Callable[[torch.Tensor, int], torch.Tensor], bits: int) -> tuple[Logits, int]:
@@ -86,19 +87,25 @@ def open_gguf(path: str, window_tokens: int) -> tuple[Logits, int]:
     return logits, sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
 
 
+def open_packed(name: str, **options: Any) -> tuple[Logits, int]:
+    model = AutoModelForCausalLM.from_pretrained(name, **options)
+    return functools.partial(window_logits, model), summary(model).bytes
+
+
 def open_ours(name: str, method: str) -> tuple[Logits, int]:
     pairs = (pair.split("=", 1) for pair in method.split(","))
     fields = {
         key: json.loads(value) if re.fullmatch(r"-?\d+|true|false|null", value) else value for key, value in pairs
     }
-    model = AutoModelForCausalLM.from_pretrained(name, quantization_config=LowBitConfig(**fields))
-    return functools.partial(window_logits, model), summary(model).bytes
+    return open_packed(name, quantization_config=LowBitConfig(**fields))
 
 
 def open_method(name: str, method: str, window_tokens: int) -> tuple[Logits, int]:
     """A function that gives the method's logits, and the bytes of its tensors."""
     if method.endswith(".gguf"):
         return open_gguf(method, window_tokens)
+    if Path(method).is_dir():
+        return open_packed(method)
     if peer := re.fullmatch(r"(nf(?=4)|hqq|rtn)(\d)", method):
         return open_peer(name, {"nf": nf4, "hqq": hqq, "rtn": rtn}[peer[1]], int(peer[2]))
     if "=" not in method:
@@ -166,7 +173,7 @@ def main() -> None:
     texts = {label: read_windows(file, tokenizer, args.windows, args.window_tokens) for label, file in files.items()}
     with tempfile.TemporaryDirectory() as scratch:
         for method in args.methods:
-            shown = Path(method).name if method.endswith(".gguf") else method
+            shown = Path(method).name if Path(method).exists() else method
             todo = [label for label in texts if not any((row["method"], row["text"]) == (shown, label) for row in rows)]
             if not todo:
                 continue

@@ -18,7 +18,7 @@ FEWEST_ROWS = 64
 DAMPING = 0.1
 DAMPING_FOR_FEW_ROWS = 0.9
 """Times `sqrt(in / rows)`, which is how far a sample's eigenvalues stray from the true ones."""
-WEIGHTS_AT_ONCE = 1 << 24
+WEIGHTS_AT_ONCE = 1 << 22
 GRAM_STRIP = 256
 
 

@@ -16,6 +16,12 @@ PROBES = 16
 PROBE_TOKENS = 128
 """Sensitivity is measured on `PROBES` sequences of this length."""
 
+# Both are fitted to `benchmarks/calibration.py`.
+SCRATCH_BYTES = 96 << 20
+"""Temporaries and the buffers of the kernels and of torch, whatever the model."""
+ROUNDING_OPERATIONS = 4000
+"""The time that one weight spends in small operations, as a count of matrix operations."""
+
 
 def _field(model: Any, *names: str) -> int:
     """The first of these fields that the text config has, or 0."""
@@ -56,7 +62,15 @@ def _layer_bytes(model: nn.Module, scheme: Scheme) -> int:
 
 
 def _walk_bytes(model: nn.Module, assignment: Assignment) -> int:
-    return max((_layer_bytes(model, target.scheme) for target in assignment.targets.values()), default=0)
+    return SCRATCH_BYTES + max((_layer_bytes(model, t.scheme) for t in assignment.targets.values()), default=0)
+
+
+def _probe_bytes(model: nn.Module, assignment: Assignment) -> int:
+    """A backward pass keeps about every layer's input and output, and dequantizes one matrix at a time."""
+    matrices = [target.scheme._replace(experts=0) for target in assignment.targets.values()]
+    kept = PROBE_TOKENS * sum(scheme.in_features + scheme.out_features for scheme in matrices)
+    largest = max((scheme.parameters for scheme in matrices), default=0)
+    return SCRATCH_BYTES + (kept + largest) * _itemsize(model)
 
 
 def sequences_at_once(model: nn.Module, assignment: Assignment) -> int:
@@ -65,7 +79,7 @@ def sequences_at_once(model: nn.Module, assignment: Assignment) -> int:
     return min(SEQUENCES, 1 << fitting.bit_length() - 1)
 
 
-def calibration_cost(model: nn.Module, assignment: Assignment) -> tuple[int, float]:
+def calibration_cost(model: nn.Module, assignment: Assignment, *, mixes_widths: bool = False) -> tuple[int, float]:
     """Bytes beyond the packed model, and time as a count of float32 matrix operations."""
     tokens, operations = SEQUENCES * sequence_tokens(model), 0.0
     for target in assignment.targets.values():
@@ -74,4 +88,6 @@ def calibration_cost(model: nn.Module, assignment: Assignment) -> tuple[int, flo
         rows = tokens * ((_field(model, "num_experts_per_tok") or 1) if scheme.experts else 1)
         operations += rows * width * (2 * scheme.out_features + width)
         operations += matrices * width**2 * (width / 3 + scheme.out_features)
-    return _walk_bytes(model, assignment), operations
+        operations += scheme.parameters * ROUNDING_OPERATIONS
+        operations += mixes_widths * 4 * rows * PROBES * PROBE_TOKENS / tokens * width * scheme.out_features
+    return max(_walk_bytes(model, assignment), mixes_widths * _probe_bytes(model, assignment)), operations

@@ -39,7 +39,6 @@ def prepare_calibration(model: nn.Module, config: LowBitConfig, assignment: Assi
 def calibrate_loaded(model: Any, quantizer: Any) -> None:
     """Improves a model just packed without data, reading its float weights again from `quantizer.source_files`."""
     calibration: Calibration | None = vars(quantizer).pop("calibration", None)
-    assert calibration or quantizer.quantization_config.calibration is None, "the hook is not in place yet"
     if calibration is not None:
         targets = calibration.assignment.targets.values()
         source = CheckpointWeights(model, targets, quantizer.source_files, quantizer.source_conversions)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_lowbit.hf.acceleration import accelerate_on_cpu, remove_acceleration
 from hf_lowbit.hf.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
+from hf_lowbit.hf.calibration.heap import release_freed_memory
 from hf_lowbit.hf.calibration.layers import Layers
 from hf_lowbit.hf.calibration.sampling import sample_sequences
 from hf_lowbit.hf.calibration.sensitivity import measure_sensitivity
@@ -26,15 +28,17 @@ from hf_lowbit.scheme import WIDTHS
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def _evaluating(model: nn.Module, config: LowBitConfig) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
+    accelerate_on_cpu(model, config)
     try:
         # Some models draw random numbers even so, and neither they nor the caller should notice each other.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             yield
     finally:
+        remove_acceleration(model)
         for module, training in modes.items():
             module.training = training
 
@@ -45,7 +49,8 @@ class Calibration:
     def __init__(self, model: nn.Module, config: LowBitConfig, assignment: Assignment) -> None:
         assert config.calibration is not None
         self.config, self.assignment = config, assignment
-        self.given = given_batches(model, config.calibration)
+        with torch.device("cpu"):  # while loading, the default device is meta
+            self.given = given_batches(model, config.calibration)
 
     def run(self, model: Any, source: FloatWeights) -> Layers:
         """Improves a model whose targets are packed without data."""
@@ -77,7 +82,7 @@ class Calibration:
     def _improve(self, layers: Layers) -> None:
         has_budget = self.config.max_size is not None or self.config.bits == "auto"
         mixes_widths = has_budget and any(target.scheme.bits < max(WIDTHS) for target in layers.targets.values())
-        with _evaluating(layers.model):
+        with _evaluating(layers.model, self.config):
             if self.given is None or mixes_widths:
                 layers.widen(gpu_reserve=2 * calibration_cost(layers.model, self.assignment)[0])
             batches = self._batches(layers)
@@ -85,6 +90,7 @@ class Calibration:
                 self._mix_widths(layers, batches)
             Walk(layers, batches).run()
             layers.settle()
+        release_freed_memory()
 
     def _batches(self, layers: Layers) -> list[Batch]:
         model, first = layers.model, next(iter(layers.targets))

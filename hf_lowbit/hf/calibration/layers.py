@@ -9,6 +9,7 @@ from torch import nn
 
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
+from hf_lowbit.hf.calibration.heap import release_freed_memory
 from hf_lowbit.hf.calibration.source import FloatWeights
 from hf_lowbit.hf.modules import install_target, weight_named
 from hf_lowbit.methods import quantize_weight
@@ -76,6 +77,7 @@ class Layers:
 
     def replace(self, name: str, packed: PackedWeight, *, calibrated: bool = False) -> None:
         install_target(self.model, self.targets[name], packed, self.run_options)
+        release_freed_memory()
         if calibrated:
             self.calibrated.add(name)
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.utils import logging
 
 from hf_lowbit.hf.calibration.batches import Batch, spread
+from hf_lowbit.hf.calibration.heap import release_freed_memory
 from hf_lowbit.hf.calibration.layers import Layers
 from hf_lowbit.hf.modules import weight_named
 from hf_lowbit.methods.statistics import LARGEST_ROW_POWER
@@ -19,7 +20,6 @@ from hf_lowbit.packing import column_factors, grid_values
 from hf_lowbit.planning.calibration_cost import PROBE_TOKENS, PROBES
 
 SEED = 0
-MODE = "diag"
 
 
 def _probes(batches: list[Batch]) -> list[Batch]:
@@ -66,9 +66,8 @@ class _Meter:
         elif args[0].shape[-1:] == self.factors.shape and outputs.shape[-1:] == self.row_power.shape:
             inputs = args[0].detach().reshape(-1, len(self.factors)).to(device) * self.factors
             # Error feedback all but removes the error along the inputs' mean and on the few outsized tokens.
-            by_token, by_output = (inputs - inputs.mean(0) * (MODE != "raw")).square_().sum(1), self.row_power
-            if MODE != "raw":
-                by_token = by_token.clamp(max=by_token.median() * LARGEST_ROW_POWER)
+            by_token, by_output = (inputs - inputs.mean(0)).square_().sum(1), self.row_power
+            by_token = by_token.clamp(max=by_token.median() * LARGEST_ROW_POWER)
         else:
             return None
         if not outputs.requires_grad:
@@ -95,6 +94,7 @@ def measure_sensitivity(layers: Layers, batches: list[Batch], expected: Mapping[
             parameter.requires_grad_(False)
         for probe in logging.tqdm(_probes(batches), desc="Measuring sensitivity"):
             torch.autograd.grad(_random_loss(probe.run(layers.model), generator), anchor, allow_unused=True)
+            release_freed_memory()
     measured = {name: meter.total for name, meter in meters.items() if 0 < meter.total < torch.inf}
     unit = statistics.median([total / expected[name] for name, total in measured.items()] or [1.0])
     return {name: measured.get(name, unit * share) for name, share in expected.items()}

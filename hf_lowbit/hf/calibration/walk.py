@@ -11,6 +11,7 @@ from torch import nn
 from transformers.utils import logging
 
 from hf_lowbit.hf.calibration.batches import Batch
+from hf_lowbit.hf.calibration.heap import release_freed_memory
 from hf_lowbit.hf.calibration.layers import Layers
 from hf_lowbit.hf.calibration.lockstep import Pass, current_pass
 from hf_lowbit.hf.modules import weight_named
@@ -57,6 +58,7 @@ class Walk:
             while self.pending:
                 for one in moving:
                     self._advance(one)
+                release_freed_memory()
                 waiting = [one for one in self.passes if one.request is not None]
                 if not waiting:
                     break
