@@ -18,7 +18,7 @@ test-slow: $(VENV)/.tools $(VENV)/.package
 
 test-gpu: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m "gpu and not slow"
 	$(BIN)/hf-lowbit bench --kernels --output build/kernel-bench
 
 architectures: $(VENV)/.tools $(VENV)/.package

@@ -3,17 +3,18 @@
 import ctypes
 import functools
 import os
+import struct
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import byref, c_char_p, c_void_p
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from hf_lowbit import native_abi
+from hf_lowbit.native_abi import Floats, Weight
 from hf_lowbit.packing import PackedWeight
 
-ABI_VERSION = 1
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 HEAD_MULTIPLE, MAX_HEAD_SIZE = 16, 1024
 ISA_VARIABLE = "HF_LOWBIT_ISA"
@@ -25,79 +26,8 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
     3: (IndexError, "index out of range in the embedding"),
     4: (MemoryError, "the CPU core ran out of memory"),
 }
-
-
-def _integers(names: str) -> list[tuple[str, Any]]:
-    return [(name, c_int64) for name in names.split()]
-
-
-class Floats(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_int64), ("dtype", c_int64))
-
-
-class Weight(ctypes.Structure):
-    _fields_ = (
-        *_integers("bits group_size rotation out_features in_features"),
-        ("data", c_void_p),
-        ("data_bytes", c_int64),
-        ("column_scale", c_void_p),
-        ("column_scale_bytes", c_int64),
-    )
-
-
-class Linear(ctypes.Structure):
-    _fields_ = (("weight", Weight), ("bias", Floats), ("int8_activations", c_int64))
-
-
-class Heads(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_integers("dtype batch_stride head_stride token_stride"))
-
-
-class Attention(ctypes.Structure):
-    _fields_ = (
-        *((name, Heads) for name in ("queries", "keys", "values", "outputs")),
-        *_integers("batch heads key_heads head_size query_count key_count"),
-        ("scale", c_double),
-        ("causal", c_int64),
-        ("mask", c_void_p),
-        *_integers("mask_batch_stride mask_query_stride"),
-    )
-
-
-class Norm(ctypes.Structure):
-    _fields_ = (("weight", Floats), ("epsilon", c_double))
-
-
-class DecoderLayer(ctypes.Structure):
-    _fields_ = (
-        *((name, Linear) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, Norm) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        *_integers("heads key_heads head_size"),
-        ("scale", c_double),
-    )
-
-
-class DecoderStep(ctypes.Structure):
-    _fields_ = (
-        *_integers("dtype batch tokens width past capacity"),
-        *((name, c_void_p) for name in ("inputs", "outputs", "cos", "sin")),
-        ("angle_batch_stride", c_int64),
-        *((name, c_void_p) for name in ("keys", "values", "mask")),
-        ("mask_batch_stride", c_int64),
-    )
-
-
-SIGNATURES: dict[str, list[Any]] = {
-    "lowbit_set_executor": [c_void_p],
-    "lowbit_instruction_set": [c_int],
-    "lowbit_use_instruction_set": [c_int],
-    "lowbit_matmul": [c_void_p, c_void_p, c_void_p, c_int64, c_int64],
-    "lowbit_attend": [POINTER(Attention)],
-    "lowbit_decode": [POINTER(DecoderLayer), POINTER(DecoderStep)],
-    "lowbit_dequantize": [POINTER(Weight), c_void_p, c_int64, POINTER(Floats)],
-    "lowbit_quantize": [POINTER(Weight), POINTER(Floats), c_void_p, c_int64],
-    "lowbit_powers": [POINTER(Floats)] * 4,
-}
+# A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
+_pack_linear = struct.Struct("5qPqPqPqqq").pack
 
 
 def _library_path() -> Path:
@@ -122,9 +52,9 @@ def _torch_executor() -> c_void_p:
 def _load() -> ctypes.CDLL | str:
     try:
         core = ctypes.CDLL(str(_library_path()))
-        if core.lowbit_abi_version() != ABI_VERSION:
+        if core.lowbit_abi_version() != native_abi.VERSION:
             return "it was built from other sources"
-        for name, arguments in SIGNATURES.items():
+        for name, arguments in native_abi.SIGNATURES.items():
             getattr(core, name).argtypes = arguments
         core.lowbit_instruction_set.restype = c_char_p
         core.lowbit_set_executor(_torch_executor())
@@ -198,16 +128,37 @@ def address(tensor: torch.Tensor) -> int:
 
 
 def floats(tensor: torch.Tensor | None) -> Floats:
-    return Floats() if tensor is None else Floats(address(tensor), tensor.nbytes, DTYPES[tensor.dtype])
+    return Floats(*_float_fields(tensor))
+
+
+def _float_fields(tensor: torch.Tensor | None) -> tuple[int, int, int]:
+    return (0, 0, 0) if tensor is None else (address(tensor), tensor.nbytes, DTYPES[tensor.dtype])
+
+
+def _weight_fields(weight: PackedWeight) -> tuple[int, ...]:
+    scheme, data, columns = weight
+    if data.dtype != torch.int8 or (columns is not None and columns.dtype != torch.int16):
+        weight.check()
+    column_fields = (0, 0) if columns is None else (address(columns), columns.nbytes)
+    return (*scheme[:5], address(data), data.nbytes, *column_fields)
 
 
 def describe(weight: PackedWeight) -> Weight:
     """One contiguous matrix. The core checks these sizes against the scheme."""
-    scheme, data, columns = weight
-    if data.dtype != torch.int8 or (columns is not None and columns.dtype != torch.int16):
-        weight.check()
-    column_fields = (None, 0) if columns is None else (address(columns), columns.nbytes)
-    return Weight(*scheme[:5], address(data), data.nbytes, *column_fields)
+    return Weight(*_weight_fields(weight))
+
+
+def matmul(inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8: bool) -> torch.Tensor:
+    """`inputs [..., in] @ weight.T + bias`, on contiguous tensors."""
+    *batch, width = inputs.shape
+    scheme = weight.scheme
+    if width != scheme.in_features:
+        raise ValueError(f"expected inputs of [..., {scheme.in_features}], not {list(inputs.shape)}")
+    layer = _pack_linear(*_weight_fields(weight), *_float_fields(bias), int8)
+    outputs = inputs.new_empty((*batch, scheme.out_features))
+    rows = inputs.numel() // width
+    check(library().lowbit_matmul(layer, address(inputs), outputs.data_ptr(), rows, DTYPES[inputs.dtype]))
+    return outputs
 
 
 def dequantize(weight: PackedWeight, outputs: torch.Tensor, indices: torch.Tensor | None = None) -> None:

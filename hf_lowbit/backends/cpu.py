@@ -1,6 +1,5 @@
 """The SIMD kernels of the native core."""
 
-import ctypes
 import functools
 import warnings
 
@@ -23,6 +22,8 @@ def _warn_once(error: str) -> None:
 
 def _contiguous(weight: PackedWeight) -> PackedWeight:
     scheme, data, columns = weight
+    if data.is_contiguous() and (columns is None or columns.is_contiguous()):
+        return weight
     return PackedWeight(scheme, data.contiguous(), None if columns is None else columns.contiguous())
 
 
@@ -42,17 +43,9 @@ class CpuBackend(Backend):
     def matmul(
         self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool
     ) -> torch.Tensor:
-        scheme, weight, inputs = weight.scheme, _contiguous(weight), inputs.contiguous()
-        if inputs.shape[-1] != scheme.in_features:
-            raise ValueError(f"expected inputs of [..., {scheme.in_features}], not {list(inputs.shape)}")
         if bias is not None:
             bias = (bias if bias.dtype in native.DTYPES else bias.float()).contiguous()
-        layer = native.Linear(native.describe(weight), native.floats(bias), int8_activations)
-        outputs = inputs.new_empty((*inputs.shape[:-1], scheme.out_features))
-        rows, dtype = inputs.numel() // scheme.in_features, native.DTYPES[inputs.dtype]
-        multiply = native.library().lowbit_matmul
-        native.check(multiply(ctypes.addressof(layer), native.address(inputs), native.address(outputs), rows, dtype))
-        return outputs
+        return native.matmul(inputs.contiguous(), _contiguous(weight), bias, int8_activations)
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
         weight.check()

@@ -91,6 +91,7 @@ int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs,
   if (rows == 0) return LOWBIT_OK;
   product.bias = layer->bias;
   product.int8 = layer->int8_activations != 0;
+  product.streaming = streams_past_caches();
   product.dtype = static_cast<int>(dtype);
 
   const Kernels& kernels = active_kernels();

@@ -14,7 +14,8 @@ constexpr int kPlaneStart = Bits & ~(2 * Width - 1);
 
 constexpr int32_t in_each_byte(int value) { return static_cast<int32_t>(0x01010101u * value); }
 
-template <class S, int Bits, int Quad>
+// `Raise` shifts each code left within its byte.
+template <class S, int Bits, int Quad, int Raise = 0>
 LOWBIT_INLINE typename S::I load_quad(const uint8_t* block) {
   if constexpr (Bits == 8) return S::load_int(block + Quad * kWordBytes);
   auto codes = S::splat_int(0);
@@ -22,8 +23,8 @@ LOWBIT_INLINE typename S::I load_quad(const uint8_t* block) {
     constexpr int kWidth = 4 >> decltype(plane)::value, kStart = kPlaneStart<Bits, kWidth>;
     if constexpr ((Bits & kWidth) != 0) {
       const auto word = S::load_int(block + (kStart + Quad % kWidth) * kWordBytes);
-      const auto moved = S::template shift_left<kStart - Quad / kWidth * kWidth>(word);
-      codes = S::bit_or(codes, S::bit_and(moved, S::splat_int(in_each_byte(((1 << kWidth) - 1) << kStart))));
+      const auto moved = S::template shift_left<Raise + kStart - Quad / kWidth * kWidth>(word);
+      codes = S::bit_or(codes, S::bit_and(moved, S::splat_int(in_each_byte(((1 << kWidth) - 1) << (Raise + kStart)))));
     }
   });
   return codes;
@@ -53,17 +54,18 @@ LOWBIT_INLINE typename S::F code_of_quad(typename S::I quad) {
   return S::to_float(Byte == 3 ? low : S::bit_and(low, S::splat_int(0xFF)));
 }
 
-// A weight is `code * scale + offset`.
 template <class S>
 struct Grid {
-  typename S::F scale, offset;
+  typename S::F scale, minus_zero;
+
+  LOWBIT_INLINE typename S::F weight(typename S::F code) const { return S::mul(S::add(code, minus_zero), scale); }
 };
 
 template <class S>
 LOWBIT_INLINE Grid<S> load_grid(const uint8_t* scales, float zero_base, float zero_step) {
   const auto scale = S::load_half(scales);
   const auto steps = S::to_float(S::bit_and(S::load_16(scales), S::splat_int(kZeroMask)));
-  return {scale, S::mul(scale, S::fma(steps, S::splat(-zero_step), S::splat(-zero_base)))};
+  return {scale, S::fma(steps, S::splat(-zero_step), S::splat(-zero_base))};
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ void decode_group(const Matrix& matrix, const uint8_t* group, float* columns) {
         const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + kScaleBytes + block * Bits * kWordBytes + 4 * lane);
         float* target = columns + (block * kBlock + 4 * quad) * kTileRows + lane;
         unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
-          S::store(target + byte * kTileRows, S::fma(code_of_quad<S, decltype(byte)::value>(codes), grid.scale, grid.offset));
+          S::store(target + byte * kTileRows, grid.weight(code_of_quad<S, decltype(byte)::value>(codes)));
         });
       });
     }

@@ -114,6 +114,18 @@ bool is_available(int index) { return index >= 0 && index < static_cast<int>(ava
 
 const Kernels& active_kernels() { return *available()[chosen.load(std::memory_order_relaxed)].kernels; }
 
+// On AMD, non-temporal prefetches read faster and leave the interpreter's data in the cache. On Intel they bypass L2
+// and its prefetcher, which has not been measured.
+bool streams_past_caches() {
+#ifdef LOWBIT_HAS_AVX2
+  constexpr unsigned kAuthenticAmdStart = 0x68747541;
+  static const bool is_amd = cpuid(0, 0).ebx == kAuthenticAmdStart;
+  return is_amd;
+#else
+  return false;
+#endif
+}
+
 }  // namespace lowbit
 
 const char* lowbit_instruction_set(int index) {

@@ -29,8 +29,10 @@ struct Matrix {
 // Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.
 struct Int8Block {
   int8_t codes[kBlock];
-  float scale;       // of the whole span, as is the sum; valid in its last block
-  float scaled_sum;  // takes the zero point out of the inner loop
+  // These three are of the whole span, and valid in its first block.
+  float scale;
+  float sum;         // of the codes, which takes the zero point out of the inner loop
+  int32_t centring;  // where a sum starts if the zero point is folded into the weight's codes instead
 };
 
 struct FloatBlock {
@@ -41,6 +43,7 @@ struct Product {
   Matrix matrix;
   lowbit_floats bias;
   bool int8;
+  bool streaming;  // the weights are read once, and need not displace anything from the caches
   int dtype;
   int64_t rows;
   const void* inputs;
@@ -72,6 +75,7 @@ struct Kernels {
 };
 
 const Kernels& active_kernels();
+bool streams_past_caches();
 
 extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
 

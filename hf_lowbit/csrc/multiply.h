@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kCacheLine = 64;
 // Hardware prefetchers stop at page boundaries; this keeps about a memory latency's worth of lines in flight.
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
 
 template <class S>
 constexpr int kStripTiles = S::kVectors * S::kLanes / kTileRows;
@@ -39,9 +39,8 @@ struct StripReader {
       tile[i] += Bytes;
     });
   }
-  LOWBIT_INLINE void read_grids(Grid<S> (&grids)[S::kVectors], float zero_base, float zero_step) {
+  LOWBIT_INLINE void read_grids(Grid<S> (&grids)[S::kVectors], float zero_base, float zero_step) const {
     unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { grids[v] = load_grid<S>(lanes(v, 2), zero_base, zero_step); });
-    advance<kScaleBytes>();
   }
   LOWBIT_INLINE void read_quads(int bits, typename S::I (&quads)[kQuads][S::kVectors]) {
     with_constant<2, 8>(bits, [&](auto width) LOWBIT_INLINE_LAMBDA {
@@ -56,23 +55,40 @@ struct StripReader {
   }
 };
 
+// Folding: with many rows the multiply units are the limit, and the zero point costs them one operation in eleven.
+// Up to 6 bits a zero point is a whole number of steps of 2^(bits - 7), so the idle integer units can move it into
+// the codes: (code << (7 - bits)) + (31 - steps) fits a byte, and is off by a constant that `centring` takes back.
+// Either way the centred sum is exact in float32, so a row's result does not depend on the rows beside it.
 template <class S, int Bits, int Rows>
 LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t ahead, const Int8Block* blocks,
                                    typename S::F* results) {
-  constexpr bool kSigned = Bits == 8 && S::kSignedBytes;
+  constexpr bool kSigned = Bits == 8 && S::kSignedBytes, kFolds = S::kFoldsZero && Bits <= 6 && Rows >= 4;
+  constexpr int kRaise = kFolds ? 7 - Bits : 0;
   const float zero_base = matrix.zero_base - (kSigned ? 128.0f : 0.0f), zero_step = matrix.zero_step;
   const int span_blocks = Bits <= 4 ? 1 : matrix.span_blocks;
   const int64_t spans = matrix.group_size / (kBlock * span_blocks);
+  const auto step_mask = S::splat_int(matrix.rotation ? kZeroMask : 0);
   StripReader<S> strip(matrix, tile, ahead);
   typename S::F totals[Rows][S::kVectors];
   for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { totals[row][v] = S::splat(0.0f); });
 
   for (int64_t group = matrix.groups; group > 0; --group) {
-    Grid<S> grids[S::kVectors];
-    strip.read_grids(grids, zero_base, zero_step);
-    for (int64_t span = spans; span > 0; --span) {
+    const StripReader<S> scales = strip;
+    strip.template advance<kScaleBytes>();
+    int64_t spans_left = spans;
+    do {
+      const Int8Block* span = blocks;
       typename S::I sums[Rows][S::kVectors];
-      for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { sums[row][v] = S::splat_int(0); });
+      [[maybe_unused]] typename S::I lifts[S::kVectors];
+      for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
+        sums[row][v] = S::splat_int(kFolds ? span[row].centring : 0);
+      });
+      if constexpr (kFolds) {
+        unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
+          const auto steps = S::bit_and(S::load_16(scales.lanes(v, 2)), step_mask);
+          lifts[v] = S::copy_low_byte(S::bit_xor(steps, S::splat_int(kZeroMask)));
+        });
+      }
       int blocks_left = span_blocks;
       do {
         unroll<kQuads>([&](auto step) LOWBIT_INLINE_LAMBDA {
@@ -80,7 +96,8 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t a
           constexpr int kStep = decltype(step)::value, kQuad = kStep / 2 + kStep % 2 * 4;
           typename S::I codes[S::kVectors];
           unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
-            codes[v] = load_quad<S, Bits, kQuad>(strip.lanes(v, 4));
+            codes[v] = load_quad<S, Bits, kQuad, kRaise>(strip.lanes(v, 4));
+            if constexpr (kFolds) codes[v] = S::add_int(codes[v], lifts[v]);
             if constexpr (kSigned) codes[v] = S::bit_xor(codes[v], S::splat_int(in_each_byte(0x80)));
           });
           for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
@@ -91,14 +108,19 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t a
         strip.template advance<Bits * kWordBytes>();
         blocks += Rows;
       } while (--blocks_left);
+      // Read only now, so that they hold no registers during the loop above.
+      Grid<S> grids[S::kVectors];
+      scales.read_grids(grids, zero_base, zero_step);
       for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-        const Int8Block& last = blocks[row - Rows];
-        const auto dot = S::mul(S::to_float(S::template finish_dot<Bits>(sums[row][v])), S::splat(last.scale));
-        totals[row][v] = S::fma(dot, grids[v].scale, S::fma(grids[v].offset, S::splat(last.scaled_sum), totals[row][v]));
+        auto centred = S::to_float(S::template finish_dot<Bits>(sums[row][v]));
+        if constexpr (!kFolds) centred = S::fma(grids[v].minus_zero, S::splat(span[row].sum), centred);
+        totals[row][v] = S::fma(S::mul(centred, S::splat(span[row].scale)), grids[v].scale, totals[row][v]);
       });
-    }
+    } while (--spans_left);
   }
-  for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { results[row * S::kVectors + v] = totals[row][v]; });
+  for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
+    results[row * S::kVectors + v] = S::mul(totals[row][v], S::splat(1.0f / (1 << kRaise)));
+  });
 }
 
 // The float product spends its time on multiply-adds, so one copy of it serves every width.
@@ -114,6 +136,7 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, int64_t 
   for (int64_t group = matrix.groups; group > 0; --group) {
     Grid<S> grids[S::kVectors];
     strip.read_grids(grids, matrix.zero_base, matrix.zero_step);
+    strip.template advance<kScaleBytes>();
     for (int64_t block = matrix.group_size / kBlock; block > 0; --block, blocks += Rows) {
       typename S::I quads[kQuads][S::kVectors];
       strip.read_quads(matrix.bits, quads);
@@ -122,7 +145,7 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, int64_t 
           constexpr int kByte = decltype(byte)::value;
           typename S::F weights[S::kVectors];
           unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
-            weights[v] = S::fma(code_of_quad<S, kByte>(quads[quad][v]), grids[v].scale, grids[v].offset);
+            weights[v] = grids[v].weight(code_of_quad<S, kByte>(quads[quad][v]));
           });
           for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
             auto& total = totals[kByte % kChains * Rows + row][v];
@@ -160,25 +183,51 @@ void multiply_panel(const Product& product, int64_t tile, int64_t ahead, int64_t
 }
 
 template <class S>
+void store_results(const Product& product, int64_t tile, int64_t first_row, int rows, const typename S::F* results) {
+  const int64_t width = product.matrix.rows;
+  for (int v = 0; v < S::kVectors; ++v) {
+    const int64_t column = tile * kTileRows + v * S::kLanes;
+    const auto bias = product.bias.data ? load_within<S>(product.bias.data, product.bias.dtype, column, width) : S::splat(0.0f);
+    for (int row = 0; row < rows; ++row) {
+      void* outputs = item_at(product.outputs, product.dtype, (first_row + row) * width);
+      store_within<S>(outputs, product.dtype, column, width, S::add(results[row * S::kVectors + v], bias));
+    }
+  }
+}
+
+// One row is bound by memory, which serves a single stream faster than two.
+template <class S, bool Streaming>
+struct OneTile : S {
+  static constexpr int kVectors = kTileRows / S::kLanes;
+  static LOWBIT_INLINE void prefetch(const char* address) { Streaming ? S::prefetch_once(address) : S::prefetch(address); }
+};
+
+template <class S>
+void multiply_one_row(const Product& product, int64_t first_tile, int64_t end_tile) {
+  typename S::F results[S::kVectors];
+  for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+    with_constant<2, 8>(product.matrix.bits, [&](auto bits) {
+      const Int8Block* blocks = static_cast<const Int8Block*>(product.panels);
+      multiply_int8<S, decltype(bits)::value, 1>(product.matrix, tile, kPrefetchBytes, blocks, results);
+    });
+    store_results<S>(product, tile, 0, 1, results);
+  }
+}
+
+template <class S>
 void multiply(const Product& product, int64_t first_tile, int64_t end_tile) {
-  const Matrix& matrix = product.matrix;
+  if (product.rows == 1 && product.int8) {
+    return (product.streaming ? multiply_one_row<OneTile<S, true>> : multiply_one_row<OneTile<S, false>>)(product, first_tile, end_tile);
+  }
   const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows;
+  const int64_t next_strip = larger(kStripTiles<S> * product.matrix.tile_bytes, kPrefetchBytes);
   typename S::F results[(S::kInt8Rows + S::kFloatRows) * S::kVectors];
   for (int64_t tile = first_tile; tile < end_tile; tile += kStripTiles<S>) {
     for (int64_t panel = 0; panel < product.rows; panel += panel_rows) {
       const int rows = static_cast<int>(smaller(panel_rows, product.rows - panel));
-      // The second panel finds this strip in the cache, so it fetches the next one meanwhile.
-      const int64_t ahead = panel == panel_rows ? kStripTiles<S> * matrix.tile_bytes : kPrefetchBytes;
-      multiply_panel<S>(product, tile, ahead, panel, rows, results);
-      for (int v = 0; v < S::kVectors; ++v) {
-        const int64_t column = tile * kTileRows + v * S::kLanes;
-        const auto bias = product.bias.data ? load_within<S>(product.bias.data, product.bias.dtype, column, matrix.rows)
-                                            : S::splat(0.0f);
-        for (int row = 0; row < rows; ++row) {
-          void* outputs = item_at(product.outputs, product.dtype, (panel + row) * matrix.rows);
-          store_within<S>(outputs, product.dtype, column, matrix.rows, S::add(results[row * S::kVectors + v], bias));
-        }
-      }
+      // The first panel fetches the next strip from memory. The others find this one in the cache.
+      multiply_panel<S>(product, tile, panel ? 0 : next_strip, panel, rows, results);
+      store_results<S>(product, tile, panel, rows, results);
     }
   }
 }

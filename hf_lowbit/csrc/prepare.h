@@ -8,7 +8,7 @@ namespace {
 
 // Rounds one span. `stride` is the number of rows in the panel.
 template <class S, int Blocks>
-LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t stride) {
+LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t stride, float fold_origin) {
   constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
   auto largest = S::abs(S::load(values));
   for (int i = 1; i < kCount; ++i) largest = S::max(largest, S::abs(S::load(values + i * S::kLanes)));
@@ -21,15 +21,17 @@ LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t st
     S::store_8(blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
     sum = S::add(sum, codes);
   }
-  Int8Block& last = blocks[(Blocks - 1) * stride];
-  last.scale = top * (1.0f / 127.0f);
-  last.scaled_sum = last.scale * S::first(sum_of_lanes<S>(sum));
+  const float total = S::first(sum_of_lanes<S>(sum));
+  blocks->scale = top * (1.0f / 127.0f) + 0.0f * total;
+  blocks->sum = total;
+  if constexpr (S::kFoldsZero) blocks->centring = total == total ? static_cast<int32_t>(-fold_origin * total) : 0;
 }
 
 template <class S>
 void prepare(const Product& product, int64_t first_row, int64_t end_row) {
   const Matrix& matrix = product.matrix;
   const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
+  const float fold_origin = matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;  // see Folding
   alignas(64) float values[kMaxRotation];
   for (int64_t row = first_row; row < end_row; ++row) {
     const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, product.rows - panel);
@@ -55,7 +57,7 @@ void prepare(const Product& product, int64_t first_row, int64_t end_row) {
       with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
         constexpr int kSpan = decltype(span)::value;
         for (int64_t i = 0; i < count; i += kSpan * kBlock) {
-          round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride);
+          round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride, fold_origin);
         }
       });
     }

@@ -12,7 +12,7 @@ struct Avx2 {
   using F = __m256;
   using I = __m256i;
   static constexpr int kLanes = 8, kVectors = 2, kInt8Rows = 4, kFloatRows = 5;
-  static constexpr bool kSignedBytes = true;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false;
 
   static LOWBIT_INLINE F splat(float value) { return _mm256_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm256_loadu_ps(static_cast<const float*>(source)); }
@@ -94,6 +94,7 @@ struct Avx2 {
   }
 
   static LOWBIT_INLINE void prefetch(const char* address) { _mm_prefetch(address, _MM_HINT_T0); }
+  static LOWBIT_INLINE void prefetch_once(const char* address) { _mm_prefetch(address, _MM_HINT_NTA); }
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ struct Avx512Vnni {
   using F = __m512;
   using I = __m512i;
   static constexpr int kLanes = 16, kVectors = 2, kInt8Rows = 6, kFloatRows = 12;
-  static constexpr bool kSignedBytes = false;
+  static constexpr bool kSignedBytes = false, kFoldsZero = true;
 
   static LOWBIT_INLINE F splat(float value) { return _mm512_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm512_loadu_ps(source); }
@@ -61,6 +61,10 @@ struct Avx512Vnni {
     else return _mm512_srli_epi32(v, -Count);
   }
 
+  static LOWBIT_INLINE I copy_low_byte(I v) {
+    return _mm512_shuffle_epi8(v, _mm512_set4_epi32(0x0C0C0C0C, 0x08080808, 0x04040404, 0));
+  }
+
   static LOWBIT_INLINE I to_int(F v) { return _mm512_cvtps_epi32(v); }
   static LOWBIT_INLINE F to_float(I v) { return _mm512_cvtepi32_ps(v); }
   static LOWBIT_INLINE I bits_of(F v) { return _mm512_castps_si512(v); }
@@ -79,6 +83,7 @@ struct Avx512Vnni {
   static LOWBIT_INLINE I finish_dot(I sums) { return sums; }
 
   static LOWBIT_INLINE void prefetch(const char* address) { _mm_prefetch(address, _MM_HINT_T0); }
+  static LOWBIT_INLINE void prefetch_once(const char* address) { _mm_prefetch(address, _MM_HINT_NTA); }
 };
 
 }  // namespace

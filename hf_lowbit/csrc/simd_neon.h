@@ -12,7 +12,7 @@ struct NeonDot {
   using F = float32x4_t;
   using I = uint32x4_t;
   static constexpr int kLanes = 4, kVectors = 4, kInt8Rows = 4, kFloatRows = 4;
-  static constexpr bool kSignedBytes = true;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false;
 
   static LOWBIT_INLINE F splat(float value) { return vdupq_n_f32(value); }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }
@@ -75,6 +75,7 @@ struct NeonDot {
     __builtin_prefetch(address);
 #endif
   }
+  static LOWBIT_INLINE void prefetch_once(const char* address) { prefetch(address); }
 };
 
 }  // namespace

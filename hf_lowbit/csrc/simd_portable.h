@@ -14,6 +14,7 @@ struct Portable {
   static constexpr int kInt8Rows = 2;  // rows of activations that share each unpacked vector
   static constexpr int kFloatRows = 3;
   static constexpr bool kSignedBytes = false;  // whether `dot` wants 8-bit codes less 128
+  static constexpr bool kFoldsZero = false;    // whether to use Folding, which needs a `dot` that takes any byte
 
   static LOWBIT_INLINE F splat(float value) { return F{value, value, value, value}; }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }
@@ -104,6 +105,8 @@ struct Portable {
   }
 
   static LOWBIT_INLINE void prefetch(const char*) {}
+  // For a line that will be read once.
+  static LOWBIT_INLINE void prefetch_once(const char*) {}
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ from hf_lowbit.hf.parallel import Shards
 from hf_lowbit.hf.readiness import after_loading, before_loading, within_container
 from hf_lowbit.planning.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.planning.fitting import fit
+from hf_lowbit.planning.heads import untie_own_head
 from hf_lowbit.planning.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.planning.skeleton import check_limits
 
@@ -71,6 +72,7 @@ class LowBitQuantizer(HfQuantizer):
             self._shards = Shards(model, config, None)
         else:
             files.refuse_quantized_source(headers)
+            untie_own_head(model, headers)
             assignment = fit(model, config, self.device_map)
             before_loading(model, self, assignment)
             self._empty_model, self._shards = model, Shards(model, config, assignment)

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from hf_lowbit import native
+from hf_lowbit.huge_pages import on_huge_pages
 from hf_lowbit.methods import columns, grid
 from hf_lowbit.packing import PackedWeight, column_factors, pack
 from hf_lowbit.rotation import rotate
@@ -50,6 +51,8 @@ def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> PackedWeight:
     if not weight.is_floating_point() or weight.shape != scheme.shape:
         raise ValueError(f"expected a float weight of shape {scheme.shape}, not {weight.dtype} {tuple(weight.shape)}")
     packed = PackedWeight.empty(scheme, weight.device)
+    if weight.is_cpu:
+        packed = packed._replace(data=on_huge_pages(packed.data))
     with torch.autocast(weight.device.type, enabled=False):
         for target, matrix in zip(packed.matrices(), weight if scheme.experts else [weight], strict=True):
             matrix = matrix.contiguous()

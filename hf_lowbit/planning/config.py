@@ -185,14 +185,15 @@ class LowBitConfig(MetalConfig):
         return changed
 
     def get_loading_attributes(self) -> dict[str, Any]:
-        return {field: getattr(self, field) for field in RUN_FIELDS}
+        """What Transformers sets on a packed checkpoint's config. `requested` lets that warn of the other fields."""
+        return self.run_settings | {"requested": self}
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"quant_method": QUANT_METHOD} | {field: getattr(self, field) for field in WEIGHT_FIELDS}
         if isinstance(self.calibration, list | tuple) and not all(isinstance(item, str) for item in self.calibration):
             fields["calibration"] = None  # input batches have no JSON form
         if self.record is None:
-            run = self.get_loading_attributes() | {"compute_dtype": str(self.compute_dtype).removeprefix("torch.")}
+            run = self.run_settings | {"compute_dtype": str(self.compute_dtype).removeprefix("torch.")}
             return copy.deepcopy(fields | run)
         # A checkpoint gets published, so it holds neither the user's texts nor their path.
         fields["calibration"] = "self" if self.calibration == "self" else None
@@ -210,7 +211,6 @@ class LowBitConfig(MetalConfig):
         return (config, unused) if return_unused_kwargs else config
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LowBitConfig) and (self.to_dict(), self.get_loading_attributes()) == (
-            other.to_dict(),
-            other.get_loading_attributes(),
-        )
+        if not isinstance(other, LowBitConfig):
+            return NotImplemented
+        return self.to_dict() | self.run_settings == other.to_dict() | other.run_settings

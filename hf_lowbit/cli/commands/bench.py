@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int | None:
+def run(args: argparse.Namespace) -> None:
     torch.set_num_threads(args.threads)
     if args.kernels or args.tune:
-        return kernel_bench.run_kernel_bench(args)
+        kernel_bench.run_kernel_bench(args)
+        return
     if args.model is None:
         raise ValueError("name a MODEL, or pass --kernels")
     config, loading = options.config_from(args), options.loading_options(args)
     contenders = standard_contenders(args.model, config, args.float_model, args.gguf, **loading)
     prompt = random_prompt(args.model, args.prompt_tokens, args.trust_remote_code)
     options.print_report(race(contenders, prompt, args.new_tokens, args.rounds, args.threads), args)
-    return None

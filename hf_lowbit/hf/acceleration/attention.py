@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_lowbit import native
+from hf_lowbit import native, native_abi
 
 IMPLEMENTATION = "lowbit_sdpa"
 MOST_MASKED_QUERIES = 16
@@ -101,7 +101,9 @@ def attend(
             visible = (None, 0, 0) if mask is None else (mask.data_ptr(), queries * keys * (len(mask) > 1), keys)
             tensors = map(_heads, (query, key, value, output.transpose(1, 2)))
             sizes, scale = (batch, heads, key.shape[1], size, queries, keys), size**-0.5 if scaling is None else scaling
-            native.check(native.library().lowbit_attend(native.Attention(*tensors, *sizes, scale, causal, *visible)))
+            native.check(
+                native.library().lowbit_attend(native_abi.Attention(*tensors, *sizes, scale, causal, *visible))
+            )
             return output, None
     options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **kwargs}
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)

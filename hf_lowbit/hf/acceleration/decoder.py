@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from hf_lowbit import native
+from hf_lowbit import native, native_abi
 from hf_lowbit.hf.acceleration.attention import IMPLEMENTATION, is_neutral, is_plain_inference, takes_mask
 from hf_lowbit.hf.acceleration.cache import room_for
 from hf_lowbit.hf.acceleration.description import Description, is_stock
@@ -43,11 +43,11 @@ class FusedForward:
             return outputs
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def _described(self) -> native.DecoderLayer | None:
+    def _described(self) -> native_abi.DecoderLayer | None:
         if self.description is None or not self.description.is_current():
             self.description = Description(self.layer)
         hooked = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-        return None if hooked or self.layer.training or self.description.is_observed() else self.description.layer
+        return None if hooked or self.layer.training or self.description.is_hooked() else self.description.layer
 
     def _fused(
         self,
@@ -59,7 +59,7 @@ class FusedForward:
         **others: Any,
     ) -> Tensor | None:
         if not (type(inputs) is Tensor and inputs.is_cpu and inputs.ndim == 3 and inputs.dtype in native.DTYPES):
-            self.description = None  # or it would keep the modules of a model that has moved on
+            self.description = None  # or it would keep the CPU memory of a model that has moved
             return None
         if (
             type(cache) is not DynamicCache
@@ -81,7 +81,7 @@ class FusedForward:
 
 
 def _step(
-    layer: native.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any
+    layer: native_abi.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any
 ) -> Tensor | None:
     (batch, tokens, width), dtype, past, size = inputs.shape, inputs.dtype, cached.get_seq_length(), layer.head_size
     if not (
@@ -97,7 +97,7 @@ def _step(
         return None
     cos, sin, outputs = cos.contiguous(), sin.contiguous(), torch.empty_like(inputs)
     mask = None if mask is None else mask.contiguous()
-    step = native.DecoderStep(
+    step = native_abi.DecoderStep(
         *(native.DTYPES[dtype], batch, tokens, width, past, room.shape[2]),
         *map(native.address, (inputs, outputs, cos, sin)),
         tokens * size * (cos.shape[0] > 1),

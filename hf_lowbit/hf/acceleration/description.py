@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.activations import SiLUActivation
 
-from hf_lowbit import native
+from hf_lowbit import native, native_abi
 from hf_lowbit.hf.acceleration.attention import takes_head_size
 from hf_lowbit.nn.classes import packed_class
 
@@ -15,9 +15,7 @@ FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 """Whose layers compute exactly what the core does. Others with the same parts differ in ways that only their code
 shows, such as clipping or scaling by position, so they are named here and not recognised by shape."""
 
-NUMBERS = ("variance_epsilon", "scaling", "head_dim")
-
-_address, _dtype, _nbytes = torch.Tensor.data_ptr, operator.attrgetter("dtype"), operator.attrgetter("nbytes")
+WATCHED = ("variance_epsilon", "scaling", "head_dim", "run_options")
 
 
 def is_stock(module: Any, part: str) -> bool:
@@ -30,34 +28,38 @@ def is_stock(module: Any, part: str) -> bool:
 
 
 class Description:
-    """The layer as it was when this was made. `layer` is `None` if the core could not run it then."""
+    """The layer as it was when this was made. `layer` is `None` if the core could not run it then.
+
+    The checks run for every layer and token with cold caches, so each is one pass in C over a flat list.
+    """
 
     def __init__(self, layer: Any) -> None:
-        self._parts = [module for module in layer.modules() if module is not layer]
-        self._attributes = [vars(module) for module in self._parts]
-        self._children = [module._modules for module in (layer, *self._parts) if module._modules]
-        self._packed = [attributes for attributes in self._attributes if "slots" in attributes]
-        self._numbers = [(a, name) for a in self._attributes for name in NUMBERS if name in a]
-        self._state = self._current_state()
         self.layer = _describe(layer)
-
-    def _current_state(self) -> list[Any]:
-        """Everything that the description depends on, as plain values that are quick to compare."""
-        tensors = [t for attributes in self._attributes for t in attributes["_parameters"].values() if t is not None]
-        return [
-            [*map(type, self._parts)],
-            [[*children.values()] for children in self._children],
-            [(a.get("run_options"), *a.get("slots", {}).values()) for a in self._packed],
-            [attributes.get(name) for attributes, name in self._numbers],
-            [*map(_address, tensors), *map(_dtype, tensors), *map(_nbytes, tensors)],
-        ]
+        parts = [vars(module) for module in layer.modules() if module is not layer]
+        self._hooks = [part[kind] for part in parts for kind in ("_forward_hooks", "_forward_pre_hooks")]
+        # A part gains an attribute when it is given a `forward` of its own, and loses some when it turns float.
+        self._sized = parts
+        self._sizes = [*map(len, parts)]
+        places = [(part, name) for part in parts for name in WATCHED if name in part]
+        places += [(part, "_parameters") for part in parts if part["_parameters"]]
+        for held in (layer._modules, *(part[kind] for part in parts for kind in ("_modules", "_parameters"))):
+            places += [(held, name) for name in held]
+        self._holders, self._names = zip(*places, strict=True)
+        self._values = [holder[name] for holder, name in places]
+        self._tensors = [*layer.parameters()] if self.layer is not None else []
+        # While these aliases live, no other tensor can take a described address.
+        self._memory = [tensor.detach() for tensor in self._tensors]
+        self._addresses = [*map(torch.Tensor.data_ptr, self._tensors)]
 
     def is_current(self) -> bool:
-        return self._current_state() == self._state
+        return (
+            all(map(operator.is_, map(dict.get, self._holders, self._names), self._values))
+            and [*map(len, self._sized)] == self._sizes
+            and [*map(torch.Tensor.data_ptr, self._tensors)] == self._addresses
+        )
 
-    def is_observed(self) -> bool:
-        """Whether any part has a hook or a `forward` of its own, which must then be called."""
-        return any(a["_forward_hooks"] or a["_forward_pre_hooks"] or "forward" in a for a in self._attributes)
+    def is_hooked(self) -> bool:
+        return any(self._hooks)
 
 
 def _is_readable(module: nn.Module) -> bool:
@@ -75,8 +77,10 @@ def _is_native_linear(module: Any) -> bool:
     return type(module) is packed_class(nn.Linear) and module.run_options.backend in ("auto", "cpu")
 
 
-def _describe(layer: Any) -> native.DecoderLayer | None:
+def _describe(layer: Any) -> native_abi.DecoderLayer | None:
     attention, mlp = layer.self_attn, layer.mlp
+    if any("forward" in vars(module) for module in layer.modules() if module is not layer):
+        return None
     if not (
         is_stock(attention, "Attention") and is_stock(mlp, "MLP") and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
     ):
@@ -92,10 +96,10 @@ def _describe(layer: Any) -> native.DecoderLayer | None:
     ):
         return None
     described = [
-        native.Linear(native.describe(m.packed()), native.floats(m.bias), m.run_options.int8_activations)
+        native_abi.Linear(native.describe(m.packed()), native.floats(m.bias), m.run_options.int8_activations)
         for m in linears
     ]
     heads = (linear.weight.out_features // attention.head_dim for linear in described[:2])
-    gains = [native.Norm(native.floats(norm.weight), norm.variance_epsilon) for norm in norms]
-    gains += [native.Norm()] * (4 - len(gains))
-    return native.DecoderLayer(*described, *gains, *heads, attention.head_dim, attention.scaling)
+    gains = [native_abi.Norm(native.floats(norm.weight), norm.variance_epsilon) for norm in norms]
+    gains += [native_abi.Norm()] * (4 - len(gains))
+    return native_abi.DecoderLayer(*described, *gains, *heads, attention.head_dim, attention.scaling)

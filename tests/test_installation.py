@@ -1,0 +1,58 @@
+"""The main job from an installed copy, outside the checkout."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from tiny import saved, tiny_model
+
+ROOT = Path(__file__).parents[1]
+MAIN_JOB = """
+import sys, torch, hf_lowbit
+from importlib.resources import files
+from transformers import AutoModelForCausalLM
+
+assert hf_lowbit.__file__.startswith(sys.argv[2]) and files("hf_lowbit").joinpath("py.typed").is_file()
+assert not {"bitblas", "optimum", "jiwer", "soundfile", "matplotlib", "llama_cpp"} & sys.modules.keys()
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=hf_lowbit.LowBitConfig(bits=4))
+assert {layer.backend for layer in hf_lowbit.summary(model).layers} == {"cpu"}
+assert hf_lowbit.native._library_path().is_relative_to(sys.argv[2])
+assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=4, max_new_tokens=4).shape == (1, 6)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(
+        [sys.executable, *map(str, command)], capture_output=True, text=True, check=False, **options
+    )
+    assert result.returncode == 0, (result.stdout + result.stderr)[-3000:]
+
+
+def sdist(folder):
+    run("-c", f"from scikit_build_core.build import build_sdist; build_sdist({str(folder)!r})", cwd=ROOT)
+    return next(folder.glob("*.tar.gz"))
+
+
+def test_the_sdist_has_all_that_the_build_needs(tmp_path):
+    with tarfile.open(sdist(tmp_path)) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "hf_lowbit/csrc").iterdir()}
+    assert {"CMakeLists.txt", "LICENSE", "hf_lowbit/py.typed", *sources} <= names
+    assert not any(name.endswith(".so") or ".venv" in name for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["a wheel from the sdist", "git"])
+def test_the_main_job_runs_when_installed(tmp_path, source):
+    requirement, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
+    if source != "git":
+        run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist(tmp_path))
+        requirement = next(tmp_path.glob("*.whl"))
+    run("-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    # -S leaves out the hook by which an editable install would answer for the package.
+    paths = os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])
+    model = saved(tiny_model(), tmp_path / "model")
+    run("-S", "-c", MAIN_JOB, model, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths})
