@@ -28,7 +28,7 @@ def calibration_needs(model: nn.Module, config: LowBitConfig, assignment: Assign
     """Bytes beside the packed model, and float operations."""
     if config.calibration is None:
         return 0, 0.0
-    return calibration_cost(model, assignment)
+    return calibration_cost(model, assignment, mixes_widths=config.max_size is not None or config.bits == "auto")
 
 
 def loading_overhead(model: nn.Module, config: LowBitConfig, assignment: Assignment, on_gpu: bool) -> int:
