@@ -144,8 +144,9 @@ class BitblasBackend(TritonBackend):
         transformed, units = kernels().transform(inputs, weight, shape.in_features, PEAK_EXPONENT)
         products = inputs.new_empty(rows + guarded, shape.out_features, dtype=torch.float32)
         if guarded:
-            # Its launches report no error, so NaN shows both a kernel that never ran and one that overran.
+            # Its launches report no error, so NaN shows a kernel that never ran, or that reads or writes too far.
             products.fill_(torch.nan)
+            transformed = torch.cat([transformed, torch.full_like(transformed[:1], torch.nan)])[:rows]
         operator(transformed, weight.data, products)
         if guarded and not products[rows].isnan().all():
             raise BackendFailure("its operator writes past its output")

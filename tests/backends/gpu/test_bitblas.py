@@ -15,6 +15,7 @@ from torch import nn
 
 from hf_lowbit import LowBitConfig, backends, packing, quantize, summary
 from hf_lowbit.backends.base import BackendFailure
+from hf_lowbit.backends.gpu.bitblas_backend import Operator
 from hf_lowbit.backends.gpu.bitblas_layout import operands, padded_shape, repack, stored
 from hf_lowbit.backends.gpu.dispatch import BITBLAS
 from hf_lowbit.packing import PackedWeight
@@ -188,6 +189,18 @@ def test_a_faulty_operator_never_serves(fault, reason, bitblas_gpu):
         model = stack_of_layers(96, 64)
     assert len(caught) == 1 and not any(layer.is_repacked for layer in model)
     assert all(layer.backend == "triton" and reason in layer.reason for layer in summary(model).layers)
+
+
+def test_an_operator_that_reads_past_its_inputs_never_serves(bitblas_gpu, monkeypatch):
+    call = Operator.__call__
+
+    def overread(self, inputs, data, products):
+        call(self, inputs, data, products)
+        products[0] += 0 * inputs.as_strided((1,), (1,), inputs.numel())
+
+    monkeypatch.setattr(Operator, "__call__", overread)
+    with pytest.raises(BackendFailure, match="disagrees with the reference"):
+        stack_of_layers(backend="bitblas")
 
 
 def test_weights_too_large_for_float16_products_go_to_triton(bitblas_gpu):
