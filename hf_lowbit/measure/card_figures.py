@@ -69,7 +69,7 @@ def evaluator_for(name: str, data: str, config: LowBitConfig, **options: Any) ->
     """Reads and checks the data now, so that a mistake in it costs no quantizing."""
     remote = {"trust_remote_code": options.get("trust_remote_code", False)}
     source, data_name = read_config(name, **remote), Path(data).resolve().name
-    shared: dict[str, Any] = {"name": name, "run": LowBitConfig(**config.get_loading_attributes()), "options": options}
+    shared: dict[str, Any] = {"name": name, "run": LowBitConfig(**config.run_settings), "options": options}
     if type(source) in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING or type(source) in MODEL_FOR_CTC_MAPPING:
         if not os.path.isdir(data):
             raise ValueError(f"{name} is a speech model, so --eval takes a folder of clips and transcripts, not {data}")
