@@ -2,7 +2,7 @@
 
 python benchmarks/calibration.py HuggingFaceTB/SmolLM2-360M-Instruct
 
-Times are processor seconds, summed over threads. With `OMP_NUM_THREADS=1`, other work on the machine affects them least.
+Times are processor seconds, summed over threads. Other work on the machine matters least at `OMP_NUM_THREADS=1`.
 """
 
 import argparse

@@ -114,7 +114,7 @@ def _reads_tokens(model: Any) -> bool:
     return hasattr(model, "config") and getattr(model, "main_input_name", None) == "input_ids"
 
 
-def given_batches(model: Any, calibration: str | Sequence[Any]) -> list[Batch] | None:
+def given_batches(model: Any, calibration: Any) -> list[Batch] | None:
     """The checked batches for a config's `calibration`, or `None` if the model is to write its own."""
     name, own_inputs = type(model).__name__, "a list of its input batches, such as its processor makes"
     if calibration == "self":

@@ -69,7 +69,7 @@ class CheckpointWeights:
         for key, pattern in sources:
             converter.add_tensor(first_name, key, pattern, self.readers[key])
         made = converter.convert(first_name, model=self.model, config=self.model.config).get(name)
-        return made[0] if isinstance(made, list) else made  # type: ignore[no-any-return]
+        return made[0] if isinstance(made, list) else made
 
     def __call__(self, target: Target) -> torch.Tensor | None:
         for name in target.names:

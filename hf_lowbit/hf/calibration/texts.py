@@ -29,6 +29,8 @@ def _text_of(record: Any, where: str) -> str:
         if isinstance(record.get("messages"), list):
             said = (turn for turn in record["messages"] if not isinstance(turn, dict) or turn.get("content", True))
             return "\n".join(_text_of(turn, where) for turn in said)
+        if any(record.get(field, "") is None for field in TEXT_FIELDS):
+            return ""
     found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
     raise ValueError(f'{where} must be a string or an object with "text" or "messages", but has {found}')
 

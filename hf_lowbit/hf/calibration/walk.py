@@ -125,7 +125,7 @@ class Walk:
         """Those of the layer before, if this one was given the very same tensors."""
         inputs = [one.request.inputs for one in passes]
         same = len(inputs) == len(self.last_inputs) and all(
-            seen() is tensor and identity == _identity(tensor)
+            identity == _identity(tensor) and seen() is tensor
             for tensor, (seen, identity) in zip(inputs, self.last_inputs, strict=True)
         )
         if same and self.last_statistics is not None and self.last_statistics.gram.device == device:

@@ -26,6 +26,7 @@ def test_marks_line_endings_and_blank_lines_change_nothing(tmp_path, encoding, n
     ("name", "content"),
     [
         ("a.txt", LINES),
+        ("a.ndjson", LINES + '{"text": null}'),
         ("a.JSONL", "\n".join(map(json.dumps, RECORDS))),
         ("a.json", json.dumps([{"content": text} for text in RECORDS], indent=2)),
         ("a.jsonl", '{"messages": [{"content": "one"}, {"content": null}, {"content": "two"}]}\n{"prompt": "drei ü"}'),
