@@ -60,6 +60,7 @@ VARIATIONS = [
     {"num_experts_per_tok": 1, "num_key_value_heads": 2},
     {"axial_pos_embds_dim": [32, 96], "axial_pos_shape": [4, 8], "max_position_embeddings": 32},
     {"default_language": "en_XX"},
+    {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 64},
 ]
 
 

@@ -110,7 +110,9 @@ def check(source, inputs, folder):
     reasons = sorted({layer.reason.split(",")[0] for layer in summary(model).layers if layer.bits is None})
 
     model.save_pretrained(folder / "packed")
-    assert torch.equal(outputs(load("packed"), inputs), actual), "the reload differs"
+    # Copies, since torch's float kernels round by where a mapped tensor happens to lie in its file.
+    before, after = (outputs(copy.deepcopy(one), inputs) for one in (model, load("packed")))
+    assert torch.equal(before, after), "the reload differs"
 
     exact = load("packed", int8_activations=False)
     unpacked = copy.deepcopy(exact).dequantize()

@@ -166,6 +166,6 @@ class ExpertwiseConverter(WeightConverter):
 def refuse_non_finite(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         local = getattr(parameter, "_local_tensor", parameter).detach()
-        if local.is_floating_point() and local.numel() and not local.is_meta:
-            if not torch.stack(torch.aminmax(local)).isfinite().all():
-                raise ValueError(f"cannot quantize the model: {name} holds NaN or infinite values")
+        has_values = local.is_floating_point() and local.numel() and not local.is_meta
+        if has_values and not torch.stack(torch.aminmax(local)).isfinite().all():
+            raise ValueError(f"cannot quantize the model: {name} holds NaN or infinite values")

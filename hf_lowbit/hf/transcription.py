@@ -95,7 +95,7 @@ class Transcriber:
         self.sampling_rate: int = processor.feature_extractor.sampling_rate
         self.window: float = getattr(extractor, "n_samples", float("inf"))
         self.batch_size, self.timestamps = batch_size, timestamps
-        self.generation = {"num_beams": beams} if model.can_generate() else {}
+        self.generation: dict[str, Any] = {"num_beams": beams} if model.can_generate() else {}
         self.generation |= {} if language is None else {"language": language}
         if not model.can_generate() and (beams > 1 or language is not None):
             raise ValueError(f"{model.name_or_path} has no decoder, so it takes neither beams nor a language")

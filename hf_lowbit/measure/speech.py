@@ -37,7 +37,7 @@ class SpeechQuality:
             f"word error rate   {self.word_error_rate:.2%} (float: {self.float_word_error_rate:.2%})\n"
             f"real-time factor  {self.real_time_factor:.3f} (float: {self.float_real_time_factor:.3f})\n"
             f"memory            {format_size(self.bytes)} (float: {format_size(self.float_bytes)})\n"
-            f"on {self.clips} clips, {self.audio_seconds:.0f} s in all; batch size {self.batch_size}, beams {self.beams}"
+            f"on {self.clips} clips, {self.audio_seconds:.0f} s; batch size {self.batch_size}, beams {self.beams}"
         )
 
 

@@ -1,6 +1,7 @@
 """Gives a float module its packed class. The float class itself is never changed."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ def is_conv1d(float_class: type) -> bool:
 
 
 @functools.cache
-def packed_class(float_class: type[nn.Module]) -> type[PackedModule]:
+def packed_class(float_class: Any) -> type[PackedModule]:
     bases: tuple[type, ...]
     name = f"LowBit{float_class.__name__}"
     if float_class is nn.Linear or is_conv1d(float_class):
@@ -34,14 +35,15 @@ def packed_class(float_class: type[nn.Module]) -> type[PackedModule]:
     return type(name, bases, {"float_class": float_class, "__module__": __name__})
 
 
-def blank_module(float_class: type[nn.Module]) -> PackedModule:
+def blank_module(float_class: Any) -> PackedModule:
     """An instance for pickle and `deepcopy` to fill."""
     return object.__new__(packed_class(float_class))
 
 
 def _make_packed(module: nn.Module, run_options: RunOptions) -> PackedModule:
     if not isinstance(module, PackedModule):
-        change_class(module, packed_class(type(module)))
+        float_class: Any = type(module)
+        change_class(module, packed_class(float_class))
         module.__dict__.update(slots={}, tied=[])
     assert isinstance(module, PackedModule)
     module.run_options = run_options

@@ -115,7 +115,7 @@ class WeightView(torch.Tensor):
         self._writable()
         getattr(self.module, self.weight_name).data = value
 
-    def __repr__(self, **kwargs: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"WeightView(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -139,17 +139,17 @@ class WeightView(torch.Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _dispatch(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode `to` and `reshape` arrive whole, and only their parts tell a view from a copy.
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if isinstance(view := args[0], cls) and view.is_packed:
+        if args and isinstance(view := args[0], cls) and view.is_packed:
             if func.is_view:
                 return view._derive(lambda tensor: func(tensor, *args[1:], **kwargs))
-            if func in SCALINGS and not view.steps and _is_power_of_two(args[1]):
-                if view.module.rescale(view.weight_name, args[1] ** SCALINGS[func]):
-                    return view
+            only_scales = func in SCALINGS and not view.steps and _is_power_of_two(args[1])
+            if only_scales and view.module.rescale(view.weight_name, args[1] ** SCALINGS[func]):
+                return view
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:
             if argument.alias_info is not None and argument.alias_info.is_write:
@@ -158,6 +158,8 @@ class WeightView(torch.Tensor):
                         target._writable()
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs)
+
+    __torch_dispatch__: Any = _dispatch
 
     def _derive(self, step: Callable[[torch.Tensor], Any]) -> Any:
         """The result of a view operation, still lazy, so that a later write through it reaches the layer."""

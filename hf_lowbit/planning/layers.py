@@ -47,7 +47,7 @@ def embedding_width(config: LowBitConfig, bits: int) -> int | None:
 
 
 def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
-    found = set()
+    found: set[Any] = set()
     for module in model.modules():
         try:
             layers = getattr(module, getter)()
