@@ -20,9 +20,13 @@ from hf_lowbit.scheme import Scheme
 Result = TypeVar("Result")
 
 
+def _is_recorded() -> bool:
+    return is_compiling() or torch.jit.is_tracing()
+
+
 def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOptions) -> Tensor:
     """`inputs [..., in] @ weight.T + bias`, in the inputs' dtype."""
-    if is_compiling() or (
+    if _is_recorded() or (
         torch.is_grad_enabled() and (inputs.requires_grad or (bias is not None and bias.requires_grad))
     ):
         return matmul_op(inputs, weight.data, weight.column_scale, bias, list(weight.scheme), *run)
@@ -31,14 +35,14 @@ def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOp
 
 def lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, run: RunOptions) -> Tensor:
     """The rows `indices [...]` of the weight, as `[..., in]`."""
-    if is_compiling():
+    if _is_recorded():
         return lookup_op(indices, weight.data, weight.column_scale, list(weight.scheme), dtype, run.backend)
     return _lookup(indices, weight, dtype, run.backend)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The float weight, `scheme.shape`."""
-    if is_compiling():
+    if _is_recorded():
         return dequantize_op(weight.data, weight.column_scale, list(weight.scheme), dtype)
     return _dequantize(weight, dtype)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, apply_renamings
 
 from hf_lowbit.hf.files import StoredTensor
-from hf_lowbit.hf.modules import DTYPE_MARKER, install_target, packed_schemes
+from hf_lowbit.hf.modules import DTYPE_MARKER, install_target
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.packed import COLUMN_SCALE_SUFFIX, DATA_SUFFIX
 from hf_lowbit.nn.view import WeightView
@@ -23,9 +25,20 @@ from hf_lowbit.scheme import BLOCK, GROUP_SIZES, WHOLE_ROW, Scheme
 SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16"}
 
 
+def stored_schemes(model: Any) -> dict[str, Scheme]:
+    """The packed weights that a checkpoint holds. Loading remakes only declared ties, so other sharers get a copy."""
+    weights = find_weights(model)
+    return {
+        name: weights[name].packed.scheme
+        for first, *others in tie_groups(model, weights, declared=False)
+        for name in (first, *(other for other in others if other not in model.all_tied_weights_keys))
+        if name in weights and weights[name].is_packed
+    }
+
+
 def recorded(model: Any, config: LowBitConfig, tensor_count: int = 0) -> LowBitConfig:
     """The config with a record of the model as it is now."""
-    schemes = packed_schemes(model)
+    schemes = stored_schemes(model)
     changes: dict[str, Any] = {"portable": all(scheme.portable for scheme in schemes.values())} if schemes else {}
     for field in ("bits", "group_size"):
         if schemes and (getattr(config, field) == "auto" or (field == "bits" and config.max_size is not None)):
@@ -45,18 +58,31 @@ def tensors_to_save(model: Any) -> dict[str, torch.Tensor]:
     No layer has a descriptor's shape, so Transformers without this plugin refuses the checkpoint. Were the name
     simply absent, it would load random weights.
     """
-    tensors = model.state_dict()
+    tensors, schemes = model.state_dict(), stored_schemes(model)
     tensors.pop(DTYPE_MARKER, None)
-    weights = find_weights(model)
-    for names in tie_groups(model, weights, declared=False):
-        first = weights.get(names[0])
-        if first is not None and first.is_packed:
-            packed = first.module.packed(first.attribute)  # type: ignore[operator]
-            tensors[first.name] = torch.tensor(packed.scheme, dtype=torch.int32, device="cpu")
-            for name in names[1:]:
-                for key in stored_tensors(name, packed):
-                    tensors.pop(key, None)
+    seen = set()
+    for name, weight in find_weights(model).items():
+        if not weight.is_packed:
+            continue
+        packed = weight.packed
+        keys = stored_tensors(name, packed)
+        if name not in schemes:
+            for key in keys:
+                del tensors[key]
+            continue
+        tensors[name] = torch.tensor(packed.scheme, dtype=torch.int32, device="cpu")
+        if id(packed.data) in seen:
+            tensors |= {key: tensors[key].clone() for key in keys}
+        seen.add(id(packed.data))
     return {key: tensor.read() if isinstance(tensor, WeightView) else tensor for key, tensor in tensors.items()}
+
+
+def stored_count(model: Any, tensors: dict[str, torch.Tensor]) -> int:
+    """The fewest of these that Transformers will write: it drops some by name, and all but one of those tied."""
+    declared = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    repeated = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    is_float = {key for key, tensor in tensors.items() if tensor.is_floating_point()}
+    return len(tensors.keys() - ((declared | repeated) & is_float))
 
 
 def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -> None:
@@ -83,9 +109,37 @@ def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -
                 )
 
 
+def _is_same_architecture(model: Any) -> bool:
+    return type(model).__name__ in (model.config.architectures or ())
+
+
+def prefix_changes(model: Any) -> list[Any]:
+    """The renamings by which this class reads another's checkpoint, such as the text model of a vision-language one."""
+    conversions = [] if _is_same_architecture(model) else get_model_conversion_mapping(model, add_legacy=False)
+    return [conversion for conversion in conversions if isinstance(conversion, PrefixChange)]
+
+
+def _renamed(model: Any, config: LowBitConfig, headers: dict[str, StoredTensor]) -> tuple[LowBitConfig, Any]:
+    renamings = prefix_changes(model)
+    if not renamings or config.record is None:
+        return config, headers
+    rows = [
+        row | {"names": [apply_renamings(name, renamings) for name in row["names"]]} for row in config.record.packed
+    ]
+    config = config.replace(record=dataclasses.replace(config.record, packed=rows))
+    return config, {apply_renamings(key, renamings): tensor for key, tensor in headers.items()}
+
+
+def _is_part_of_the_body(model: Any, key: str) -> bool:
+    owner = model.get_submodule(key.rpartition(".")[0])
+    in_a_block = any(map(str.isdigit, key.split("."))) and owner in set(model.base_model.modules())
+    return in_a_block or isinstance(owner, torch.nn.Embedding)
+
+
 def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredTensor]) -> None:
     """Checks the files against the config, and gives the model on the meta device its packed modules."""
-    same_architecture = type(model).__name__ in (model.config.architectures or ())
+    same_architecture = _is_same_architecture(model)
+    config, headers = _renamed(model, config, headers)
     targets = assign_recorded(model, config, same_architecture=same_architecture).targets
     if not headers:
         raise ValueError("a packed checkpoint loads only from its safetensors files, and none were found")
@@ -121,8 +175,11 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
     supplied |= {*ties, *(model._keys_to_ignore_on_save or ())}
     absent = [key for key in expected if key not in supplied]
     # Under another head, absent tensors are that head's, unless the files hold fewer than were saved.
-    if absent and (same_architecture or len(headers) < config.record.tensor_count):
-        raise ValueError(f"the checkpoint {where} lacks the tensor {', '.join(absent[:5])}")
+    if not same_architecture and len(headers) >= config.record.tensor_count:
+        absent = [key for key in absent if _is_part_of_the_body(model, key)]
+    if absent:
+        hint = "" if same_architecture else f", or was saved from a class that {type(model).__name__} cannot read"
+        raise ValueError(f"the checkpoint {where} lacks the tensor {', '.join(absent[:5])}{hint}")
     descriptors = {f"^{re.escape(key)}$" for name in targets for key in (name, stored[name].key)}
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *descriptors}
 

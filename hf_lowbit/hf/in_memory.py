@@ -1,10 +1,12 @@
 """`quantize`: packs a model that is already loaded."""
 
+import copy
+import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from hf_lowbit.hf import modules
@@ -38,12 +40,36 @@ def _check(model: nn.Module, assignment: Assignment) -> None:
             raise ValueError(f"cannot quantize {name}: {error}") from None
 
 
+def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
+    """Packing a partly packed model again keeps the settings that the caller leaves open."""
+    earlier = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    if not isinstance(earlier, LowBitConfig):
+        return config or LowBitConfig()
+    if config is None:
+        return earlier.replace(calibration=None, max_size=None, compute_dtype="auto")
+    left_open = [field for field in ("backend", "int8_activations") if getattr(config, field) == "auto"]
+    return config.replace(**{field: getattr(earlier, field) for field in left_open})
+
+
+def _is_part_of_a_transformers_model(model: nn.Module) -> bool:
+    from_transformers = any(type(module).__module__.startswith("transformers.") for module in model.modules())
+    return from_transformers and not isinstance(model, PreTrainedModel)
+
+
+def _own_config(model: nn.Module) -> None:
+    """Models made from one config object share it, and only this one is about to be marked as packed."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            vars(module)["config"] = copy.deepcopy(config, copies)
+
+
 def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
     """Packs the float layers of a model in place and returns it. It keeps its dtype unless `compute_dtype` is set."""
     if not isinstance(model, nn.Module) or not isinstance(config, LowBitConfig | None):
         raise TypeError(f"quantize takes a model and a LowBitConfig, not {type(model).__name__} and {config!r}")
     modules.refuse_adapters(model)
-    config = (config or LowBitConfig()).replace(record=None)
+    config = _continuing(model, config).replace(record=None)
     method = getattr(model, "quantization_method", QUANT_METHOD)
     if method != QUANT_METHOD:
         raise ValueError(f"the model is already quantized with {getattr(method, 'value', method)}")
@@ -60,6 +86,12 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         _attach_quantizer(model, config, layers)
     else:
         prepare_backends(model, config)
+    if _is_part_of_a_transformers_model(model):
+        warnings.warn(
+            "This is part of a Transformers model, whose `save_pretrained` will not know that it is packed and would "
+            "write a checkpoint that does not load. To save it, quantize the whole model with modules_to_not_convert.",
+            stacklevel=2,
+        )
     return model
 
 
@@ -94,6 +126,8 @@ def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _attach_quantizer(model: Any, config: LowBitConfig, layers: Layers | None) -> None:
+    if not hasattr(model, "hf_quantizer"):
+        _own_config(model)
     quantizer = LowBitQuantizer(config, pre_quantized=False)
     model.hf_quantizer, model.is_quantized, model.quantization_method = quantizer, True, QUANT_METHOD
     modules.keep_methods_truthful(model)

@@ -86,7 +86,7 @@ class LowBitQuantizer(HfQuantizer):
             self.source_conversions = weight_conversions
             return self._loader.conversions(weight_conversions)
         # A packed checkpoint has the model's own names and layout already.
-        return [] if self._shards is None else self._shards.conversions
+        return checkpoint.prefix_changes(model) + ([] if self._shards is None else self._shards.conversions)
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         # The first hook that sees `max_memory`, so automatic widths are settled again.
@@ -143,20 +143,18 @@ class LowBitQuantizer(HfQuantizer):
             return None, {}
         modules.refuse_sharded(model, "save")
         tensors = checkpoint.tensors_to_save(model)
-        distinct = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-        ignored = len(set(model._keys_to_ignore_on_save or ()) & tensors.keys()) + hasattr(model, modules.DTYPE_MARKER)
-        self.record(model, len(distinct) - ignored + len(modules.packed_schemes(model)))
+        self.record(model, checkpoint.stored_count(model, tensors))
         return tensors, {}
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        # The hook gets the config's dtype when none was asked for, and that is stale after `model.to(dtype)`.
-        asked = None if dtype == model.config.dtype or not isinstance(dtype, torch.dtype) else dtype
-        modules.unpack_all(model, asked)
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        # Not the `_dequantize` hook, whose default is the config's dtype, and that is stale after `model.to(dtype)`.
+        modules.unpack_all(model, dtype)
+        self.remove_quantization_config(model)
         detach_publishing(model)
         remove_acceleration(model)
         for module in model.modules():
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
-        return model if asked is None else model.to(asked)
+        return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:
         return True

@@ -120,7 +120,7 @@ def race(contenders: Sequence[Contender], prompt: list[int], new_tokens: int, ro
 def standard_contenders(
     name: str, config: LowBitConfig, float_name: str | None, gguf_files: Sequence[str], **options: Any
 ) -> list[Contender]:
-    """The packed model; the float one in the dtype that suits this machine, if `float_name` is not "none"; llama.cpp."""
+    """The packed model, the float one in the same dtype unless `float_name` is "none", and llama.cpp."""
     remote = options.get("trust_remote_code", False)
     contenders: list[Contender] = [TransformersContender("hf_lowbit", name, config, options)]
     if float_name != "none":

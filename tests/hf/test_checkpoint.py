@@ -7,7 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import TOKENS, load, logits, saved, tiny_model
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from hf_lowbit import LowBitConfig, quantize, summary
 from hf_lowbit.scheme import WIDTHS
@@ -175,3 +181,25 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises((ValueError, OSError), match=shard.name):
         load(tmp_path)
+
+
+def test_the_text_model_of_a_vision_language_checkpoint(tmp_path):
+    text = {"vocab_size": 211, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    model = quantize(AutoModelForImageTextToText.from_config(config).eval())
+    assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))
+
+
+def test_another_head_does_not_excuse_absent_blocks(checkpoint):
+    edit_config(checkpoint, lambda config: config.update(num_hidden_layers=3))
+    with pytest.raises(ValueError, match=r"lacks the tensor model\.layers\.2"):
+        load(checkpoint, AutoModelForSequenceClassification)
+
+
+def test_layers_that_the_user_shares_are_saved_for_each(tmp_path):
+    model = quantize(tiny_model())
+    first, second = model.model.layers
+    second.mlp, second.self_attn.q_proj.weight = first.mlp, first.self_attn.q_proj.weight
+    assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))

@@ -122,6 +122,31 @@ def test_the_callers_config_is_not_changed(llama):
     assert config == LowBitConfig()
 
 
+def test_a_model_that_shares_the_config_stays_float():
+    model = tiny_model()
+    sibling = type(model)(model.config)
+    quantize(model)
+    assert not hasattr(sibling.config, "quantization_config") and model.model.config is model.config
+
+
+@pytest.mark.filterwarnings("ignore:A packed weight was written")
+def test_packing_again_keeps_the_settings(llama):
+    model = load(llama, bits=8, int8_activations=False)
+    model.resize_token_embeddings(VOCAB + 1)
+    assert set(bits_by_layer(quantize(model)).values()) == {8}
+    assert model.lm_head.run_options.int8_activations is False
+
+
+def test_quantizing_part_of_a_model_warns_about_saving():
+    with pytest.warns(UserWarning, match="part of a Transformers model"):
+        quantize(tiny_model().model.layers)
+
+
+def test_dequantizing_gives_the_dtype_asked_for_or_else_the_current_one(llama):
+    assert load(llama).to(torch.bfloat16).dequantize(torch.float32).lm_head.weight.dtype == torch.float32
+    assert load(llama).to(torch.bfloat16).dequantize().lm_head.weight.dtype == torch.bfloat16
+
+
 def edit_weights(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
@@ -182,3 +207,10 @@ def test_distilgpt2_continues_as_the_float_model_does():
     prompt = AutoTokenizer.from_pretrained(name)("Monday, Tuesday, Wednesday,", return_tensors="pt")
     models = load(name, bits=8), AutoModelForCausalLM.from_pretrained(name)
     assert torch.equal(*(model.generate(**prompt, max_new_tokens=6, do_sample=False) for model in models))
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_tracing_records_the_products():
+    model = quantize(torch.nn.Sequential(torch.nn.Embedding(VOCAB, 64), torch.nn.Linear(64, 5)))
+    assert torch.equal(torch.jit.trace(model, TOKENS.flip(1))(TOKENS), model(TOKENS))

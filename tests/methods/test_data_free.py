@@ -41,7 +41,8 @@ def test_it_beats_plain_rounding_at_the_same_size(implementation, bits):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_any_shape_group_and_dtype(instruction_set, bits, portable):
     for columns, group_size, dtype in [
-        (7, 32, torch.float32), (288, 128, torch.bfloat16), (576, -1, torch.float16), (3420, 256, torch.float32), (4304, 64, torch.bfloat16),
+        (7, 32, torch.float32), (288, 128, torch.bfloat16), (576, -1, torch.float16),
+        (3420, 256, torch.float32), (4304, 64, torch.bfloat16),
     ]:  # fmt: skip
         weight = gaussian(19, columns).to(dtype)
         # A uniform grid over six deviations has this error.

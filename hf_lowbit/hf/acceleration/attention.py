@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_lowbit import native, native_abi
@@ -33,7 +34,10 @@ def is_plain_inference() -> bool:
 
 def is_neutral(options: dict[str, Any]) -> bool:
     """Whether these extra arguments leave `sdpa` attention as it is."""
-    return all(name in IGNORED_BY_SDPA or option is None or option is False for name, option in options.items())
+    return all(
+        name in IGNORED_BY_SDPA or option is None or (option is False and name.startswith("output_"))
+        for name, option in options.items()
+    )
 
 
 def takes_head_size(size: int) -> bool:
@@ -126,7 +130,9 @@ class AttentionConfig:
     @property
     def _attn_implementation(self) -> str:
         name = self.original._attn_implementation
-        return IMPLEMENTATION if name == "sdpa" and not torch.compiler.is_compiling() else name
+        if name != "sdpa" or torch.compiler.is_compiling():
+            return name
+        return IMPLEMENTATION if ALL_ATTENTION_FUNCTIONS[name] is sdpa_attention_forward else name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)

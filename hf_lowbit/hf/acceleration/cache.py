@@ -15,6 +15,9 @@ class Room:
         # Generation under inference mode may be continued outside it.
         with torch.inference_mode(False):
             self.keys, self.values = (torch.empty(shape, dtype=dtype, device="cpu") for _ in range(2))
+        # Saving a view saves all its memory, which must not show what the process had there before.
+        for tensor in (self.keys, self.values):
+            tensor[:, :, -SPARE_TOKENS:] = 0
         self.shape, self.dtype = shape, dtype
         self.views: tuple[Any, Any] = (None, None)
 

@@ -5,6 +5,7 @@ Only a call that brings its own cache is fused. A plain forward pass therefore g
 with or without hooks, adapters or offloading.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -17,8 +18,11 @@ from hf_lowbit import native, native_abi
 from hf_lowbit.hf.acceleration.attention import IMPLEMENTATION, is_neutral, is_plain_inference, takes_mask
 from hf_lowbit.hf.acceleration.cache import room_for
 from hf_lowbit.hf.acceleration.description import Description, is_stock
+from hf_lowbit.nn.packed import change_class
 
 _callers_caches: "weakref.WeakSet[DynamicCache]" = weakref.WeakSet()
+# Kept apart from the layers, since a copy of a layer must not inherit its addresses.
+_descriptions: "weakref.WeakKeyDictionary[nn.Module, Description]" = weakref.WeakKeyDictionary()
 
 
 def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -28,26 +32,26 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             _callers_caches.add(cache)
 
 
-class FusedForward:
-    """Stands in for one layer's `forward`, and calls that whenever the core cannot do exactly the same."""
+class FusedLayer(nn.Module):
+    """Mixed into a decoder layer's class, whose `forward` runs whenever the core cannot do exactly the same."""
 
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer: Any = layer
-        self.description: Description | None = None
+    stock_class: type[nn.Module]
 
-    def __reduce__(self) -> Any:
-        return FusedForward, (self.layer,)  # the description holds addresses
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_plain_inference() and len(args) == 1 and (outputs := self._fused(*args, **kwargs)) is not None:
             return outputs
-        return type(self.layer).forward(self.layer, *args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _blank_layer, (self.stock_class,), self.__getstate__()
 
     def _described(self) -> native_abi.DecoderLayer | None:
-        if self.description is None or not self.description.is_current():
-            self.description = Description(self.layer)
+        description = _descriptions.get(self)
+        if description is None or not description.is_current():
+            description = _descriptions[self] = Description(self)
         hooked = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-        return None if hooked or self.layer.training or self.description.is_hooked() else self.description.layer
+        return None if hooked or self.training or description.is_hooked() else description.layer
 
     def _fused(
         self,
@@ -59,7 +63,7 @@ class FusedForward:
         **others: Any,
     ) -> Tensor | None:
         if not (type(inputs) is Tensor and inputs.is_cpu and inputs.ndim == 3 and inputs.dtype in native.DTYPES):
-            self.description = None  # or it would keep the CPU memory of a model that has moved
+            _descriptions.pop(self, None)  # or it would keep the CPU memory of a model that has moved
             return None
         if (
             type(cache) is not DynamicCache
@@ -70,7 +74,7 @@ class FusedForward:
             return None
         if position_embeddings is None or native.load_error() or (layer := self._described()) is None:
             return None
-        attention = self.layer._modules["self_attn"]
+        attention: Any = self._modules["self_attn"]
         if attention.config._attn_implementation != IMPLEMENTATION or not attention.is_causal:
             return None
         while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= attention.layer_idx:
@@ -78,6 +82,16 @@ class FusedForward:
         if type(cached := cache.layers[attention.layer_idx]) is not DynamicLayer:
             return None
         return _step(layer, inputs.contiguous(), *position_embeddings, attention_mask, cached)
+
+
+@functools.cache
+def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
+    # The name stays, since device maps and sharding policies go by it.
+    return type(stock.__name__, (FusedLayer, stock), {"stock_class": stock, "__module__": __name__})
+
+
+def _blank_layer(stock: type[nn.Module]) -> nn.Module:
+    return object.__new__(_fused_class(stock))
 
 
 def _step(
@@ -116,14 +130,16 @@ def attach(model: nn.Module) -> None:
             [layer for layer in layers if is_stock(layer, "DecoderLayer")] if isinstance(layers, nn.ModuleList) else []
         )
         for layer in found:
-            vars(layer).setdefault("forward", FusedForward(layer))
+            if "forward" not in vars(layer):  # as it is under offloading
+                layer.__class__ = _fused_class(type(layer))
         if found and _note_cache not in owner._forward_pre_hooks.values():
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
 def detach(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FusedForward):
-            del module.forward
+        if isinstance(module, FusedLayer):
+            _descriptions.pop(module, None)
+            change_class(module, module.stock_class)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _note_cache]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

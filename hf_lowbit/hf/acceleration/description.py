@@ -1,6 +1,7 @@
 """Describes a Llama-style decoder layer to the core, and notices when the description no longer holds."""
 
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 """Whose layers compute exactly what the core does. Others with the same parts differ in ways that only their code
 shows, such as clipping or scaling by position, so they are named here and not recognised by shape."""
 
+LIBRARIES = ("transformers", "torch", "kernels", "hf_lowbit")
+"""Where `kernels` is installed, Transformers has it wrap some of its functions."""
 WATCHED = ("variance_epsilon", "scaling", "head_dim", "run_options")
+
+_forward = operator.attrgetter("forward")
 
 
 def is_stock(module: Any, part: str) -> bool:
@@ -27,6 +32,16 @@ def is_stock(module: Any, part: str) -> bool:
     )
 
 
+def _is_from_a_library(function: Any) -> bool:
+    """False for a user's patch, even one that hides behind `wraps`."""
+    while function is not None:
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if home.partition(".")[0] not in LIBRARIES:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
 class Description:
     """The layer as it was when this was made. `layer` is `None` if the core could not run it then.
 
@@ -34,14 +49,18 @@ class Description:
     """
 
     def __init__(self, layer: Any) -> None:
-        self.layer = _describe(layer)
+        self._classes = [*{layer.stock_class, *(type(module) for module in layer.modules())}]
+        self._forwards = [*map(_forward, self._classes)]
+        code = vars(sys.modules[layer.stock_class.__module__])
+        is_patched = not all(map(_is_from_a_library, [*self._forwards, code["apply_rotary_pos_emb"]]))
+        self.layer = None if is_patched else _describe(layer)
         parts = [vars(module) for module in layer.modules() if module is not layer]
         self._hooks = [part[kind] for part in parts for kind in ("_forward_hooks", "_forward_pre_hooks")]
         # A part gains an attribute when it is given a `forward` of its own, and loses some when it turns float.
         self._sized = parts
         self._sizes = [*map(len, parts)]
         places = [(part, name) for part in parts for name in WATCHED if name in part]
-        places += [(part, "_parameters") for part in parts if part["_parameters"]]
+        places += [(code, "apply_rotary_pos_emb"), *((part, "_parameters") for part in parts if part["_parameters"])]
         for held in (layer._modules, *(part[kind] for part in parts for kind in ("_modules", "_parameters"))):
             places += [(held, name) for name in held]
         self._holders, self._names = zip(*places, strict=True)
@@ -54,6 +73,7 @@ class Description:
     def is_current(self) -> bool:
         return (
             all(map(operator.is_, map(dict.get, self._holders, self._names), self._values))
+            and [*map(_forward, self._classes)] == self._forwards
             and [*map(len, self._sized)] == self._sizes
             and [*map(torch.Tensor.data_ptr, self._tensors)] == self._addresses
         )

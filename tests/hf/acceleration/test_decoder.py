@@ -136,6 +136,38 @@ def test_a_change_after_the_first_call_takes_effect(change):
     assert relative_error(in_steps(model), logits(model)) < 1e-5 < relative_error(before, logits(model)) / 100
 
 
+def test_bidirectional_attention_is_left_to_the_stock_layers():
+    model = packed()
+    causal, model.config.is_causal = logits(model), False
+    assert (
+        relative_error(in_steps(model, sizes=[9]), logits(model)) < 1e-5 < relative_error(causal, logits(model)) / 100
+    )
+
+
+@pytest.mark.parametrize("patched", ["Qwen2MLP.forward", "apply_rotary_pos_emb"])
+def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched):
+    model = packed()
+    before = in_steps(model)
+    monkeypatch.setattr(
+        f"transformers.models.qwen2.modeling_qwen2.{patched}", lambda a, b, *angles: (a, b) if angles else b
+    )
+    assert relative_error(in_steps(model), logits(model)) < 1e-5 < relative_error(before, logits(model)) / 100
+
+
+def test_a_shallow_copy_of_a_layer_runs_its_own_parts():
+    model = packed()
+    in_steps(model)
+    replica = model.model.layers[1] = model.model.layers[1]._replicate_for_data_parallel()
+    replica.mlp = model.model.layers[0].mlp
+    assert relative_error(in_steps(model), logits(stock(model))) < 1e-5
+
+
+def test_the_spare_room_of_a_cache_holds_nothing():
+    cache = DynamicCache()
+    in_steps(packed(), cache=cache)
+    assert not cache.layers[0].keys._base[:, :, 9:].any()
+
+
 def test_casting_copying_and_pickling_after_a_call(fused_steps):
     model = packed()
     expected = in_steps(model)
