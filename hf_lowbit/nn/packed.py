@@ -12,7 +12,7 @@ from torch import nn
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.nn.repacking import Repackable
-from hf_lowbit.nn.view import WeightView
+from hf_lowbit.nn.view import WeightView, live_views
 from hf_lowbit.packing import PackedWeight, column_factors
 from hf_lowbit.scheme import Scheme
 
@@ -105,7 +105,11 @@ class PackedModule(Repackable):
         """Makes the weight a float parameter again, here and in the modules tied to this one."""
         with torch.inference_mode(False), torch.no_grad():
             weight = nn.Parameter(self.dequantized(name, dtype))
-        for module in list(self.tied) or [self]:
+        modules, keeper = list(self.tied) or [self], nn.Module()
+        keeper.register_parameter(name, weight)
+        for view in [view for module in modules for view in live_views(module, name)]:
+            view.bind(keeper)
+        for module in modules:
             module._become_float(name, weight)
 
     @property
@@ -137,7 +141,20 @@ class PackedModule(Repackable):
         )
         self.unpack(name)
 
+    def _keeper_of(self, name: str) -> "PackedModule":
+        """Another module with this very weight: one that is tied to it, or else a new one that belongs to no model."""
+        if others := [module for module in self.tied if module is not self]:
+            return others[0]
+        keeper = object.__new__(type(self))
+        vars(keeper).update(vars(self), slots={name: self.slots[name]}, tied=[])
+        return keeper
+
     def _drop(self, name: str) -> None:
+        # Whoever kept the old `.weight` keeps its values, as with a float parameter.
+        if views := live_views(self, name):
+            keeper = self._keeper_of(name)
+            for view in views:
+                view.bind(keeper)
         # A new dict, since a caller may be in the middle of `parameters()`.
         keys = (name, name + DATA_SUFFIX, name + COLUMN_SCALE_SUFFIX)
         self._parameters = {key: value for key, value in self._parameters.items() if key not in keys}

@@ -1,6 +1,7 @@
 """What `module.weight` is once the module is packed."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,11 +58,19 @@ class WeightView(torch.Tensor):
             dtype=module.float_dtype(name) if like is None else like.dtype,
             device=module.packed(name).data.device,
         )
-        view.module, view.weight_name, view.steps = module, name, steps
+        view.weight_name, view.steps = name, steps
+        view.bind(module)
         return view
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+
+    def bind(self, module: Any) -> None:
+        """Makes the view stand for this module's weight."""
+        if (previous := vars(self).get("module")) is not None:
+            del _LIVE_VIEWS[previous][id(self)]
+        self.module = module
+        _LIVE_VIEWS.setdefault(module, weakref.WeakValueDictionary())[id(self)] = self
 
     @property
     def is_packed(self) -> bool:
@@ -173,6 +182,14 @@ class WeightView(torch.Tensor):
                 WeightView(self.module, self.weight_name, part, (*self.steps, _part(step, index)))
                 for index, part in enumerate(like)
             ]
+
+
+_LIVE_VIEWS: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[int, WeightView]] = weakref.WeakKeyDictionary()
+
+
+def live_views(module: "PackedModule", name: str) -> list[WeightView]:
+    """The views of this weight that someone still holds."""
+    return [view for view in _LIVE_VIEWS.get(module, {}).values() if view.weight_name == name]
 
 
 SCALINGS = {aten.mul_.Tensor: 1, aten.div_.Tensor: -1}

@@ -187,6 +187,44 @@ def test_a_write_reaches_tied_layers():
     assert head.weight is table.weight and head.weight[0].eq(1).all()
 
 
+@pytest.mark.parametrize("keep", [lambda w: w, lambda w: w.data, lambda w: w.detach()[2:9].T])
+@pytest.mark.parametrize("written", [False, True])
+def test_a_kept_weight_does_not_follow_its_replacement(keep, written):
+    layer, values = packed(nn.Linear(64, 40))
+    kept = keep(layer.weight)
+    if written:
+        with pytest.warns(UserWarning, match=WRITTEN):
+            layer.weight.data.add_(1)
+    layer.weight = nn.Parameter(torch.zeros(40, 64))
+    assert torch.equal(kept + 0, keep(values + written))
+
+
+@pytest.mark.parametrize("replacement", [lambda: nn.Linear(64, 40), lambda: packed(nn.Linear(64, 40))[0]])
+def test_a_kept_weight_can_be_put_back(replacement):
+    (layer, values), inputs = packed(nn.Linear(64, 40, bias=False)), torch.randn(5, 64)
+    kept, layer.weight = layer.weight, replacement().weight
+    assert not torch.equal(layer.weight + 0, values)
+    layer.weight = kept
+    assert relative_error(layer(inputs), inputs @ values.T) < 1e-5
+    assert relative_error(copy.deepcopy(layer)(inputs), inputs @ values.T) < 1e-5
+
+
+def test_two_layers_swap_their_weights():
+    (first, first_values), (second, second_values) = packed(nn.Linear(64, 40)), packed(nn.Linear(64, 40))
+    first.weight, second.weight = second.weight, first.weight
+    assert torch.equal(first.dequantized(), second_values) and torch.equal(second.dequantized(), first_values)
+
+
+def test_a_kept_weight_stays_with_the_layer_that_was_tied_to_it():
+    table, head = nn.Embedding(40, 64), nn.Linear(64, 40, bias=False)
+    head.weight = table.weight
+    quantize(nn.Sequential(table, head), LowBitConfig(8))
+    kept, head.weight = head.weight, nn.Parameter(torch.zeros(40, 64))
+    with pytest.warns(UserWarning, match=WRITTEN):
+        kept.data[0] = 1.0
+    assert table.weight[0].eq(1).all() and head.weight.eq(0).all()
+
+
 class Doubling(nn.Linear):
     def forward(self, input):
         return 2 * super().forward(input)
