@@ -17,7 +17,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedModel
 
-from hf_lowbit.hf.publishing import contents
+from hf_lowbit.hf.publishing import contents, refusals
 from hf_lowbit.hf.publishing.card import SOURCE_BYTES, describe, inherited_metadata
 from hf_lowbit.hf.publishing.card_text import Card, is_generated
 from hf_lowbit.hf.publishing.output import replace_text
@@ -48,12 +48,14 @@ def attach_publishing(model: Any, config: LowBitConfig, *, newly_packed: bool) -
         config.record.base_model = None
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.push_to_hub = functools.partial(push_to_hub, model)
+    refusals.guard_parts(model)
 
 
 def detach_publishing(model: Any) -> None:
     """Called when the model is dequantized."""
-    for name in ("save_pretrained", "push_to_hub", SOURCE_BYTES):
+    for name in (*refusals.SAVING_METHODS, SOURCE_BYTES):
         vars(model).pop(name, None)
+    refusals.release_parts(model)
 
 
 def _saves_only_adapter(model: Any) -> bool:
@@ -74,8 +76,7 @@ def _current_weight_files(folder: Path, changed: list[str], variant: str | None)
 
 def _save(model: Any, folder: Path, **options: Any) -> list[str]:
     """Saves, removes what is left of an earlier checkpoint's weights, and returns the names of the new files."""
-    if folder.is_file():
-        raise NotADirectoryError(f"cannot save to {folder}: it is a file")
+    refusals.check_save(model, folder, options)
     before, variant = _stamps(folder), options.get("variant")
     type(model).save_pretrained(model, folder, **options)
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):

@@ -1,5 +1,6 @@
 """The plugin that Transformers calls while it loads and saves."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ class LowBitQuantizer(HfQuantizer):
         """Remarks on single weights, by name, for `summary`."""
         self.source_files: list[str] = []
         self.source_conversions: list[Any] = []
+        self.offload_folders: set[Path] = set()
+        """Where layers that are offloaded to disk go on reading the checkpoint."""
         self._loader: QuantizeOnLoad | None = None
         self._shards: Shards | None = None
         self._empty_model: Any = None
@@ -122,6 +125,8 @@ class LowBitQuantizer(HfQuantizer):
             ensure_headroom(model, self)
             calibrate_loaded(model, self)
         self.adopt(model)
+        if "disk" in getattr(model, "hf_device_map", {}).values():
+            self.offload_folders = {Path(file).parent.resolve() for file in self.source_files}
         self.source_files, self.source_conversions = [], []
         return model
 

@@ -107,9 +107,13 @@ def _read_json(path: Path) -> Any:
         raise ValueError(f"{path.name} is not valid JSON: {error}") from None
 
 
-def is_packed(folder: Path) -> bool:
+def quantization_settings(folder: Path) -> Any:
     config = _read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    settings = config.get("quantization_config") if isinstance(config, dict) else None
+    return config.get("quantization_config") if isinstance(config, dict) else None
+
+
+def is_packed(folder: Path) -> bool:
+    settings = quantization_settings(folder)
     return isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD
 
 
