@@ -1,15 +1,17 @@
 #!/bin/sh
 # Quantizes and measures each model, and keeps the card that `hf-lowbit quantize` writes.
-# usage: model_cards/generate.sh WIKITEXT_FILE LIBRISPEECH_FOLDER
+# usage: model_cards/generate.sh WIKITEXT_FILE LIBRISPEECH_FOLDER [PART_OF_A_NAME]
 set -eu
 text=${1:?give the raw test split of WikiText-2, or its start}
 clips=${2:?give a folder of LibriSpeech test-other clips with a transcripts.tsv}
+only=${3:-}
 cards=$(dirname "$0")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 card() { # MODEL BITS DATA CREDIT
     name=${1#*/}-$2bit
+    case $name in *"$only"*) ;; *) return ;; esac
     python -m hf_lowbit quantize "$1" "$work/$name" --bits "$2" --eval "$3"
     printf '\n## Data\n\n%s\n' "$4" | cat "$work/$name/README.md" - >"$cards/$name.md"
     rm -r "${work:?}/$name"
