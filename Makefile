@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 CORE := CMakeLists.txt $(wildcard hf_lowbit/csrc/*)
+# Two workers share the cores, so idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-gpu lint architectures model-cards
 
@@ -11,10 +13,10 @@ demo: $(VENV)/.package
 	$(BIN)/hf-lowbit generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 96 --compare
 
 test: $(VENV)/.tools $(VENV)/.package
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: $(VENV)/.tools $(VENV)/.package
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-gpu: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"

@@ -12,8 +12,13 @@
 #include "kernels.h"
 
 #if defined(__GNUC__) || defined(__clang__)
-#define LOWBIT_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+// Instrumenting the kernels when they are inlined and unrolled takes the compiler over ten minutes.
+#define LOWBIT_INLINE_LAMBDA
+#else
 #define LOWBIT_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+#define LOWBIT_INLINE inline LOWBIT_INLINE_LAMBDA
 #define LOWBIT_NOINLINE __attribute__((noinline))
 #define LOWBIT_COLD __attribute__((noinline, cold))
 #else
@@ -45,9 +50,13 @@ LOWBIT_INLINE void unroll(Body&& body) {
 
 template <class S, int Rows, class Body>
 LOWBIT_INLINE void for_each_cell(Body&& body) {
+#ifdef __SANITIZE_ADDRESS__
+  for (int cell = 0; cell < Rows * S::kVectors; ++cell) body(cell / S::kVectors, cell % S::kVectors);
+#else
   unroll<Rows>([&](auto row) LOWBIT_INLINE_LAMBDA {
     unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { body(row, v); });
   });
+#endif
 }
 
 // Calls body(Constant<value>) for a run-time value from First to Last.

@@ -11,7 +11,7 @@ import pytest
 from hf_lowbit import native
 
 ROOT = Path(__file__).parents[2]
-SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-checks from an x86-64 machine")
 
 
