@@ -55,7 +55,8 @@ class LowBitQuantizer(HfQuantizer):
         # `update_dtype` tell "auto" from every explicit `dtype=`, even one equal to the checkpoint's.
         check_limits(config.to_dict())
         if self.quantization_config.compute_dtype == "auto":
-            self._automatic_dtype, config.dtype = automatic_dtype(config, self.device_map), UNDECIDED
+            self._automatic_dtype = automatic_dtype(config, self.quantization_config, self.device_map)
+            config.dtype = UNDECIDED
         return config
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -89,7 +90,9 @@ class LowBitQuantizer(HfQuantizer):
             self.source_conversions = weight_conversions
             return self._loader.conversions(weight_conversions)
         # A packed checkpoint has the model's own names and layout already.
-        return checkpoint.prefix_changes(model) + ([] if self._shards is None else self._shards.conversions)
+        conversions = [] if self._shards is None else self._shards.conversions
+        conversions += checkpoint.prefix_changes(model)  # in place, as the shards add theirs later
+        return conversions
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         # The first hook that sees `max_memory`, so automatic widths are settled again.

@@ -125,9 +125,7 @@ def standard_contenders(
     contenders: list[Contender] = [TransformersContender("hf_lowbit", name, config, options)]
     if float_name != "none":
         float_name = float_model_name(name, float_name, remote)
-        dtype = config.compute_dtype
-        if not isinstance(dtype, torch.dtype):
-            dtype = automatic_dtype(read_config(float_name, remote), options.get("device_map", "auto"))
+        dtype = automatic_dtype(read_config(float_name, remote), config, options.get("device_map", "auto"))
         label = f"Transformers {str(dtype).removeprefix('torch.')}"
         contenders.append(TransformersContender(label, float_name, None, options | {"dtype": dtype}))
     for path in gguf_files:

@@ -97,9 +97,9 @@ def choose_precision(model_config: Any, config: LowBitConfig, hardware: Hardware
     return _for_gpu(family_of(model_config), oldest, bitblas_serves(config, hardware))
 
 
-def automatic_dtype(model_config: Any, device_map: Any) -> torch.dtype:
-    """What `compute_dtype="auto"` means for this model, loaded with this `device_map` on this machine."""
-    return choose_precision(model_config, model_config.quantization_config, this_machine(gpus_used(device_map))).dtype
+def automatic_dtype(model_config: Any, config: LowBitConfig, device_map: Any) -> torch.dtype:
+    """What `compute_dtype` means for this model, loaded with this `device_map` on this machine."""
+    return choose_precision(model_config, config, this_machine(gpus_used(device_map))).dtype
 
 
 def wider_than_float16(hardware: Hardware) -> torch.dtype:

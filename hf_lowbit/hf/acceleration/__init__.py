@@ -9,7 +9,8 @@ from hf_lowbit.planning.config import LowBitConfig
 
 
 def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
-    on_cpu = any(parameter.is_cpu for parameter in model.parameters())
+    devices = {parameter.device.type for parameter in model.parameters()}
+    on_cpu = "cpu" in devices or devices == {"meta"}  # a model that is wholly on disk runs there too
     if on_cpu and config.backend in ("auto", "cpu") and native.load_error() is None:
         attention.attach(model)
         decoder.attach(model)
