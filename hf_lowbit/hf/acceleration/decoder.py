@@ -136,10 +136,16 @@ def attach(model: nn.Module) -> None:
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
+def release_weights(model: nn.Module) -> None:
+    """A layer that has generated holds on to its weights until it next does, even if they are replaced."""
+    for module in model.modules():
+        _descriptions.pop(module, None)
+
+
 def detach(model: nn.Module) -> None:
+    release_weights(model)
     for module in model.modules():
         if isinstance(module, FusedLayer):
-            _descriptions.pop(module, None)
             change_class(module, module.stock_class)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _note_cache]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hf_lowbit.hf.acceleration import accelerate_on_cpu, remove_acceleration
+from hf_lowbit.hf.acceleration.decoder import release_weights
 from hf_lowbit.hf.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
 from hf_lowbit.hf.calibration.heap import release_freed_memory
 from hf_lowbit.hf.calibration.layers import Layers
@@ -86,6 +87,7 @@ class Calibration:
             if self.given is None or mixes_widths:
                 layers.widen(gpu_reserve=2 * calibration_cost(layers.model, self.assignment)[0])
             batches = self._batches(layers)
+            release_weights(layers.model)
             if mixes_widths:
                 self._mix_widths(layers, batches)
             Walk(layers, batches).run()

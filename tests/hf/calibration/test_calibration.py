@@ -2,6 +2,7 @@ import copy
 import json
 import threading
 import warnings
+import weakref
 
 import architectures
 import pytest
@@ -14,7 +15,7 @@ from torch import nn
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
 from hf_lowbit.hf import loading
-from hf_lowbit.hf.calibration import batches, source, walk
+from hf_lowbit.hf.calibration import batches, layers, source, walk
 from hf_lowbit.planning import calibration_cost
 
 
@@ -296,3 +297,17 @@ def test_other_architectures_calibrate_from_their_checkpoints_as_in_memory(tmp_p
     assert model.config.quantization_config.record.calibrated
     assert not any("read again" in reason for reason in uncalibrated(model).values())
     assert same_weights(model, quantize(original, LowBitConfig(calibration="self")))
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_weight_is_freed_as_soon_as_it_is_replaced(tmp_path, monkeypatch, bits):
+    replace, survivors = layers.Layers.replace, []
+
+    def watched(self, name, packed, **options):
+        old = weakref.ref(self.packed(name).data.untyped_storage())
+        replace(self, name, packed, **options)
+        survivors.append(old())
+
+    monkeypatch.setattr(layers.Layers, "replace", watched)
+    load(saved(tiny_model("qwen2"), tmp_path), bits=bits, calibration="self")  # it samples on fused layers
+    assert len(survivors) >= 15 and all(survivor is None for survivor in survivors)
