@@ -56,7 +56,7 @@ def compile_for(name, layers):
             "shared": kernel.metadata.shared,
             "spilled": spilled_bytes(kernel),
             "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma", code)),
-            "float_atomics": bool(re.search(r"\b(atom|red)\S*\.f(16|32)|atomic_(pk_)?add_f", code)),
+            "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32)|atomic_(pk_)?add_f", code)),
         }
         print(json.dumps(report), flush=True)
 
