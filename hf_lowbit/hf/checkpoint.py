@@ -99,14 +99,18 @@ def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -
                 f"{tensor.key} in {tensor.file} disagrees with config.json: it is {tensor.dtype} "
                 f"{list(tensor.shape)}, where {dtype} {list(shape)} is expected"
             )
-        if key == name:
-            with safe_open(tensor.file, "pt") as opened, torch.device("cpu"):
-                described = Scheme(*opened.get_tensor(tensor.key).tolist())
-            if described != target.scheme:
-                raise ValueError(
-                    f"{tensor.key} in {tensor.file} disagrees with config.json: it is packed as {described}, "
-                    f"and the config gives {target.scheme}"
-                )
+
+
+def _check_descriptors(schemes: dict[StoredTensor, Scheme]) -> None:
+    # Opening a file parses its whole header, so each is opened once.
+    for file in sorted({tensor.file for tensor in schemes}):
+        with safe_open(file, "pt") as opened, torch.device("cpu"):
+            for tensor in (tensor for tensor in schemes if tensor.file == file):
+                if (described := Scheme(*opened.get_tensor(tensor.key).tolist())) != schemes[tensor]:
+                    raise ValueError(
+                        f"{tensor.key} in {file} disagrees with config.json: it is packed as {described}, "
+                        f"and the config gives {schemes[tensor]}"
+                    )
 
 
 def _is_same_architecture(model: Any) -> bool:
@@ -163,6 +167,7 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
             del ties[tied]
         for other in target.names[1:]:
             ties.update(zip(stored_tensors(other, packed), stored_tensors(name, packed), strict=True))
+    _check_descriptors({stored[name]: target.scheme for name, target in targets.items()})
 
     expected = model.state_dict().keys()
     for key, tensor in headers.items():
