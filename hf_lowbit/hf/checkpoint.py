@@ -88,7 +88,7 @@ def stored_count(model: Any, tensors: dict[str, torch.Tensor]) -> int:
 def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -> None:
     name = target.names[0]
     placeholders = stored_tensors(name, PackedWeight.empty(target.scheme, "meta"))
-    expected = {name: ("I32", (len(Scheme._fields),))}
+    expected: dict[str, tuple[str, tuple[int, ...]]] = {name: ("I32", (len(Scheme._fields),))}
     expected |= {key: (SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)) for key, tensor in placeholders.items()}
     for key, (dtype, shape) in expected.items():
         if key not in stored:

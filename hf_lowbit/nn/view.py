@@ -124,7 +124,7 @@ class WeightView(torch.Tensor):
         self._writable()
         getattr(self.module, self.weight_name).data = value
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -180,7 +180,7 @@ class LowBitConfig(MetalConfig):
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
         changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed.__dict__.update(changes)
         changed.post_init()
         return changed
 

@@ -157,7 +157,8 @@ def _only_looks_up_its_function(module_class: type) -> bool:
 
 def attach(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("config"), PreTrainedConfig) and _only_looks_up_its_function(type(module)):
+        module_class: type = type(module)
+        if isinstance(vars(module).get("config"), PreTrainedConfig) and _only_looks_up_its_function(module_class):
             vars(module)["config"] = AttentionConfig(module.config)
 
 

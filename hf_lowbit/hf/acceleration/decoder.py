@@ -81,7 +81,8 @@ class FusedLayer(nn.Module):
             cache.layers.append(DynamicLayer())
         if type(cached := cache.layers[attention.layer_idx]) is not DynamicLayer:
             return None
-        return _step(layer, inputs.contiguous(), *position_embeddings, attention_mask, cached)
+        cos, sin = position_embeddings
+        return _step(layer, inputs.contiguous(), cos, sin, attention_mask, cached)
 
 
 @functools.cache
@@ -90,7 +91,7 @@ def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     return type(stock.__name__, (FusedLayer, stock), {"stock_class": stock, "__module__": __name__})
 
 
-def _blank_layer(stock: type[nn.Module]) -> nn.Module:
+def _blank_layer(stock: type) -> nn.Module:
     return object.__new__(_fused_class(stock))
 
 
@@ -131,7 +132,8 @@ def attach(model: nn.Module) -> None:
         )
         for layer in found:
             if "forward" not in vars(layer):  # as it is under offloading
-                layer.__class__ = _fused_class(type(layer))
+                stock: type = type(layer)
+                layer.__class__ = _fused_class(stock)
         if found and _note_cache not in owner._forward_pre_hooks.values():
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
