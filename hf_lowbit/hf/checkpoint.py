@@ -23,6 +23,7 @@ from hf_lowbit.planning.weights import find_weights, tie_groups
 from hf_lowbit.scheme import BLOCK, GROUP_SIZES, WHOLE_ROW, Scheme
 
 SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16"}
+DESCRIPTOR = ("I32", (len(Scheme._fields),))
 
 
 def stored_schemes(model: Any) -> dict[str, Scheme]:
@@ -85,10 +86,21 @@ def stored_count(model: Any, tensors: dict[str, torch.Tensor]) -> int:
     return len(tensors.keys() - ((declared | repeated) & is_float))
 
 
-def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -> None:
+def _read_descriptors(stored: dict[str, StoredTensor]) -> dict[StoredTensor, Scheme]:
+    """Of every tensor that has a descriptor's form. Opening a file parses its whole header, so each is opened once."""
+    tensors, described = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) == DESCRIPTOR], {}
+    for file in {tensor.file for tensor in tensors}:
+        with safe_open(file, "pt") as opened, torch.device("cpu"):
+            described |= {t: Scheme(*opened.get_tensor(t.key).tolist()) for t in tensors if t.file == file}
+    return described
+
+
+def _check_target(
+    target: Target, stored: dict[str, StoredTensor], described: dict[StoredTensor, Scheme], where: str
+) -> None:
     name = target.names[0]
     placeholders = stored_tensors(name, PackedWeight.empty(target.scheme, "meta"))
-    expected: dict[str, tuple[str, tuple[int, ...]]] = {name: ("I32", (len(Scheme._fields),))}
+    expected: dict[str, tuple[str, tuple[int, ...]]] = {name: DESCRIPTOR}
     expected |= {key: (SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)) for key, tensor in placeholders.items()}
     for key, (dtype, shape) in expected.items():
         if key not in stored:
@@ -99,18 +111,11 @@ def _check_target(target: Target, stored: dict[str, StoredTensor], where: str) -
                 f"{tensor.key} in {tensor.file} disagrees with config.json: it is {tensor.dtype} "
                 f"{list(tensor.shape)}, where {dtype} {list(shape)} is expected"
             )
-
-
-def _check_descriptors(schemes: dict[StoredTensor, Scheme]) -> None:
-    # Opening a file parses its whole header, so each is opened once.
-    for file in sorted({tensor.file for tensor in schemes}):
-        with safe_open(file, "pt") as opened, torch.device("cpu"):
-            for tensor in (tensor for tensor in schemes if tensor.file == file):
-                if (described := Scheme(*opened.get_tensor(tensor.key).tolist())) != schemes[tensor]:
-                    raise ValueError(
-                        f"{tensor.key} in {file} disagrees with config.json: it is packed as {described}, "
-                        f"and the config gives {schemes[tensor]}"
-                    )
+        if key == name and described[tensor] != target.scheme:
+            raise ValueError(
+                f"{tensor.key} in {tensor.file} disagrees with config.json: it is packed as {described[tensor]}, "
+                f"and the config gives {target.scheme}"
+            )
 
 
 def _is_same_architecture(model: Any) -> bool:
@@ -156,9 +161,9 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
     weights = find_weights(model)
     known = {*model.state_dict(), *(key + suffix for key in weights for suffix in (DATA_SUFFIX, COLUMN_SCALE_SUFFIX))}
     stored = {name: tensor for key, tensor in headers.items() if (name := name_in_model(key, model, known))}
-    ties = model.all_tied_weights_keys
+    ties, described = model.all_tied_weights_keys, _read_descriptors(stored)
     for name, target in targets.items():
-        _check_target(target, stored, where)
+        _check_target(target, stored, described, where)
         # A layer that was untied before saving has tensors of its own.
         target = target._replace(names=(name, *(other for other in target.names[1:] if other not in stored)))
         packed = PackedWeight.empty(target.scheme, "meta")
@@ -167,7 +172,6 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
             del ties[tied]
         for other in target.names[1:]:
             ties.update(zip(stored_tensors(other, packed), stored_tensors(name, packed), strict=True))
-    _check_descriptors({stored[name]: target.scheme for name, target in targets.items()})
 
     expected = model.state_dict().keys()
     for key, tensor in headers.items():
