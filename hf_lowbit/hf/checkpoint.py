@@ -88,7 +88,8 @@ def stored_count(model: Any, tensors: dict[str, torch.Tensor]) -> int:
 
 def _read_descriptors(stored: dict[str, StoredTensor]) -> dict[StoredTensor, Scheme]:
     """Of every tensor that has a descriptor's form. Opening a file parses its whole header, so each is opened once."""
-    tensors, described = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) == DESCRIPTOR], {}
+    tensors = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) == DESCRIPTOR]
+    described: dict[StoredTensor, Scheme] = {}
     for file in {tensor.file for tensor in tensors}:
         with safe_open(file, "pt") as opened, torch.device("cpu"):
             described |= {t: Scheme(*opened.get_tensor(t.key).tolist()) for t in tensors if t.file == file}
