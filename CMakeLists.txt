@@ -7,7 +7,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CORE ${CMAKE_CURRENT_SOURCE_DIR}/hf_lowbit/csrc)
+set(CORE ${CMAKE_CURRENT_SOURCE_DIR}/hf_lowbit/native/csrc)
 
 add_library(objects OBJECT
   ${CORE}/api.cpp ${CORE}/dispatch.cpp ${CORE}/isa_portable.cpp ${CORE}/layer.cpp ${CORE}/tasks.cpp)

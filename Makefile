@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-CORE := CMakeLists.txt $(wildcard hf_lowbit/csrc/*)
+CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
 # Two workers share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 

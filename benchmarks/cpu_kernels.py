@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from hf_lowbit import LowBitConfig, native, quantize
-from hf_lowbit.measure.kernel_timing import in_turns, timer
-from hf_lowbit.scheme import WIDTHS
+from hf_lowbit.bench.kernel_timing import in_turns, timer
+from hf_lowbit.formats.scheme import WIDTHS
 
 CPU = torch.device("cpu")
 SHAPES = ((576, 576), (1536, 576), (4096, 4096), (4096, 14336))

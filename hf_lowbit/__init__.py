@@ -1,12 +1,12 @@
 """Load any Transformers model in 2 to 8 bits. Importing this package registers the `lowbit` method."""
 
+from hf_lowbit.config import LowBitConfig
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
-from hf_lowbit.hf.summary import summary
+from hf_lowbit.model.summary import summary
 from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
-from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.dry_run import Plan, plan
-from hf_lowbit.planning.precision import pick_precision
+from hf_lowbit.recipe.precision import pick_precision
 
 __all__ = [
     "LowBitConfig",

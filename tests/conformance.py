@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from hf_lowbit.packing import PackedWeight, grid_values, pack, transform_input
-from hf_lowbit.scheme import WIDTHS, Scheme
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.formats.tiles import pack
+from hf_lowbit.formats.weight import PackedWeight, coded_values, transform_input
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 GROUP_SIZES = (32, 64, 128, 256, -1)
@@ -64,9 +65,9 @@ def check(actual, inputs, weight, bias, *, int8_activations=False, operand_dtype
 
     `operand_dtype` is what a kernel rounds the transformed inputs and the weights to before multiplying.
     """
-    weight = PackedWeight(weight.scheme, *(None if tensor is None else tensor.cpu() for tensor in weight[1:]))
+    weight = PackedWeight(weight.scheme, *(None if tensor is None else tensor.cpu() for tensor in weight[1:3]))
     transformed = transform_input(inputs.cpu().double(), weight)
-    values = grid_values(weight.data, weight.scheme).double()
+    values = coded_values(weight.data, weight.scheme).double()
     expected = transformed @ values.T + (0 if bias is None else bias.cpu().double())
     assert (actual.shape, actual.dtype) == (expected.shape, inputs.dtype)
     # The textbook bound of a float32 sum, which equal terms come near; the transform and zero points add a few terms.

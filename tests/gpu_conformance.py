@@ -3,10 +3,10 @@
 import torch
 from conformance import build, check
 
-from hf_lowbit import packing
-from hf_lowbit.backends.gpu.bitblas_layout import repack
-from hf_lowbit.backends.gpu.dispatch import DECODE, DENSE
+from hf_lowbit import formats
+from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.selection import BITBLAS
+from hf_lowbit.backends.triton.dispatch import DECODE, DENSE
 
 
 def check_route(route, actual, inputs, weight, bias):
@@ -16,7 +16,7 @@ def check_route(route, actual, inputs, weight, bias):
     # It rounds the weight after the rotation is undone, as a float model holds it.
     inputs, matrix, bias = (
         inputs.cpu(),
-        packing.dequantize(weight, torch.float64).cpu(),
+        formats.dequantize(weight, torch.float64).cpu(),
         0 if bias is None else bias.cpu(),
     )
     expected, eps = inputs.double() @ matrix.T + bias, torch.finfo(inputs.dtype).eps
@@ -28,6 +28,6 @@ def check_route(route, actual, inputs, weight, bias):
 
 def run_case(case, routes, device="cpu", repacked=False):
     inputs, weight, bias = build(case, device)
-    held = repack(weight) if repacked else weight
+    held = LAYOUT.repack(weight) if repacked else weight
     for route in routes:
         check_route(route, BITBLAS.run(route, inputs, held, bias), inputs, weight, bias)

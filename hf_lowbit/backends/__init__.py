@@ -1,22 +1,23 @@
 """Ways to multiply by a packed weight. Each back end says why it cannot take a layer."""
 
+from hf_lowbit.backends.base import Backend
 from hf_lowbit.backends.diagnosis import diagnose
-from hf_lowbit.backends.gpu.bitblas_layout import is_repacked, stored
-from hf_lowbit.backends.gpu.system import bitblas_could_serve
-from hf_lowbit.backends.ops import adopt, dequantize, lookup, matmul, routed_matmul
-from hf_lowbit.backends.selection import BACKEND_NAMES, RunOptions, choose
+from hf_lowbit.backends.layouts import stored
+from hf_lowbit.backends.ops import dequantize, lookup, matmul, prepare, routed_matmul
+from hf_lowbit.backends.selection import BACKEND_NAMES, RunOptions, choose, first_for, named
 
 __all__ = [
     "BACKEND_NAMES",
+    "Backend",
     "RunOptions",
-    "adopt",
-    "bitblas_could_serve",
     "choose",
     "dequantize",
     "diagnose",
-    "is_repacked",
+    "first_for",
     "lookup",
     "matmul",
+    "named",
+    "prepare",
     "routed_matmul",
     "stored",
 ]

@@ -6,9 +6,10 @@ import warnings
 import torch
 
 from hf_lowbit import native
-from hf_lowbit.backends.base import Backend
-from hf_lowbit.packing import PackedWeight
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.backends.base import Backend, Obstacle
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.machine.gpus import Gpu
 
 
 @functools.cache
@@ -21,14 +22,19 @@ def _warn_once(error: str) -> None:
 
 
 def _contiguous(weight: PackedWeight) -> PackedWeight:
-    scheme, data, columns = weight
+    scheme, data, columns, _ = weight
     if data.is_contiguous() and (columns is None or columns.is_contiguous()):
         return weight
     return PackedWeight(scheme, data.contiguous(), None if columns is None else columns.contiguous())
 
 
 class CpuBackend(Backend):
-    name = "cpu"
+    name, title = "cpu", "the CPU core"
+    runs_on_gpu = False
+
+    def obstacle(self, gpu: Gpu | None) -> Obstacle | None:
+        problem = native.load_error()
+        return None if problem is None else Obstacle(problem, "reinstall hf_lowbit with a C++ compiler on PATH")
 
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":

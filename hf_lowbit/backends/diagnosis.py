@@ -2,9 +2,9 @@
 
 import torch
 
-from hf_lowbit import native
-from hf_lowbit.backends.gpu import system
-from hf_lowbit.backends.gpu.system import Obstacle
+from hf_lowbit.backends.base import Obstacle
+from hf_lowbit.backends.selection import BACKENDS
+from hf_lowbit.machine import gpus
 
 
 def _without_gpu() -> Obstacle:
@@ -13,19 +13,8 @@ def _without_gpu() -> Obstacle:
     return Obstacle("no GPU is visible", "if the machine has one, check its driver and CUDA_VISIBLE_DEVICES")
 
 
-def _cpu_obstacle() -> Obstacle | None:
-    if (problem := native.load_error()) is not None:
-        return Obstacle(problem, "reinstall hf_lowbit with a C++ compiler on PATH")
-    return None
-
-
 def diagnose() -> list[tuple[str, str | None, str | None]]:
     """`(name, problem, remedy)` for each back end, fastest first. One that can run has neither."""
-    gpu = system.describe(torch.device("cuda"))
-    obstacles = {
-        "bitblas": _without_gpu() if gpu is None else system.bitblas_obstacle(gpu),
-        "triton": _without_gpu() if gpu is None else system.triton_obstacle(gpu),
-        "cpu": _cpu_obstacle(),
-        "reference": None,
-    }
+    gpu = gpus.describe(torch.device("cuda"))
+    obstacles = {b.name: _without_gpu() if b.runs_on_gpu and gpu is None else b.obstacle(gpu) for b in BACKENDS}
     return [(name, None, None) if found is None else (name, *found) for name, found in obstacles.items()]

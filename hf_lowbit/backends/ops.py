@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from hf_lowbit.backends.base import Backend, BackendFailure
-from hf_lowbit.backends.gpu.bitblas_layout import stored
+from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.selection import RunOptions, choose, give_up
-from hf_lowbit.packing import PackedWeight
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
+from hf_lowbit.formats.weight import STORED, PackedWeight
 
 Result = TypeVar("Result")
 
@@ -29,21 +29,23 @@ def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOp
     if _is_recorded() or (
         torch.is_grad_enabled() and (inputs.requires_grad or (bias is not None and bias.requires_grad))
     ):
-        return matmul_op(inputs, weight.data, weight.column_scale, bias, list(weight.scheme), *run)
+        return matmul_op(inputs, weight.data, weight.columns, bias, descriptor_of(weight.scheme), *run, weight.layout)
     return _matmul(inputs, weight, bias, run)
 
 
 def lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, run: RunOptions) -> Tensor:
     """The rows `indices [...]` of the weight, as `[..., in]`."""
     if _is_recorded():
-        return lookup_op(indices, weight.data, weight.column_scale, list(weight.scheme), dtype, run.backend)
+        return lookup_op(
+            indices, weight.data, weight.columns, descriptor_of(weight.scheme), dtype, run.backend, weight.layout
+        )
     return _lookup(indices, weight, dtype, run.backend)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The float weight, `scheme.shape`."""
     if _is_recorded():
-        return dequantize_op(weight.data, weight.column_scale, list(weight.scheme), dtype)
+        return dequantize_op(weight.data, weight.columns, descriptor_of(weight.scheme), dtype, weight.layout)
     return _dequantize(weight, dtype)
 
 
@@ -60,9 +62,9 @@ def routed_matmul(inputs: Tensor, experts: Tensor, stack: PackedWeight, run: Run
     return _on_backend(stack, inputs.dtype, run.backend, lambda by, weight: by.routed_matmul(inputs, experts, weight))
 
 
-def adopt(weight: PackedWeight, dtype: torch.dtype, run: RunOptions, may_repack: bool) -> PackedWeight:
+def prepare(weight: PackedWeight, dtype: torch.dtype, run: RunOptions, may_repack: bool) -> PackedWeight:
     """Readies and checks a layer's back end, and returns the weight in the layout that the layer should keep."""
-    return _on_backend(weight, dtype, run.backend, lambda by, weight: by.adopt(weight, dtype, may_repack))
+    return _on_backend(weight, dtype, run.backend, lambda by, weight: by.prepare(weight, dtype, may_repack))
 
 
 def _on_backend(
@@ -72,7 +74,7 @@ def _on_backend(
     while True:
         backend = choose(weight.scheme, device, dtype, requested).backend
         try:
-            return work(backend, weight if backend.reads_repacked else stored(weight))
+            return work(backend, weight if backend.reads(weight.layout) else stored(weight))
         except BackendFailure as failure:
             give_up(backend, weight.scheme, device, requested, failure)
 
@@ -93,7 +95,7 @@ def _matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunO
         raise ValueError(f"expected float inputs of [..., {scheme.in_features}], not {dtype} {list(inputs.shape)}")
     # `_on_backend`, written out: this runs hundreds of times a token.
     backend = choose(scheme, inputs.device, dtype, run.backend).backend
-    if weight.data.ndim == 1 and not backend.reads_repacked:
+    if weight.layout != STORED and not backend.reads(weight.layout):
         weight = stored(weight)
     try:
         return backend.matmul(inputs, weight, bias, run.int8_activations)
@@ -102,38 +104,39 @@ def _matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunO
     return _matmul(inputs, weight, bias, run)
 
 
-def _weight(scheme: list[int], data: Tensor, column_scale: Tensor | None) -> PackedWeight:
-    return PackedWeight(Scheme(*scheme).checked(), data, column_scale)
+def _weight(scheme: list[int], data: Tensor, columns: Tensor | None, layout: str) -> PackedWeight:
+    return PackedWeight(scheme_from_descriptor(scheme).checked(), data, columns, layout)
 
 
 @torch.library.custom_op("hf_lowbit::matmul", mutates_args=())
 def matmul_op(
     inputs: Tensor,
     data: Tensor,
-    column_scale: Tensor | None,
+    columns: Tensor | None,
     bias: Tensor | None,
     scheme: list[int],
     backend: str,
     int8_activations: bool,
+    layout: str,
 ) -> Tensor:
-    return _matmul(inputs, _weight(scheme, data, column_scale), bias, RunOptions(backend, int8_activations))
+    return _matmul(inputs, _weight(scheme, data, columns, layout), bias, RunOptions(backend, int8_activations))
 
 
 @matmul_op.register_fake
-def _(inputs: Tensor, data: Tensor, column_scale: Any, bias: Any, scheme: list[int], *run: Any) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], Scheme(*scheme).out_features)
+def _(inputs: Tensor, data: Tensor, columns: Any, bias: Any, scheme: list[int], *run: Any) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], scheme_from_descriptor(scheme).out_features)
 
 
 def _keep_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, data, column_scale, _, ctx.scheme, *_ = inputs
-    ctx.save_for_backward(data, column_scale)
+    _, data, columns, _, ctx.scheme, _, _, ctx.layout = inputs
+    ctx.save_for_backward(data, columns)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wants_inputs, _, _, wants_bias, *_ = ctx.needs_input_grad
-    grad_inputs = grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype) if wants_inputs else None
+    grad_inputs = grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout) if wants_inputs else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
-    return grad_inputs, None, None, grad_bias, None, None, None
+    return grad_inputs, None, None, grad_bias, None, None, None, None
 
 
 matmul_op.register_autograd(_backward, setup_context=_keep_packed)
@@ -141,21 +144,27 @@ matmul_op.register_autograd(_backward, setup_context=_keep_packed)
 
 @torch.library.custom_op("hf_lowbit::lookup", mutates_args=())
 def lookup_op(
-    indices: Tensor, data: Tensor, column_scale: Tensor | None, scheme: list[int], dtype: torch.dtype, backend: str
+    indices: Tensor,
+    data: Tensor,
+    columns: Tensor | None,
+    scheme: list[int],
+    dtype: torch.dtype,
+    backend: str,
+    layout: str,
 ) -> Tensor:
-    return _lookup(indices, _weight(scheme, data, column_scale), dtype, backend).contiguous()
+    return _lookup(indices, _weight(scheme, data, columns, layout), dtype, backend).contiguous()
 
 
 @lookup_op.register_fake
-def _(indices: Tensor, data: Tensor, column_scale: Any, scheme: list[int], dtype: torch.dtype, backend: str) -> Tensor:
-    return data.new_empty(*indices.shape, Scheme(*scheme).in_features, dtype=dtype)
+def _(indices: Tensor, data: Tensor, columns: Any, scheme: list[int], dtype: torch.dtype, *run: Any) -> Tensor:
+    return data.new_empty(*indices.shape, scheme_from_descriptor(scheme).in_features, dtype=dtype)
 
 
 @torch.library.custom_op("hf_lowbit::dequantize", mutates_args=())
-def dequantize_op(data: Tensor, column_scale: Tensor | None, scheme: list[int], dtype: torch.dtype) -> Tensor:
-    return _dequantize(_weight(scheme, data, column_scale), dtype)
+def dequantize_op(data: Tensor, columns: Tensor | None, scheme: list[int], dtype: torch.dtype, layout: str) -> Tensor:
+    return _dequantize(_weight(scheme, data, columns, layout), dtype)
 
 
 @dequantize_op.register_fake
-def _(data: Tensor, column_scale: Any, scheme: list[int], dtype: torch.dtype) -> Tensor:
-    return data.new_empty(Scheme(*scheme).shape, dtype=dtype)
+def _(data: Tensor, columns: Any, scheme: list[int], dtype: torch.dtype, layout: str) -> Tensor:
+    return data.new_empty(scheme_from_descriptor(scheme).shape, dtype=dtype)

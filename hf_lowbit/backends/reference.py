@@ -3,12 +3,12 @@
 import torch
 
 from hf_lowbit.backends.base import Backend
-from hf_lowbit.packing import PackedWeight, grid_values, transform_input
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.weight import PackedWeight, coded_values, transform_input
 
 
 class ReferenceBackend(Backend):
-    name = "reference"
+    name, title = "reference", "the reference"
 
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
@@ -24,6 +24,6 @@ class ReferenceBackend(Backend):
         with torch.autocast(inputs.device.type, enabled=False):
             transformed = transform_input(inputs.to(wide), weight)
             for rows, strip in weight.strips():
-                product = transformed @ grid_values(strip.data, strip.scheme).to(wide).T
+                product = transformed @ coded_values(strip.data, strip.scheme).to(wide).T
                 result[..., rows] = product if bias is None else product + bias[rows]
         return result

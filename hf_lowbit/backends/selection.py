@@ -2,17 +2,19 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from hf_lowbit.backends.base import Backend, BackendFailure
+from hf_lowbit.backends.bitblas.backend import BitblasBackend
 from hf_lowbit.backends.cpu import CpuBackend
-from hf_lowbit.backends.gpu import system
-from hf_lowbit.backends.gpu.bitblas_backend import BitblasBackend
-from hf_lowbit.backends.gpu.triton_backend import TritonBackend
 from hf_lowbit.backends.reference import ReferenceBackend
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.backends.triton.backend import TritonBackend
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.machine import gpus
+from hf_lowbit.machine.gpus import Gpu
 
 BITBLAS, TRITON, CPU, REFERENCE = BitblasBackend(), TritonBackend(), CpuBackend(), ReferenceBackend()
 BACKENDS: list[Backend] = [BITBLAS, TRITON, CPU, REFERENCE]
@@ -41,27 +43,39 @@ def _warn_once(topic: str, message: str) -> None:
         warnings.warn(message, stacklevel=1)
 
 
+def named(name: str) -> Backend:
+    if name not in BACKEND_NAMES:
+        raise ValueError(f"backend must be 'auto' or one of {BACKEND_NAMES}, not {name!r}")
+    return BACKENDS[BACKEND_NAMES.index(name)]
+
+
+def _candidates(on_gpu: bool) -> list[Backend]:
+    return [backend for backend in BACKENDS if backend.runs_on_gpu in (None, on_gpu)]
+
+
+def first_for(devices: Sequence[Gpu], bits: int) -> Backend:
+    """The back end that linear layers of this width would get on all of these GPUs, in a dtype that it takes."""
+    return next(b for b in _candidates(True) if bits in b.widths and not any(map(b.obstacle, devices)))
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: str) -> Choice:
     """The first back end that can run the layer. One requested by name that cannot is a `ValueError`."""
     if requested != "auto":
-        for backend in BACKENDS:
-            if backend.name == requested:
-                if (refusal := backend.refusal(scheme, device, dtype)) is None:
-                    return Choice(backend, "requested")
-                raise ValueError(f"backend={requested!r} cannot run a {scheme.bits}-bit layer on {device}: {refusal}")
-        raise ValueError(f"backend must be 'auto' or one of {BACKEND_NAMES}, not {requested!r}")
-    gpu = system.describe(device)
+        if (refusal := named(requested).refusal(scheme, device, dtype)) is None:
+            return Choice(named(requested), "requested")
+        raise ValueError(f"backend={requested!r} cannot run a {scheme.bits}-bit layer on {device}: {refusal}")
+    gpu = gpus.describe(device)
     refusals: list[str] = []
-    for backend in (BITBLAS, TRITON) if gpu else (CPU,):
+    for backend in _candidates(gpu is not None):
         refusal = _failures.get((backend.name, scheme._replace(experts=0), device))
         if (refusal := refusal or backend.refusal(scheme, device, dtype)) is None:
-            return Choice(backend, "; ".join(refusals) or "fastest")
+            break
         refusals.append(f"not {backend.name}: {refusal}")
-    if gpu and (obstacle := system.triton_obstacle(gpu)) is not None:
+    if gpu and backend is REFERENCE and (obstacle := TRITON.obstacle(gpu)) is not None:
         advice = f" To mend that: {obstacle.remedy}" if obstacle.remedy else ""
         _warn_once("slow", f"hf_lowbit runs its slow reference back end on {gpu.name}: {obstacle.problem}.{advice}")
-    return Choice(REFERENCE, "; ".join(refusals))
+    return Choice(backend, "; ".join(refusals) or "fastest")
 
 
 def give_up(backend: Backend, scheme: Scheme, device: torch.device, requested: str, failure: BackendFailure) -> None:
@@ -81,5 +95,7 @@ def give_up(backend: Backend, scheme: Scheme, device: torch.device, requested: s
 def forget() -> None:
     """Drops what this process has learnt about its back ends, so that they are chosen and checked anew."""
     choose.cache_clear()
-    for memory in (_failures, _warned, BITBLAS.operators, BITBLAS.checked, TRITON.checked):
-        memory.clear()
+    _failures.clear()
+    _warned.clear()
+    for backend in BACKENDS:
+        backend.forget()

@@ -4,9 +4,9 @@ import argparse
 import json
 
 from hf_lowbit.cli.options import config_from, positive_integer
-from hf_lowbit.planning.documents import check_extension, write_document
+from hf_lowbit.machine.described import on_device, resolve_hardware
 from hf_lowbit.planning.dry_run import plan
-from hf_lowbit.planning.machines import on_device, resolve_hardware
+from hf_lowbit.text.documents import check_extension, write_document
 
 
 def add_dry_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from hf_lowbit.backends.gpu import system
+from hf_lowbit.bench import kernel_tuning, kernels
 from hf_lowbit.cli import options
-from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit.measure import kernel_tuning, kernels
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.machine import gpus
 
 
 def _shapes(text: str) -> list[tuple[int, ...]]:
@@ -46,7 +46,7 @@ def _device(args: argparse.Namespace) -> torch.device:
     device = torch.device(("cuda" if on_gpu else "cpu") if args.device in (None, "auto") else args.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs")
-    if args.tune and system.describe(device) is None:
+    if args.tune and gpus.describe(device) is None:
         raise ValueError("--tune chooses among GPU kernels, and needs a GPU")
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
@@ -69,7 +69,7 @@ def run_kernel_bench(args: argparse.Namespace) -> None:
     config, device = options.config_from(args), _device(args)
     if args.model is not None:
         layers = kernel_tuning.layers_of(load_model(args.model, config, **options.loading_options(args)))
-        return options.print_report(kernel_tuning.tune(layers, args.rounds, bitblas_too=args.tune_bitblas), args)
+        return options.print_report(kernel_tuning.tune(layers, args.rounds, search_kernels=args.tune_bitblas), args)
     run, group_size = config.run_options, getattr(args, "group_size", kernels.GROUP_SIZE)
     dtype = config.compute_dtype if isinstance(config.compute_dtype, torch.dtype) else kernels.default_dtype(device)
     schemes = [
@@ -79,7 +79,7 @@ def run_kernel_bench(args: argparse.Namespace) -> None:
     ]
     if args.tune:
         layers = ((weight, dtype, run) for weight in kernels.quantized_layers(schemes, device, dtype, run))
-        return options.print_report(kernel_tuning.tune(layers, args.rounds, bitblas_too=args.tune_bitblas), args)
+        return options.print_report(kernel_tuning.tune(layers, args.rounds, search_kernels=args.tune_bitblas), args)
     folder = args.output or Path()
     # Before the minutes of timing, not after them.
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from hf_lowbit.backends import BACKEND_NAMES
-from hf_lowbit.planning.config import COMPUTE_DTYPES, RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
-from hf_lowbit.planning.hardware import gpu_count
+from hf_lowbit.config import COMPUTE_DTYPES, RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
+from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.planning.plan_file import read_plan
 
 

@@ -1,1 +1,1 @@
-"""The Transformers side: loading, saving and publishing."""
+"""The Transformers quantizer, and the job that packs a model as it loads or in memory."""

@@ -9,17 +9,18 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from hf_lowbit.hf import modules
-from hf_lowbit.hf.calibration import Calibration, prepare_calibration
-from hf_lowbit.hf.calibration.layers import Layers
-from hf_lowbit.hf.devices import prepare_backends
+from hf_lowbit.calibration import Calibration, prepare_calibration
+from hf_lowbit.calibration.layers import Layers
+from hf_lowbit.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.formats.record import Record
 from hf_lowbit.hf.loading import refuse_non_finite
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.methods.data_free import largest_magnitude
-from hf_lowbit.planning.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.model import modules
+from hf_lowbit.model.devices import prepare_backends
 from hf_lowbit.planning.fitting import fit
-from hf_lowbit.planning.layers import Assignment
-from hf_lowbit.planning.record import Record
+from hf_lowbit.recipe.assignment import Assignment
+from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,7 @@ def _check(model: nn.Module, assignment: Assignment) -> None:
         raise ValueError(f"the model {state}")
     refuse_non_finite(model)
     for name, target in assignment.targets.items():
-        tensor = modules.weight_named(model, name).tensor
+        tensor = weight_named(model, name).tensor
         try:
             if tensor.is_meta:
                 raise ValueError("it is offloaded or not loaded; pass the config to `from_pretrained` instead")
@@ -97,22 +98,22 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
 
 def _pack(model: nn.Module, config: LowBitConfig, assignment: Assignment) -> None:
     for name, target in logging.tqdm(assignment.targets.items(), desc="Quantizing"):
-        weight = modules.weight_named(model, name)
-        packed = modules.pack_tensor(weight, weight.tensor, target.scheme)
-        modules.install_target(model, target, packed, config.run_options)
+        weight = weight_named(model, name)
+        packed = pack_tensor(weight, weight.tensor, target.scheme)
+        install_target(model, target, packed, config.run_options)
 
 
 def _pack_and_calibrate(
     model: nn.Module, config: LowBitConfig, assignment: Assignment, calibration: Calibration
 ) -> Layers:
     """Holds on to the float weights until the end, so that a batch that fails leaves the model as it was."""
-    floats = {name: modules.weight_named(model, name).tensor for t in assignment.targets.values() for name in t.names}
+    floats = {name: weight_named(model, name).tensor for t in assignment.targets.values() for name in t.names}
     try:
         _pack(model, config, assignment)
         return calibration.run(model, lambda target: floats[target.names[0]].detach())
     except BaseException:
         for name, parameter in floats.items():
-            weight = modules.weight_named(model, name)
+            weight = weight_named(model, name)
             setattr(weight.module, weight.attribute, parameter)
         raise
 

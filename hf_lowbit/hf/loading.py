@@ -11,12 +11,12 @@ from torch import nn
 from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.hf.modules import install_target, pack_tensor, weight_named
+from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.hf.parallel import Cut, Shards
 from hf_lowbit.nn import stored_tensors
-from hf_lowbit.packing import PackedWeight
-from hf_lowbit.planning.footprint import loaded_dtype
-from hf_lowbit.planning.layers import Assignment, Target
+from hf_lowbit.recipe.assignment import Assignment, Target
+from hf_lowbit.recipe.footprint import loaded_dtype
+from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 
 
 class QuantizeOnLoad(ConversionOps):
@@ -80,7 +80,7 @@ class QuantizeOnLoad(ConversionOps):
             except Exception as error:
                 # Transformers would reduce it to a line in a log and go on, so `finish` raises it instead.
                 self.error = error
-        scheme, data, columns = packed or PackedWeight.empty(target.scheme, "cpu")
+        scheme, data, columns, _ = packed or PackedWeight.empty(target.scheme, "cpu")
         shared = PackedWeight(
             scheme, nn.Parameter(data, False), None if columns is None else nn.Parameter(columns, False)
         )

@@ -13,15 +13,16 @@ from torch import nn
 from torch.nn import functional
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from hf_lowbit.hf.modules import weight_named
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.scheme import Scheme, round_up
+from hf_lowbit.formats.tiles import gather_rows
+from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule, stored_tensors
 from hf_lowbit.nn.experts import follows_experts_protocol
-from hf_lowbit.nn.packed import COLUMN_SCALE_SUFFIX, DATA_SUFFIX
-from hf_lowbit.packing import PackedWeight, gather_rows
-from hf_lowbit.planning.config import LowBitConfig
-from hf_lowbit.planning.layers import Assignment, Target
-from hf_lowbit.planning.weights import Weight, find_weights, tie_groups
-from hf_lowbit.scheme import Scheme, round_up
+from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
+from hf_lowbit.recipe.assignment import Assignment, Target
+from hf_lowbit.recipe.packing import weight_named
+from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 
 Axis = Literal["experts", "rows", "columns"]
 
@@ -66,16 +67,16 @@ class Cut(NamedTuple):
         parts = [gather_rows(part, matrix, indices)[0] for part in data.reshape(-1, *matrix.data_shape)]
         return torch.stack(parts).reshape(self.scheme.data_shape)
 
-    def of_column_scale(self, scales: torch.Tensor) -> torch.Tensor:
+    def of_columns(self, scales: torch.Tensor) -> torch.Tensor:
         part = scales[list(self.indices)] if self.axis == "experts" else scales[..., self.columns]
         return part.clone(memory_format=torch.contiguous_format)
 
     def of(self, weight: PackedWeight) -> PackedWeight:
-        scales = None if weight.column_scale is None else self.of_column_scale(weight.column_scale)
+        scales = None if weight.columns is None else self.of_columns(weight.columns)
         return PackedWeight(self.scheme, self.of_data(weight.data), scales)
 
 
-def _cut_like(sharded: Any, weight: Weight, scheme: Scheme) -> Cut | None:
+def _cut_like(sharded: Any, weight: LayerWeight, scheme: Scheme) -> Cut | None:
     """The cut that matches the way Transformers shards the float weight."""
     from transformers.distributed.sharding_utils import DtensorShardOperation
 
@@ -124,10 +125,9 @@ class _CutOnLoad(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], *, full_layer_name: str, **kwargs: Any) -> Any:
         ((tensor,),) = input_dict.values()
-        if cut := self.cuts.get(full_layer_name.removesuffix(DATA_SUFFIX)):
-            tensor = cut.of_data(tensor)
-        elif cut := self.cuts.get(full_layer_name.removesuffix(COLUMN_SCALE_SUFFIX)):
-            tensor = cut.of_column_scale(tensor)
+        for suffix in TENSOR_SUFFIXES:
+            if cut := self.cuts.get(full_layer_name.removesuffix(suffix)):
+                tensor = cut.of_data(tensor) if suffix == DATA_SUFFIX else cut.of_columns(tensor)
         return {full_layer_name: tensor}
 
 
@@ -176,12 +176,11 @@ class Shards:
             cutter = _CutOnLoad(self.cuts)
             # On the CPU a whole tensor is only mapped, so no device ever holds more than its share.
             self.conversions += [
-                WeightConverter(suffix, suffix, [cutter], force_cpu=True)
-                for suffix in (DATA_SUFFIX, COLUMN_SCALE_SUFFIX)
+                WeightConverter(suffix, suffix, [cutter], force_cpu=True) for suffix in TENSOR_SUFFIXES
             ]
         return tp_plan, ep_plan, fsdp_plan
 
-    def _adapt_modules(self, tied: list[Weight], wrapped: dict[str, str]) -> None:
+    def _adapt_modules(self, tied: list[LayerWeight], wrapped: dict[str, str]) -> None:
         cut = self.cuts.get(tied[0].name)
         for weight in tied:
             module, path = weight.module, weight.name.rpartition(".")[0]

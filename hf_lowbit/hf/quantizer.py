@@ -6,24 +6,26 @@ from typing import Any
 import torch
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_lowbit.hf import checkpoint, files, modules
-from hf_lowbit.hf.acceleration import accelerate_on_cpu, remove_acceleration
-from hf_lowbit.hf.calibration import calibrate_loaded, prepare_calibration
-from hf_lowbit.hf.devices import prepare_backends
+from hf_lowbit.calibration import calibrate_loaded, prepare_calibration
+from hf_lowbit.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.decode import accelerate_on_cpu, remove_acceleration
+from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
 from hf_lowbit.hf.headroom import ensure_headroom
-from hf_lowbit.hf.hub import attach_publishing, detach_publishing
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.parallel import Shards
 from hf_lowbit.hf.readiness import after_loading, before_loading, within_container
-from hf_lowbit.planning.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.model import checkpoint, modules
+from hf_lowbit.model.devices import prepare_backends
+from hf_lowbit.pickles import PickledByName
 from hf_lowbit.planning.fitting import fit
-from hf_lowbit.planning.heads import untie_own_head
-from hf_lowbit.planning.precision import UNDECIDED, automatic_dtype
-from hf_lowbit.planning.skeleton import check_limits
+from hf_lowbit.publish.saving import attach_publishing, detach_publishing
+from hf_lowbit.recipe.heads import untie_own_head
+from hf_lowbit.recipe.precision import UNDECIDED, automatic_dtype
+from hf_lowbit.recipe.skeleton import check_limits
 
 
 @register_quantizer(QUANT_METHOD)
-class LowBitQuantizer(HfQuantizer):
+class LowBitQuantizer(PickledByName, HfQuantizer):
     """Made by `from_pretrained` from a `LowBitConfig`; there is no need to make one."""
 
     quantization_config: LowBitConfig
@@ -67,7 +69,7 @@ class LowBitQuantizer(HfQuantizer):
         return self._automatic_dtype if self.dtype_was_chosen else dtype
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> Any:
-        config, headers = self.quantization_config, files.read_headers(checkpoint_files)
+        config, headers = self.quantization_config, read_headers(checkpoint_files)
         self.source_files = [str(file) for file in checkpoint_files or ()]
         if self.pre_quantized:
             checkpoint.prepare_to_load(model, config, headers)
@@ -75,7 +77,7 @@ class LowBitQuantizer(HfQuantizer):
             before_loading(model, self, None)
             self._shards = Shards(model, config, None)
         else:
-            files.refuse_quantized_source(headers)
+            refuse_quantized_source(headers)
             untie_own_head(model, headers)
             assignment = fit(model, config, self.device_map)
             before_loading(model, self, assignment)

@@ -5,18 +5,18 @@ import itertools
 import logging
 from typing import Any
 
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.hf.headroom import ensure_headroom
-from hf_lowbit.hf.modules import packed_schemes
-from hf_lowbit.planning import containers, hardware
+from hf_lowbit.machine import containers, hardware
+from hf_lowbit.model.modules import packed_schemes
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
-from hf_lowbit.planning.config import LowBitConfig
 from hf_lowbit.planning.fitting import OFFLOAD_ADVICE, default_run_bytes
-from hf_lowbit.planning.footprint import tensor_bytes, weight_bytes
-from hf_lowbit.planning.layers import Assignment, assign
 from hf_lowbit.planning.peak import peak_load_bytes
-from hf_lowbit.planning.precision import dtype_name
-from hf_lowbit.planning.sizes import format_size
-from hf_lowbit.scheme import WIDTHS
+from hf_lowbit.recipe.assignment import Assignment, assign
+from hf_lowbit.recipe.footprint import tensor_bytes, weight_bytes
+from hf_lowbit.recipe.precision import dtype_name
+from hf_lowbit.text.sizes import format_size
 
 logger = logging.getLogger("hf_lowbit")
 

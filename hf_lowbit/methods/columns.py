@@ -3,7 +3,7 @@
 import torch
 
 from hf_lowbit import native
-from hf_lowbit.packing import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
+from hf_lowbit.formats.weight import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
 
 BALANCING_ROUNDS = 3
 ORDINARY_QUANTILE = 0.25

@@ -6,11 +6,13 @@ import torch
 from torch.nn.functional import pad
 
 from hf_lowbit import native
-from hf_lowbit.huge_pages import on_huge_pages
+from hf_lowbit.formats.grid import zero_rule
+from hf_lowbit.formats.rotation import rotate
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.tiles import pack
+from hf_lowbit.formats.weight import PackedWeight, column_factors
 from hf_lowbit.methods import columns, grid
-from hf_lowbit.packing import PackedWeight, column_factors, pack
-from hf_lowbit.rotation import rotate
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.native.huge_pages import on_huge_pages
 
 
 def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:
@@ -19,7 +21,7 @@ def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:
     if not (math.isfinite(low) and math.isfinite(high)):
         raise ValueError("the weight holds NaN or infinite values")
     largest = max(-low, high)
-    limit = grid.LARGEST_SCALE * scheme.zero_base if scheme.portable else 1e36
+    limit = grid.LARGEST_SCALE * zero_rule(scheme)[0] if scheme.portable else 1e36
     if largest > limit:
         raise ValueError(f"the weight holds {largest:.3g}, and this scheme reaches only {limit:.3g}")
     return largest

@@ -6,8 +6,9 @@ import math
 import torch
 
 from hf_lowbit import native
-from hf_lowbit.packing import SCALE_BYTES, PackedWeight, zero_points
-from hf_lowbit.scheme import BLOCK, ZERO_BITS, Scheme
+from hf_lowbit.formats.grid import ZERO_BITS, zero_points, zero_rule
+from hf_lowbit.formats.scheme import BLOCK, Scheme
+from hf_lowbit.formats.weight import PackedWeight
 
 LARGEST_OFFSET = 2**ZERO_BITS - 1
 LARGEST_SCALE = 63488.0
@@ -30,13 +31,13 @@ def candidates(bits: int, group_size: int, portable: bool) -> tuple[tuple[float,
 
 
 def _affine_scales(low: torch.Tensor, high: torch.Tensor, clip: float, shift: float, scheme: Scheme) -> torch.Tensor:
-    levels = 2**scheme.bits - 1
+    levels, (_, zero_step) = 2**scheme.bits - 1, zero_rule(scheme)
     kept = 1 - clip / levels
     # The zero point moves only so far from the middle, so a lopsided group needs a wider step.
-    reach = levels / 2 + LARGEST_OFFSET * scheme.zero_step
+    reach = levels / 2 + LARGEST_OFFSET * zero_step
     step = (torch.maximum((high - low) / levels, torch.maximum(high, -low) / reach) * kept).clamp(max=LARGEST_SCALE)
     offset = shift - (high + low) / (2 * step.clamp(min=1e-30))
-    low_bits = (offset.abs() / scheme.zero_step).round().clamp(max=LARGEST_OFFSET).int()
+    low_bits = (offset.abs() / zero_step).round().clamp(max=LARGEST_OFFSET).int()
     nearest = (step.half().view(torch.int16) - low_bits + 2 ** (ZERO_BITS - 1)).clamp(min=0) & ~LARGEST_OFFSET
     magnitude = torch.where(step > 0, nearest + low_bits, 0).short().view(torch.float16)
     # A negative scale mirrors the grid, which is how the zero point moves the other way.
@@ -46,7 +47,7 @@ def _affine_scales(low: torch.Tensor, high: torch.Tensor, clip: float, shift: fl
 def _symmetric_scales(low: torch.Tensor, high: torch.Tensor, clip: float, scheme: Scheme) -> torch.Tensor:
     # The grid has one more level below zero than above; the sign turns that side to the largest weight.
     extreme = torch.where(high > -low, high, low)
-    step = (extreme / -(scheme.zero_base + clip / 2)).clamp(-LARGEST_SCALE, LARGEST_SCALE)
+    step = (extreme / -(zero_rule(scheme)[0] + clip / 2)).clamp(-LARGEST_SCALE, LARGEST_SCALE)
     spare = 2**PORTABLE_SPARE_BITS
     return ((step.half().view(torch.int16) + spare // 2) & -spare).view(torch.float16)
 
@@ -65,10 +66,14 @@ def search(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
         return search_in_torch(groups, scheme)
     rows = groups.reshape(-1, scheme.group_size)
     # As a matrix with one group to a row. Without a column scale the core rotates nothing, whatever the size.
-    single = Scheme(scheme.bits, scheme.group_size, min(scheme.rotation, BLOCK), *rows.shape)
+    single = Scheme(
+        scheme.bits, scheme.group_size, min(scheme.rotation, BLOCK), len(rows), scheme.group_size, 0, scheme.code
+    )
     data = rows.new_empty(single.data_shape, dtype=torch.int8)
     native.quantize(PackedWeight(single, data, None), rows, candidates(scheme.bits, scheme.group_size, scheme.portable))
-    return data[:, :SCALE_BYTES].contiguous().view(torch.float16).flatten()[: len(rows)].reshape(groups.shape[:-1])
+    return (
+        data[:, : scheme.head_bytes].contiguous().view(torch.float16).flatten()[: len(rows)].reshape(groups.shape[:-1])
+    )
 
 
 def search_in_torch(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:

@@ -4,7 +4,8 @@ from hf_lowbit.nn.classes import install, is_conv1d, tie
 from hf_lowbit.nn.embedding import LowBitEmbedding
 from hf_lowbit.nn.experts import LowBitExperts
 from hf_lowbit.nn.linear import LowBitLinear
-from hf_lowbit.nn.packed import PackedModule, stored_tensors
+from hf_lowbit.nn.packed import PackedModule
+from hf_lowbit.nn.slots import stored_tensors
 
 __all__ = [
     "LowBitEmbedding",

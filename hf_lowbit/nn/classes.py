@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from hf_lowbit.backends import RunOptions
+from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn.embedding import LowBitEmbedding
 from hf_lowbit.nn.experts import LowBitExperts, follows_experts_protocol
 from hf_lowbit.nn.linear import LowBitLinear
 from hf_lowbit.nn.packed import PackedModule, change_class
-from hf_lowbit.packing import PackedWeight
+from hf_lowbit.pickles import pickled_by_name
 
 
 def is_conv1d(float_class: type) -> bool:
@@ -32,9 +33,15 @@ def packed_class(float_class: Any) -> type[PackedModule]:
         bases = (float_class, packed_class(nn.Linear if issubclass(float_class, nn.Linear) else nn.Embedding))
     else:
         bases = (LowBitExperts if follows_experts_protocol(float_class) else PackedModule, float_class)
-    return type(name, bases, {"float_class": float_class, "__module__": __name__})
+    return type(name, bases, {"float_class": float_class, "__module__": __name__, "__reduce_ex__": _reduce})
 
 
+def _reduce(module: PackedModule, protocol: Any) -> Any:
+    # The class is made at run time, so pickle cannot find it by name.
+    return blank_module, (module.float_class,), module.__getstate__()
+
+
+@pickled_by_name
 def blank_module(float_class: Any) -> PackedModule:
     """An instance for pickle and `deepcopy` to fill."""
     return object.__new__(packed_class(float_class))

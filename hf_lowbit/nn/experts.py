@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from hf_lowbit.nn.grouped import grouped_matmul
+from hf_lowbit.backends.grouped import grouped_matmul
 from hf_lowbit.nn.packed import PackedModule
 
 

@@ -4,40 +4,15 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from hf_lowbit import backends
-from hf_lowbit.backends import RunOptions
-from hf_lowbit.nn.repacking import Repackable
+from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.nn.layouts import LayoutKeeper
+from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, stored_tensors
 from hf_lowbit.nn.view import WeightView, live_views
-from hf_lowbit.packing import PackedWeight, column_factors
-from hf_lowbit.scheme import Scheme
-
-DATA_SUFFIX = "_packed"
-COLUMN_SCALE_SUFFIX = "_column_scale"
-
-
-class Slot(NamedTuple):
-    """What a module remembers of a weight that it holds packed."""
-
-    scheme: Scheme
-    dtype: torch.dtype
-    transposed: bool
-    """The float module keeps it as `[..., in, out]`."""
-
-    @property
-    def float_shape(self) -> tuple[int, ...]:
-        scheme = self.scheme
-        return (*scheme.stack, scheme.in_features, scheme.out_features) if self.transposed else scheme.shape
-
-
-def stored_tensors(name: str, weight: PackedWeight) -> dict[str, torch.Tensor]:
-    """The tensors of the weight called `name`, under the names they have in a module and a checkpoint."""
-    columns = {} if weight.column_scale is None else {name + COLUMN_SCALE_SUFFIX: weight.column_scale}
-    return {name + DATA_SUFFIX: weight.data, **columns}
 
 
 def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
@@ -49,49 +24,22 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
             vars(module)[key] = types.MethodType(new_class.forward, module)
 
 
-class PackedModule(Repackable):
+class PackedModule(LayoutKeeper):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
-    The weight `name` is held in the integer parameters `name_packed` and `name_column_scale`, which
-    `state_dict`, `.to()` and offloading treat like any other. The attribute `name` gives a `WeightView`.
+    The attribute named for a packed weight gives a `WeightView`.
     """
 
     float_class: type[nn.Module]
-    slots: dict[str, Slot]
-    run_options: RunOptions
-    tied: list["PackedModule"]
-    """The modules that share this one's `weight`, itself included; empty if none does."""
-    dtype_witness: tuple[torch.Tensor, ...] = ()
-    """A 16-bit float parameter of the same model. PEFT widens those through `.data`, which no module is told of."""
-
-    @property
-    def holder(self) -> "PackedModule":
-        """The one module that stands for all those tied to this one."""
-        return self.tied[0] if self.tied else self
-
-    def float_dtype(self, name: str = "weight") -> torch.dtype:
-        """The dtype that the float weight would have by now."""
-        widened = self.dtype_witness and self.dtype_witness[0].dtype == torch.float32
-        return torch.float32 if widened else self.slots[name].dtype
-
-    def packed(self, name: str = "weight") -> PackedWeight:
-        held: dict[str, Any] = self._parameters
-        return PackedWeight(self.slots[name].scheme, held[name + DATA_SUFFIX], held.get(name + COLUMN_SCALE_SUFFIX))
-
-    def dequantized(self, name: str = "weight", dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The weight as the float module would hold it."""
-        slot = self.slots[name]
-        weight = backends.dequantize(self.packed(name), dtype or self.float_dtype(name))
-        return weight.mT.contiguous() if slot.transposed else weight
 
     def store(self, name: str, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
         """Holds `weight` in place of the float or packed weight `name`."""
         self._drop(name)
-        self.slots[name] = Slot(weight.scheme, dtype, transposed)
+        self.slots[name] = Slot(weight.scheme, dtype, transposed, weight.layout)
         for key, tensor in stored_tensors(name, weight).items():
             self._parameters[key] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
-    def share_weight(self, source: "PackedModule") -> None:
+    def share_weight(self, source: SlotHolder) -> None:
         """Ties this module's `weight` to the source's."""
         if source is self or source in self.tied:
             return
@@ -112,25 +60,6 @@ class PackedModule(Repackable):
         for module in modules:
             module._become_float(name, weight)
 
-    @property
-    def is_offloaded(self) -> bool:
-        # While a hook has the tensors loaded for a call, they are still not the module's to change.
-        hook = getattr(self, "_hf_hook", None)
-        hooks = getattr(hook, "hooks", [hook])
-        return any(getattr(h, "offload", False) for h in hooks) or any(self.packed(n).data.is_meta for n in self.slots)
-
-    @property
-    def is_sharded(self) -> bool:
-        return "_hf_quantized_needs_local_tp" in vars(self)
-
-    def rescale(self, name: str, factor: float) -> bool:
-        """Multiplies the weight by a number if its column scales can take that exactly, and says whether it did."""
-        scales = column_factors(self.packed(name))
-        if scales is None or self.is_offloaded or not torch.equal((scales * factor).double(), scales.double() * factor):
-            return False
-        scales.detach().mul_(factor)
-        return True
-
     def unpack_for_write(self, name: str) -> None:
         if any(module.is_offloaded or module.is_sharded for module in self.tied or [self]):
             raise RuntimeError("cannot write to or train a packed weight that is offloaded, sharded or not yet loaded")
@@ -141,7 +70,7 @@ class PackedModule(Repackable):
         )
         self.unpack(name)
 
-    def _keeper_of(self, name: str) -> "PackedModule":
+    def _keeper_of(self, name: str) -> Self:
         """Another module with this very weight: one that is tied to it, or else a new one that belongs to no model."""
         if others := [module for module in self.tied if module is not self]:
             return others[0]
@@ -156,7 +85,7 @@ class PackedModule(Repackable):
             for view in views:
                 view.bind(keeper)
         # A new dict, since a caller may be in the middle of `parameters()`.
-        keys = (name, name + DATA_SUFFIX, name + COLUMN_SCALE_SUFFIX)
+        keys = (name, *(name + suffix for suffix in TENSOR_SUFFIXES))
         self._parameters = {key: value for key, value in self._parameters.items() if key not in keys}
         self.slots.pop(name, None)
         if self.tied:
@@ -227,12 +156,6 @@ class PackedModule(Repackable):
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # The class is made at run time, so pickle cannot find it by name.
-        from hf_lowbit.nn.classes import blank_module
-
-        return blank_module, (self.float_class,), self.__getstate__()
 
     def describe_slots(self) -> str:
         return ", ".join(

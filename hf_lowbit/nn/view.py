@@ -3,17 +3,15 @@
 import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_lowbit import backends
-from hf_lowbit.packing import PackedWeight
-
-if TYPE_CHECKING:
-    from hf_lowbit.nn.packed import PackedModule
+from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.nn.slots import SlotHolder
 
 aten = torch.ops.aten
 ViewStep = Callable[[torch.Tensor], torch.Tensor]
@@ -37,7 +35,7 @@ class WeightView(torch.Tensor):
     back into a float one first, since rounding the result again could undo the write.
     """
 
-    module: "PackedModule"
+    module: SlotHolder
     weight_name: str
     steps: tuple[ViewStep, ...]
     """The view operations that lead here from the whole weight."""
@@ -48,7 +46,7 @@ class WeightView(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls: Any, module: "PackedModule", name: str, like: torch.Tensor | None = None, steps: tuple[ViewStep, ...] = ()
+        cls: Any, module: SlotHolder, name: str, like: torch.Tensor | None = None, steps: tuple[ViewStep, ...] = ()
     ) -> "WeightView":
         view: Any = torch.Tensor._make_wrapper_subclass(
             cls,
@@ -187,7 +185,7 @@ class WeightView(torch.Tensor):
 _LIVE_VIEWS: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[int, WeightView]] = weakref.WeakKeyDictionary()
 
 
-def live_views(module: "PackedModule", name: str) -> list[WeightView]:
+def live_views(module: SlotHolder, name: str) -> list[WeightView]:
     """The views of this weight that someone still holds."""
     return [view for view in _LIVE_VIEWS.get(module, {}).values() if view.weight_name == name]
 
@@ -253,7 +251,7 @@ def _equal(input: Any, other: Any) -> Any:
         return True
     if first.data.is_meta or second.data.is_meta:
         return False
-    pairs = ((first.data, second.data), (first.column_scale, second.column_scale))
+    pairs = ((first.data, second.data), (first.columns, second.columns))
     return all(a is b or a is None or b is None or torch.equal(a, b.to(a.device)) for a, b in pairs) or NotImplemented
 
 

@@ -1,1 +1,1 @@
-"""What to pack, how, and whether it fits. Nothing here allocates a weight."""
+"""What fits: the dry run, its estimates and its files."""

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from hf_lowbit.methods.feedback import WEIGHTS_AT_ONCE
-from hf_lowbit.planning.layers import Assignment
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.methods.gptq import WEIGHTS_AT_ONCE
 from hf_lowbit.planning.workload import layer_values
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.recipe.assignment import Assignment
 
 SEQUENCES = 16
 SEQUENCE_TOKENS = 256

@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from hf_lowbit import backends, native
-from hf_lowbit.planning.hardware import Hardware, this_machine
+from hf_lowbit.machine.hardware import Hardware, this_machine
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from hf_lowbit.planning import fitting, footprint, peak, skeleton, timing
-from hf_lowbit.planning.config import LowBitConfig
-from hf_lowbit.planning.documents import whole_number
-from hf_lowbit.planning.hardware import Hardware
-from hf_lowbit.planning.heads import stored_names, untie_own_head
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.machine.described import on_device, resolve_hardware
+from hf_lowbit.machine.hardware import Hardware
+from hf_lowbit.planning import fitting, peak, timing
 from hf_lowbit.planning.inputs import LONGEST_CONTEXT, default_context, longest_context
-from hf_lowbit.planning.layers import Assignment, assign_recorded
-from hf_lowbit.planning.machines import on_device, resolve_hardware
 from hf_lowbit.planning.placement import place, total_room
-from hf_lowbit.planning.precision import bitblas_serves, choose_precision
 from hf_lowbit.planning.report import Option, Plan, Recommendation
 from hf_lowbit.planning.workload import Workload, measure_workload
-from hf_lowbit.scheme import WIDTHS
+from hf_lowbit.recipe import footprint, skeleton
+from hf_lowbit.recipe.assignment import Assignment, assign_recorded
+from hf_lowbit.recipe.heads import stored_names, untie_own_head
+from hf_lowbit.recipe.precision import choose_precision, expected_backend
+from hf_lowbit.text.documents import whole_number
 
 __all__ = ["Plan", "plan"]
 
@@ -40,14 +41,12 @@ class _Setting:
     def on_gpu(self) -> bool:
         return bool(self.hardware.gpus)
 
-    def bitblas_bytes(self, config: LowBitConfig | None, assignment: Assignment) -> dict[str, int]:
-        """At most what BitBLAS adds to each weight once it is on the GPU: a float16 zero point for each group."""
-        if config is None or self.model.config.dtype != torch.float16 or not bitblas_serves(config, self.hardware):
+    def layout_bytes(self, config: LowBitConfig | None, assignment: Assignment) -> dict[str, int]:
+        """At most what a back end's own layout adds to each weight once it is on the GPU."""
+        backend = None if config is None else expected_backend(config, self.hardware)
+        if backend is None or backend.only_dtype not in (None, self.model.config.dtype):
             return {}
-        schemes = {name: target.scheme for name, target in assignment.targets.items()}
-        return {
-            name: 2 * s.out_features * s.groups for name, s in schemes.items() if s.bits in (2, 4) and not s.experts
-        }
+        return {name: backend.added_bytes(target.scheme) for name, target in assignment.targets.items()}
 
     def option(self, config: LowBitConfig | None, assignment: Assignment) -> Option:
         """With no config, the float model."""
@@ -57,7 +56,7 @@ class _Setting:
             load_peak = peak.peak_load_bytes(model, config, assignment, self.on_gpu, self.source_dtype.itemsize)
             operations = peak.calibration_needs(model, config, assignment)[1]
             seconds = timing.quantizing_seconds(self.hardware, assignment, operations)
-        extra = self.bitblas_bytes(config, assignment)
+        extra = self.layout_bytes(config, assignment)
         held = {name: size + extra.get(name, 0) for name, size in sizes.items()}
         load_peak = max(load_peak, sum(held.values()) + peak.WORKING_BYTES)
         placement = place(model, self.hardware, held, load_peak, self.workload, self.batch_size)

@@ -6,17 +6,17 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit.planning import skeleton
-from hf_lowbit.planning.allocation import allocate
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning.capacity import Capacity, capacity_for
-from hf_lowbit.planning.config import LowBitConfig
-from hf_lowbit.planning.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.inputs import default_context
-from hf_lowbit.planning.layers import Assignment, assign
 from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
-from hf_lowbit.planning.sizes import format_size, parse_size
 from hf_lowbit.planning.workload import measure_workload
-from hf_lowbit.scheme import WIDTHS
+from hf_lowbit.recipe import skeleton
+from hf_lowbit.recipe.allocation import allocate
+from hf_lowbit.recipe.assignment import Assignment, assign
+from hf_lowbit.recipe.footprint import tensor_bytes, weight_bytes
+from hf_lowbit.text.sizes import format_size, parse_size
 
 DEFAULT_BITS = 4
 WORTH_MIXING = 0.05

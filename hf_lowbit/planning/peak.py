@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from hf_lowbit.config import LowBitConfig
 from hf_lowbit.planning.calibration_cost import calibration_cost
-from hf_lowbit.planning.config import LowBitConfig
-from hf_lowbit.planning.footprint import float_tensor_bytes
-from hf_lowbit.planning.layers import Assignment, Target
+from hf_lowbit.recipe.assignment import Assignment, Target
+from hf_lowbit.recipe.footprint import float_tensor_bytes
 
 WORKING_BYTES = 6 << 20
 """The model's Python objects and the quantizer's scratch space, whatever the model's size."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hf_lowbit.machine.hardware import Hardware
 from hf_lowbit.planning.capacity import USABLE_SHARE, share_per_rank
-from hf_lowbit.planning.hardware import Hardware
-from hf_lowbit.planning.sizes import format_size
 from hf_lowbit.planning.workload import Workload, layer_values
+from hf_lowbit.text.sizes import format_size
 
 PARALLELISMS = ("none", "data", "tensor", "device_map", "offload")
 

@@ -3,10 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from hf_lowbit.planning.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
-from hf_lowbit.planning.documents import known_fields, plain_name, read_document
+from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.planning.placement import PARALLELISMS
 from hf_lowbit.planning.report import PLAN_VERSION
+from hf_lowbit.text.documents import known_fields, plain_name, read_document
 
 WORD_FIELDS = ("bits", "group_size", "embedding_bits", "compute_dtype", "backend", "int8_activations", "overrides")
 

@@ -1,21 +1,22 @@
 """`Plan`: what a dry run found, as fields and as a table."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hf_lowbit.planning.config import LowBitConfig
-from hf_lowbit.planning.hardware import Hardware
-from hf_lowbit.planning.precision import dtype_name
-from hf_lowbit.planning.sizes import format_size
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.machine.hardware import Hardware
+from hf_lowbit.pickles import PickledByName
+from hf_lowbit.recipe.precision import dtype_name
+from hf_lowbit.text.sizes import format_size
+from hf_lowbit.text.tables import table
 
 PLAN_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Option:
+class Option(PickledByName):
     """The model at one width."""
 
     bits: int | None
@@ -37,7 +38,7 @@ class Option:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recommendation:
+class Recommendation(PickledByName):
     config: LowBitConfig
     option: Option
     batch_size: int
@@ -50,7 +51,7 @@ class Recommendation:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(PickledByName):
     """The sizes are those of the config that was asked for; `recommended` differs from it if that does not fit."""
 
     model: str
@@ -145,9 +146,9 @@ class Plan:
             ("  parallel", advice.parallelism, advice.option.placement_reason),
         ]
         sections = (
-            _aligned(facts),
-            [*_aligned([(*heading, ""), *map(self._row, self.widths)]), "* estimates; the other sizes are exact"],
-            ["Recommended", *_aligned(choices)],
+            [table(facts)],
+            [table([(*heading, ""), *map(self._row, self.widths)]), "* estimates; the other sizes are exact"],
+            ["Recommended", table(choices)],
             [f"Note: {note}" for note in self.notes],
         )
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -163,8 +164,3 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{max(seconds, 1):.0f} s" if seconds else "-"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from hf_lowbit.nn.experts import follows_experts_protocol
 from hf_lowbit.planning.inputs import example_inputs
-from hf_lowbit.planning.weights import find_weights
+from hf_lowbit.recipe.weights import find_weights
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 SHORT_PROMPT = 8

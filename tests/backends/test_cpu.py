@@ -7,11 +7,12 @@ import torch
 from conformance import DTYPES, Case, build, cases, check
 from tiny import relative_error
 
-from hf_lowbit import backends, native, packing
+from hf_lowbit import backends, formats, native
 from hf_lowbit.backends import cpu
 from hf_lowbit.backends.reference import ReferenceBackend
-from hf_lowbit.rotation import rotate
-from hf_lowbit.scheme import WIDTHS
+from hf_lowbit.formats.rotation import rotate
+from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.formats.weight import column_factors
 
 CPU = cpu.CpuBackend()
 
@@ -39,7 +40,7 @@ def test_int8_kernels_are_exact_on_inputs_that_need_no_rounding(instruction_set,
         _, weight, bias = build(Case(bits, group_size, portable, torch.float32, rows, 37, 768))
         levels = torch.randint(-127, 128, (rows, 768), generator=torch.Generator().manual_seed(rows)).double()
         levels[:, ::32] = 127
-        inputs = rotate(levels, weight.scheme.rotation) / (1 if portable else packing.column_factors(weight))
+        inputs = rotate(levels, weight.scheme.rotation) / (1 if portable else column_factors(weight))
         check(CPU.matmul(inputs.float(), weight, bias, True), inputs.float(), weight, bias)
 
 
@@ -75,7 +76,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set):
 def test_dequantize_and_lookup_match_the_reference(instruction_set, bits):
     for case in cases([bits], [torch.float32]):
         _, weight, _ = build(case)
-        expected = packing.dequantize(weight, torch.float64)
+        expected = formats.dequantize(weight, torch.float64)
         indices = torch.tensor([[case.out_features - 1, 0], [2, 2]], dtype=torch.int32)
         whole = CPU.dequantize(weight, torch.float32)
         assert relative_error(whole, expected) < 1e-6
@@ -118,8 +119,8 @@ def test_sizes_are_checked_before_memory_is_read():
     wrong_weights = [
         weight._replace(data=weight.data[:-1]),
         weight._replace(data=weight.data.to("meta")),
-        weight._replace(column_scale=weight.column_scale[:-1]),
-        weight._replace(column_scale=weight.column_scale.half()),
+        weight._replace(column_scale=weight.columns[:-1]),
+        weight._replace(column_scale=weight.columns.half()),
         weight._replace(column_scale=None),
         *(weight._replace(scheme=scheme._replace(**{field: value})) for field, value in
           [("bits", 9), ("bits", 5), ("group_size", 0), ("group_size", 96), ("rotation", 64), ("rotation", 0)]),
@@ -142,7 +143,7 @@ def test_calls_from_several_threads_at_once():
 
 
 def test_without_the_core_the_reference_runs_after_one_warning(monkeypatch):
-    monkeypatch.setattr(native, "_load", lambda: "no such library")
+    monkeypatch.setattr(native.library, "_load", lambda: "no such library")
     backends.choose.cache_clear()
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tiny import TOKENS, tiny_model
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.scheme import FORMAT_VERSION
+from hf_lowbit.formats.descriptor import FORMAT_VERSION
 
 EVERY_WIDTH = {
     "q_proj": {"bits": 2},

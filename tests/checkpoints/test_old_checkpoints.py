@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from tiny import load, logits, relative_error
 
 from hf_lowbit import summary
-from hf_lowbit.scheme import FORMAT_VERSION, WIDTHS
+from hf_lowbit.formats.descriptor import FORMAT_VERSION
+from hf_lowbit.formats.scheme import WIDTHS
 
 HERE = Path(__file__).parent
 VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]

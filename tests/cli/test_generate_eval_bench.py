@@ -7,7 +7,7 @@ from tiny import saved, tiny_model
 
 from hf_lowbit import quantize
 from hf_lowbit.cli import main
-from hf_lowbit.measure.quality import compare
+from hf_lowbit.evaluate.quality import compare
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = "The river rises in the hills and flows south.\nIt passes two towns before it reaches the sea.\n" * 6

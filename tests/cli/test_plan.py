@@ -10,8 +10,8 @@ from tiny import saved, tiny_model
 
 from hf_lowbit import LowBitConfig, native, plan
 from hf_lowbit.cli import main, options
-from hf_lowbit.planning.machines import resolve_hardware
-from hf_lowbit.planning.sizes import format_size
+from hf_lowbit.machine.described import resolve_hardware
+from hf_lowbit.text.sizes import format_size
 
 REMOTE_CODE = """\
 from pathlib import Path

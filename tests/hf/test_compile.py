@@ -5,9 +5,10 @@ from tiny import load, relative_error, saved
 from transformers import CompileConfig
 
 from hf_lowbit.backends import ops
+from hf_lowbit.backends.grouped import grouped_matmul_op
+from hf_lowbit.formats.descriptor import descriptor_of
+from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.nn.grouped import grouped_matmul_op
-from hf_lowbit.scheme import Scheme
 
 
 @pytest.fixture(autouse=True)
@@ -56,12 +57,14 @@ def test_a_compiled_backward_pass(tmp_path, model_type):
 @pytest.mark.parametrize("portable", [False, True])
 def test_the_operators_pass_opcheck(portable):
     torch.manual_seed(0)
-    scheme, data, columns = quantize_weight(torch.randn(40, 72), Scheme.for_shape((40, 72), 4, portable=portable))
+    scheme, data, columns, _ = quantize_weight(torch.randn(40, 72), Scheme.for_shape((40, 72), 4, portable=portable))
     inputs, bias = torch.randn(2, 3, 72, requires_grad=True), torch.randn(40, requires_grad=True)
-    torch.library.opcheck(ops.matmul_op, (inputs, data, columns, bias, list(scheme), "auto", True))
-    torch.library.opcheck(ops.lookup_op, (torch.tensor([[1, 39]]), data, columns, list(scheme), torch.float32, "auto"))
-    torch.library.opcheck(ops.dequantize_op, (data, columns, list(scheme), torch.bfloat16))
+    torch.library.opcheck(ops.matmul_op, (inputs, data, columns, bias, descriptor_of(scheme), "auto", True, "stored"))
+    torch.library.opcheck(
+        ops.lookup_op, (torch.tensor([[1, 39]]), data, columns, descriptor_of(scheme), torch.float32, "auto", "stored")
+    )
+    torch.library.opcheck(ops.dequantize_op, (data, columns, descriptor_of(scheme), torch.bfloat16, "stored"))
     shape = (3, 40, 72)
-    scheme, data, columns = quantize_weight(torch.randn(shape), Scheme.for_shape(shape, 4, portable=portable))
+    scheme, data, columns, _ = quantize_weight(torch.randn(shape), Scheme.for_shape(shape, 4, portable=portable))
     rows, experts = torch.randn(4, 72, requires_grad=True), torch.tensor([0, 2, 2, 3])
-    torch.library.opcheck(grouped_matmul_op, (rows, experts, data, columns, list(scheme), "auto", True))
+    torch.library.opcheck(grouped_matmul_op, (rows, experts, data, columns, descriptor_of(scheme), "auto", True))

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig
 from hf_lowbit.hf import quantizer
-from hf_lowbit.planning import hardware
+from hf_lowbit.machine import hardware
 
 
 @pytest.fixture(autouse=True)

@@ -13,10 +13,10 @@ from architectures import build
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 
 from hf_lowbit import summary
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.hf.parallel import Cut
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.packing import dequantize
-from hf_lowbit.scheme import Scheme
 
 TENSOR = {"tp_size": 2}
 # Shards of 48 and 100 columns end inside a group, and those of 211 rows inside a tile.

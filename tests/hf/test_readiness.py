@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
 from hf_lowbit.hf import loading
-from hf_lowbit.planning import containers, hardware, peak
+from hf_lowbit.machine import containers, hardware
+from hf_lowbit.planning import peak
 from hf_lowbit.planning.capacity import USABLE_SHARE, capacity_for
 
 AUTO = LowBitConfig("auto", compute_dtype="float32")

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import columns, quantize_weight
-from hf_lowbit.packing import dequantize
-from hf_lowbit.scheme import Scheme
 
 SHAPE = (256, 128)
 

@@ -3,9 +3,9 @@ import torch
 from tiny import relative_error
 
 from hf_lowbit import native
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import grid, quantize_weight
-from hf_lowbit.packing import dequantize
-from hf_lowbit.scheme import WIDTHS, Scheme
 
 
 def gaussian(*shape):

@@ -4,8 +4,8 @@ import pytest
 from tiny import tiny_model
 
 from hf_lowbit import LowBitConfig, plan
-from hf_lowbit.planning.documents import read_document, write_document
 from hf_lowbit.planning.plan_file import read_plan
+from hf_lowbit.text.documents import read_document, write_document
 
 VERSION_1 = Path(__file__).parent / "plans" / "version-1.yaml"
 SETTINGS = LowBitConfig(5, group_size=64, overrides={"*.down_proj": {"bits": 6}}, compute_dtype="bfloat16")

@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
+from hf_lowbit.bench.speed import race, random_prompt, standard_contenders
 from hf_lowbit.cli import kernel_bench, options
-from hf_lowbit.measure.speed import race, random_prompt, standard_contenders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

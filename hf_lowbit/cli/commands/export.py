@@ -3,7 +3,7 @@
 import argparse
 
 from hf_lowbit.cli.options import add_json_argument, print_report
-from hf_lowbit.hf.publishing.exporting import FORMATS, export
+from hf_lowbit.convert.exporting import FORMATS, export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

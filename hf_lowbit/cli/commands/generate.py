@@ -7,11 +7,11 @@ import sys
 
 from transformers import AutoTokenizer
 
+from hf_lowbit.bench.answers import answer
+from hf_lowbit.bench.generation import prompt_tokens
 from hf_lowbit.cli import options
-from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit.measure.answers import answer
-from hf_lowbit.measure.generation import prompt_tokens
-from hf_lowbit.measure.quality import float_model_name
+from hf_lowbit.evaluate.quality import float_model_name
+from hf_lowbit.interop.pretrained import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

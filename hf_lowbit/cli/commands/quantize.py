@@ -4,10 +4,10 @@ import argparse
 
 from hf_lowbit.cli.dry_run import add_dry_run_arguments, print_plan
 from hf_lowbit.cli.options import add_json_argument, add_model_arguments, config_from, loading_options, print_report
-from hf_lowbit.hf.publishing.exporting import SHARD_SIZE
-from hf_lowbit.hf.publishing.quantizing import push_folder, quantize_to_folder
-from hf_lowbit.hf.publishing.upload import Destination
-from hf_lowbit.planning.config import LowBitConfig
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.convert.exporting import SHARD_SIZE
+from hf_lowbit.convert.quantizing import push_folder, quantize_to_folder
+from hf_lowbit.publish.upload import Destination
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         return
     evaluator = None
     if args.eval is not None:
-        from hf_lowbit.measure.card_figures import evaluator_for  # its imports would slow every command's start
+        from hf_lowbit.evaluate.card_figures import evaluator_for  # its imports would slow every command's start
 
         evaluator = evaluator_for(args.model, args.eval, config, **options)
     settings = {"overwrite": args.overwrite, "max_shard_size": args.max_shard_size, "evaluator": evaluator, "to": to}

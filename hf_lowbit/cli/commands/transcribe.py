@@ -6,8 +6,8 @@ import json
 from transformers import AutoProcessor
 
 from hf_lowbit.cli import options
-from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit.hf.transcription import Transcriber, audio_files
+from hf_lowbit.evaluate.transcription import Transcriber, audio_files
+from hf_lowbit.interop.pretrained import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

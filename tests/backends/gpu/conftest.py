@@ -16,8 +16,12 @@ import pytest
 import torch
 
 from hf_lowbit.backends import selection
-from hf_lowbit.backends.gpu import bitblas_backend, bitblas_cache, dispatch, system
-from hf_lowbit.backends.gpu.bitblas_layout import Shape
+from hf_lowbit.backends.bitblas import backend as bitblas_backend
+from hf_lowbit.backends.bitblas import cache as bitblas_cache
+from hf_lowbit.backends.bitblas.layout import Shape
+from hf_lowbit.backends.triton import dispatch
+from hf_lowbit.backends.triton.backend import is_interpreted
+from hf_lowbit.machine import gpus
 
 SCRIPTS = Path(__file__).with_name("scripts")
 DRIVER_SYMBOLS = (
@@ -32,7 +36,7 @@ def fresh_backends(request, tmp_path, monkeypatch):
     if request.node.get_closest_marker("gpu"):
         yield
         return
-    monkeypatch.setenv(system.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(gpus.CACHE_VARIABLE, str(tmp_path / "cache"))
     selection.forget(), dispatch.forget()
     yield
     selection.forget(), dispatch.forget()
@@ -41,7 +45,7 @@ def fresh_backends(request, tmp_path, monkeypatch):
 @pytest.fixture
 def interpreter():
     pytest.importorskip("triton")
-    if not system.is_interpreted(torch.device("cpu")):
+    if not is_interpreted(torch.device("cpu")):
         pytest.skip("Triton compiles for this machine's GPU, where `make test-gpu` runs the same kernels")
 
 
@@ -50,11 +54,11 @@ def pretend(monkeypatch):
     """`pretend(capability)` has the device query call every device such a GPU, and `pretend(None)` none."""
 
     def describe_as(capability, *, installed=("triton", "bitblas"), nvcc=True, is_amd=False):
-        gpu = capability and system.Gpu("Described GPU", capability, 2, is_amd)
-        monkeypatch.setattr(system, "describe", lambda device: None if device.type == "meta" else gpu)
-        monkeypatch.setattr(system, "is_installed", lambda package: package in installed)
+        gpu = capability and gpus.Gpu("Described GPU", 0, gpus.parse_capability(capability), None, 2, is_amd)
+        monkeypatch.setattr(gpus, "describe", lambda device: None if device.type == "meta" else gpu)
+        monkeypatch.setattr(gpus, "is_installed", lambda package: package in installed)
         # Any program that answers `--version` will do where nothing is compiled.
-        monkeypatch.setattr(system, "find_nvcc", lambda: (shutil.which("nvcc") or sys.executable) if nvcc else None)
+        monkeypatch.setattr(gpus, "find_nvcc", lambda: (shutil.which("nvcc") or sys.executable) if nvcc else None)
         selection.choose.cache_clear()
         return gpu
 

@@ -13,23 +13,24 @@ from safetensors.torch import load_file
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from torch import nn
 
-from hf_lowbit import LowBitConfig, backends, packing, quantize, summary
+from hf_lowbit import LowBitConfig, backends, formats, quantize, summary
+from hf_lowbit.backends import stored
 from hf_lowbit.backends.base import BackendFailure
-from hf_lowbit.backends.gpu.bitblas_backend import Operator
-from hf_lowbit.backends.gpu.bitblas_layout import operands, padded_shape, repack, stored
-from hf_lowbit.backends.gpu.dispatch import BITBLAS
-from hf_lowbit.packing import PackedWeight
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.backends.bitblas.backend import BITBLAS, Operator
+from hf_lowbit.backends.bitblas.layout import LAYOUT, operands, padded_shape
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.tiles import unpack
+from hf_lowbit.formats.weight import PackedWeight
 
 
 @pytest.mark.parametrize("bits", [2, 4])
 @pytest.mark.parametrize("group_size", [32, 64, 128, 256, -1])
 def test_repacking_restores_any_bytes(bits, group_size, monkeypatch):
-    monkeypatch.setattr(packing, "CPU_STRIP_WEIGHTS", 16 * 1024)
+    monkeypatch.setattr(formats.weight, "CPU_STRIP_WEIGHTS", 16 * 1024)
     for shape in [(5, 7), (100, 576), (128, 256), (130, 1100)]:
         weight = PackedWeight.empty(Scheme.for_shape(shape, bits, group_size), "cpu")
         weight.data.random_(-128, 128)
-        padded, repacked = padded_shape(weight.scheme), repack(weight)
+        padded, repacked = padded_shape(weight.scheme), LAYOUT.repack(weight)
         assert torch.equal(stored(repacked).data, weight.data)
         # Its kernels check no bounds.
         assert padded.in_features % 256 == padded.out_features % 128 == padded.in_features % padded.group_size == 0
@@ -39,10 +40,10 @@ def test_repacking_restores_any_bytes(bits, group_size, monkeypatch):
 @pytest.mark.parametrize("bits", [2, 4])
 def test_repacking_equals_transform_weight(bits, real_bitblas):
     _, weight, _ = build(Case(bits, 32, False, torch.float16, 1, 100, 200))
-    shape, (codes, _) = padded_shape(weight.scheme), packing.unpack(weight.data, weight.scheme)
+    shape, (codes, _) = padded_shape(weight.scheme), unpack(weight.data, weight.scheme)
     padded = nn.functional.pad(codes, (0, shape.in_features - codes.shape[1], 0, shape.out_features - len(codes)))
     expected = real_bitblas("transform_weight", shape, padded.numpy().astype(numpy.int8))
-    assert numpy.array_equal(operands(repack(weight).data, shape).codes.numpy(), expected)
+    assert numpy.array_equal(operands(LAYOUT.repack(weight).data, shape).codes.numpy(), expected)
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,11 @@ def test_its_definition_of_the_product_gives_the_reference(case, bitblas_gpu):
 def test_small_and_large_inputs_keep_their_precision(bitblas_gpu):
     _, weight, _ = build(Case(4, 32, False, torch.float16, 1, 20, 256))
     # Under these column scales the first row is subnormal in float16, and the second would vanish.
-    weight.column_scale.view(torch.bfloat16).mul_(2**-7)
+    weight.columns.view(torch.bfloat16).mul_(2**-7)
     weight.data.view(-1, weight.scheme.group_bytes)[:, :32].view(torch.float16).mul_(2**7)
     inputs = (torch.randn(3, 256) * torch.tensor([[1e-3], [1e-4], [1e4]])).half()
-    actual = backends.selection.BITBLAS.run(BITBLAS, inputs, repack(weight), None)
-    expected = inputs.double() @ packing.dequantize(weight).double().T
+    actual = backends.selection.BITBLAS.run(BITBLAS, inputs, LAYOUT.repack(weight), None)
+    expected = inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual, expected, strict=True)) < 1e-3
 
 
@@ -169,7 +170,7 @@ def test_other_dtypes_gradients_and_compiling_on_a_repacked_layer(pair, bitblas_
     check(outputs.detach(), half.detach(), weight, bias, operand_dtype=torch.float16)
     outputs.sum().backward()
     assert bitblas_gpu.calls == [1]
-    assert relative_error(half.grad[0], packing.dequantize(weight).sum(0)) < 2e-3
+    assert relative_error(half.grad[0], formats.dequantize(weight).sum(0)) < 2e-3
 
 
 FAULTS = {

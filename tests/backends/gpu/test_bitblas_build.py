@@ -12,8 +12,9 @@ from torch import nn
 from hf_lowbit import LowBitConfig, quantize, summary
 from hf_lowbit.backends import selection
 from hf_lowbit.backends.base import BackendFailure
-from hf_lowbit.backends.gpu import bitblas_backend, bitblas_cache
-from hf_lowbit.backends.gpu.bitblas_layout import Shape
+from hf_lowbit.backends.bitblas import backend as bitblas_backend
+from hf_lowbit.backends.bitblas import cache as bitblas_cache
+from hf_lowbit.backends.bitblas.layout import Shape
 
 pytest.importorskip("triton")
 

@@ -7,10 +7,10 @@ import torch
 from tiny import saved, tiny_model
 
 from hf_lowbit import backends
-from hf_lowbit.backends.gpu import dispatch
+from hf_lowbit.backends.triton import dispatch
+from hf_lowbit.bench import kernel_timing, kernel_tuning
 from hf_lowbit.cli import main
-from hf_lowbit.measure import kernel_timing, kernel_tuning
-from hf_lowbit.scheme import Scheme
+from hf_lowbit.formats.scheme import Scheme
 
 
 @pytest.fixture(autouse=True)

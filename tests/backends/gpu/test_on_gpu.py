@@ -9,13 +9,15 @@ from gpu_conformance import run_case
 from tiny import TOKENS, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_lowbit import LowBitConfig, backends, packing, summary
+from hf_lowbit import LowBitConfig, backends, formats, summary
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.backends.gpu.dispatch import BATCH, BITBLAS, DECODE, DENSE, possible_routes
+from hf_lowbit.backends.bitblas.backend import BITBLAS
 from hf_lowbit.backends.selection import BITBLAS as BITBLAS_BACKEND
-from hf_lowbit.hf import modules
+from hf_lowbit.backends.triton.backend import gpu_of, triton_routes
+from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.scheme import WIDTHS, Scheme
+from hf_lowbit.recipe import packing
 
 pytestmark = [
     pytest.mark.gpu,
@@ -31,7 +33,7 @@ CASES = list(cases())
 
 
 def has_bitblas():
-    return backends.bitblas_could_serve(torch.cuda.get_device_capability(DEVICE), 4)
+    return backends.first_for([gpu_of(DEVICE)], 4) is BITBLAS_BACKEND
 
 
 def load_on(device, folder, **fields):
@@ -44,7 +46,7 @@ def load_on(device, folder, **fields):
 def test_conformance(bits, stride):
     """Each case compiles kernels of its own, hence a sample. A prime stride meets every shape, dtype and form."""
     for case in (case for case in CASES[::stride] if case.bits == bits):
-        run_case(case, possible_routes(case.dtype, False), DEVICE)
+        run_case(case, triton_routes(gpu_of(DEVICE), case.dtype).possible, DEVICE)
 
 
 @pytest.mark.parametrize("bits", [2, 4])
@@ -99,15 +101,15 @@ def test_experts_and_lookups_do_not_stall_the_host():
             rows = backends.lookup(chosen, stack.expert(1), torch.float32, RUN)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    matrices = packing.dequantize(stack)
+    matrices = formats.dequantize(stack)
     assert relative_error(routed, (matrices[chosen] * inputs[:, None]).sum(-1)) < 1e-5
     assert relative_error(rows, matrices[1][chosen]) < 1e-5
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_quantizing_moving_and_saving(model_type, tmp_path, monkeypatch):
-    devices, quantize = set(), modules.quantize_weight
-    monkeypatch.setattr(modules, "quantize_weight", lambda w, *rest: devices.add(w.device) or quantize(w, *rest))
+    devices, quantize = set(), packing.quantize_weight
+    monkeypatch.setattr(packing, "quantize_weight", lambda w, *rest: devices.add(w.device) or quantize(w, *rest))
     model = load_on(DEVICE, saved(tiny_model(model_type, num_hidden_layers=1), tmp_path / "float"))
     assert devices == {DEVICE}
     before, on_gpu = copy.deepcopy(model.state_dict()), logits(model, TOKENS.to(DEVICE)).cpu()

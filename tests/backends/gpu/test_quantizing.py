@@ -4,18 +4,19 @@ import pytest
 import torch
 from tiny import relative_error
 
-from hf_lowbit import native, packing
-from hf_lowbit.backends.gpu.bitblas_layout import repack, stored
+from hf_lowbit import formats, native
+from hf_lowbit.backends import stored
+from hf_lowbit.backends.bitblas.layout import LAYOUT
+from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.scheme import Scheme
 
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_the_torch_path_keeps_to_the_weights_device(portable, monkeypatch):
     weight, scheme = torch.randn(40, 200).half(), Scheme.for_shape((40, 200), 4, portable=portable)
-    by_core = relative_error(packing.dequantize(quantize_weight(weight, scheme)), weight)
+    by_core = relative_error(formats.dequantize(quantize_weight(weight, scheme)), weight)
     monkeypatch.setattr(native, "takes", lambda tensor: False)
     # A tensor made without naming its device now lands on another one, as it would beside a CUDA weight.
     with torch.device("meta"):
-        restored = packing.dequantize(stored(repack(quantize_weight(weight, scheme))))
+        restored = formats.dequantize(stored(LAYOUT.repack(quantize_weight(weight, scheme))))
     assert relative_error(restored, weight) == pytest.approx(by_core, rel=0.01)

@@ -8,16 +8,31 @@ import pytest
 import torch
 
 from hf_lowbit import backends
-from hf_lowbit.backends.gpu import dispatch
-from hf_lowbit.backends.gpu.dispatch import Dispatch, dispatch_for
-from hf_lowbit.backends.gpu.system import Gpu
-from hf_lowbit.scheme import WIDTHS, Scheme
+from hf_lowbit.backends.selection import BITBLAS
+from hf_lowbit.backends.triton import dispatch
+from hf_lowbit.backends.triton.dispatch import Dispatch
+from hf_lowbit.formats import PackedWeight
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.machine.gpus import Gpu
 
 CUDA = torch.device("cuda", 0)
 LAYER = Scheme.for_shape((4096, 4096), 4)
-A100, T4 = Gpu("A100", (8, 0), 108), Gpu("T4", (7, 5), 40)
+A100, T4 = Gpu("A100", 0, 8.0), Gpu("T4", 0, 7.5)
 WITH_BITBLAS = [(7, 0), (7, 5), (8, 0), (8, 6), (8, 9)]
 NEWER = [(9, 0), (10, 0), (12, 0)]
+
+
+def routes(scheme, gpu, dtype, with_bitblas):
+    weight = PackedWeight.empty(scheme, "meta")
+    return BITBLAS.routes(weight._replace(layout="bitblas") if with_bitblas else weight, gpu, dtype)
+
+
+def dispatch_for(*layer):
+    return dispatch.dispatch_for(*layer[:3], routes(*layer))
+
+
+def record(scheme, gpu, dtype, with_bitblas, measured):
+    dispatch.record(scheme, gpu, dtype, routes(scheme, gpu, dtype, with_bitblas), measured)
 
 
 def chosen(scheme=LAYER, dtype=torch.float16, requested="auto"):
@@ -28,10 +43,10 @@ def chosen(scheme=LAYER, dtype=torch.float16, requested="auto"):
 @pytest.mark.parametrize("capability", WITH_BITBLAS + NEWER)
 @pytest.mark.parametrize("installed", [True, False])
 def test_no_gpu_lands_on_the_reference(capability, installed, pretend):
-    pretend(capability, installed=("triton", "bitblas") if installed else ("triton",))
+    gpu = pretend(capability, installed=("triton", "bitblas") if installed else ("triton",))
     for bits in WIDTHS:
         able = installed and capability in WITH_BITBLAS and bits in (2, 4)
-        assert backends.bitblas_could_serve(capability, bits) == able
+        assert backends.first_for([gpu], bits).name == ("bitblas" if able else "triton")
         for dtype in (torch.float16, torch.bfloat16, torch.float32):
             name, reason = chosen(LAYER._replace(bits=bits), dtype)
             assert name == ("bitblas" if able and dtype == torch.float16 else "triton")
@@ -88,9 +103,8 @@ def test_diagnosis(pretend):
 
 @pytest.mark.slow
 def test_importing_the_package_loads_no_kernels():
-    code = (
-        "import sys, hf_lowbit; sys.exit(any(m in sys.modules for m in ('bitblas', 'hf_lowbit.backends.gpu.launch')))"
-    )
+    lazy = {"bitblas", "hf_lowbit.backends.triton.launch"}
+    code = f"import sys, hf_lowbit; sys.exit(len({lazy} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -113,8 +127,8 @@ def test_default_dispatch(gpu, out_features, dtype, with_bitblas, expected):
 def test_a_measured_dispatch_replaces_the_default_for_its_own_layer_and_gpu():
     measured = Dispatch.of([(1, "decode"), (2, "decode"), (4, "bitblas"), (16, "batch"), (32, "dense")], measured=True)
     assert not dispatch_for(LAYER, A100, torch.float16, True).measured
-    dispatch.record(LAYER, A100, torch.float16, True, measured)
-    dispatch.record(LAYER._replace(bits=2), A100, torch.float16, True, Dispatch.of([(1, "dense")]))
+    record(LAYER, A100, torch.float16, True, measured)
+    record(LAYER._replace(bits=2), A100, torch.float16, True, Dispatch.of([(1, "dense")]))
     found = dispatch_for(LAYER, A100, torch.float16, True)
     assert [found.route(rows) for rows in (1, 2, 3, 4, 5, 16, 17)] == 2 * ["decode"] + 2 * ["bitblas"] + 2 * [
         "batch"
@@ -128,7 +142,7 @@ def test_a_measured_dispatch_replaces_the_default_for_its_own_layer_and_gpu():
     "steps", ['"batch"', '[[4, "batch"], [2, "decode"]]', '[[1, "fast"]]', '[[9999, "batch"]]', "[["]
 )
 def test_a_damaged_table_is_reported_and_ignored(steps):
-    dispatch.record(LAYER, A100, torch.float16, False, Dispatch.of([(1, "batch")]))
+    record(LAYER, A100, torch.float16, False, Dispatch.of([(1, "batch")]))
     (key,) = json.loads(dispatch.table_path().read_text())
     dispatch.table_path().write_text(f"{{{json.dumps(key)}: {steps}}}")
     with pytest.warns(UserWarning, match="dispatch.json is ignored"):

@@ -9,15 +9,15 @@ from conformance import Case, build, cases, check
 from gpu_conformance import check_route, run_case
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 
-from hf_lowbit import backends, packing, summary
+from hf_lowbit import backends, formats, summary
 from hf_lowbit.backends import RunOptions, selection
 from hf_lowbit.backends.base import BackendFailure
-from hf_lowbit.backends.gpu import triton_backend
-from hf_lowbit.backends.gpu.bitblas_layout import repack
-from hf_lowbit.backends.gpu.dispatch import BATCH, DECODE, DENSE, possible_routes
+from hf_lowbit.backends.bitblas.layout import repack
 from hf_lowbit.backends.selection import TRITON
+from hf_lowbit.backends.triton import backend as triton_backend
+from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE, possible_routes
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.scheme import WIDTHS, Scheme
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -107,7 +107,7 @@ def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
 def test_values_outside_float16s_range(portable, deviation):
     weight = quantized(16, 128, portable=portable, deviation=deviation)
     inputs = (torch.randn(4, 128) * torch.tensor([[1e-20], [1e-6], [1e5], [0.0]])).bfloat16()
-    actual, expected = TRITON.run(BATCH, inputs, weight, None), inputs.double() @ packing.dequantize(weight).double().T
+    actual, expected = TRITON.run(BATCH, inputs, weight, None), inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual[:3], expected[:3], strict=True)) < 2**-7
     assert not actual[3].any()
 
@@ -135,7 +135,7 @@ def test_strided_and_empty_arguments():
 def test_arguments_that_disagree_with_the_scheme_reach_no_kernel():
     inputs, weight, bias = build(Case(4, 32, False, torch.float16, 1, 20, 96))
     for held in (weight, repack(weight)):
-        for broken in (held._replace(data=held.data[:1]), held._replace(column_scale=held.column_scale[:5])):
+        for broken in (held._replace(data=held.data[:1]), held._replace(column_scale=held.columns[:5])):
             with pytest.raises(ValueError, match="needs"):
                 backends.matmul(inputs, broken, bias, RUN)
     with pytest.raises(ValueError, match="bias"):
@@ -151,7 +151,7 @@ def test_dense_route_in_strips(monkeypatch):
 def test_lookup(indices_dtype):
     weight, indices = quantized(37, 100, bits=6), torch.tensor([[36, 0], [17, 17]], dtype=indices_dtype).T
     actual = backends.lookup(indices, weight, torch.float32, RUN)
-    torch.testing.assert_close(actual, packing.dequantize(weight)[indices.long()], atol=1e-6, rtol=0)
+    torch.testing.assert_close(actual, formats.dequantize(weight)[indices.long()], atol=1e-6, rtol=0)
     for bad in (-1, 37):
         with pytest.raises((IndexError, RuntimeError), match=r"range|bounds"):
             backends.lookup(torch.tensor([bad]), weight, torch.float32, RUN)
@@ -160,7 +160,7 @@ def test_lookup(indices_dtype):
 @pytest.mark.parametrize("portable", [False, True])
 def test_experts(portable):
     stack, inputs = quantized(3, 20, 288, portable=portable), torch.randn(4, 288)
-    matrices = packing.dequantize(stack)
+    matrices = formats.dequantize(stack)
     torch.testing.assert_close(TRITON.dequantize(stack, torch.float32), matrices, atol=1e-6, rtol=0)
     actual = backends.routed_matmul(inputs, torch.tensor([2, 0, 3, 2]), stack, RUN)
     expected = torch.stack([matrices[2] @ inputs[0], matrices[0] @ inputs[1], torch.zeros(20), matrices[2] @ inputs[3]])
@@ -172,7 +172,7 @@ def test_gradient_and_in_place_change_of_the_result():
     inputs, weight, bias = build(Case(4, 32, False, torch.float32, 1, 20, 96))
     inputs = inputs[None].requires_grad_()
     backends.matmul(inputs, weight, bias, RUN).mul_(2).sum().backward()
-    torch.testing.assert_close(inputs.grad[0, 0], 2 * packing.dequantize(weight).sum(0))
+    torch.testing.assert_close(inputs.grad[0, 0], 2 * formats.dequantize(weight).sum(0))
 
 
 @pytest.mark.parametrize(("model_type", "dtype"), [("llama", "bfloat16"), ("mixtral", "float16")])

@@ -21,10 +21,10 @@ from triton.runtime.jit import JITFunction
 package = sys.modules["hf_lowbit"] = types.ModuleType("hf_lowbit")
 package.__path__ = [sys.argv[2]]
 
-from hf_lowbit.backends.gpu import launch  # noqa: E402
-from hf_lowbit.backends.gpu.bitblas_layout import padded_shape  # noqa: E402
-from hf_lowbit.packing import PackedWeight  # noqa: E402
-from hf_lowbit.scheme import Scheme  # noqa: E402
+from hf_lowbit.backends.bitblas.layout import padded_shape  # noqa: E402
+from hf_lowbit.backends.triton import launch  # noqa: E402
+from hf_lowbit.formats.scheme import Scheme  # noqa: E402
+from hf_lowbit.formats.weight import PackedWeight  # noqa: E402
 
 TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 89, 90, 100, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -65,7 +65,7 @@ def compile_for(name, layers):
         scheme = Scheme.for_shape(tuple(layer["shape"]), layer["bits"], layer["group"], portable=layer["portable"])
         weight, dtype = PackedWeight.empty(scheme, "cpu"), getattr(torch, layer["dtype"])
         if layer["repacked"]:
-            weight = weight._replace(data=torch.empty(padded_shape(scheme).nbytes, dtype=torch.int8))
+            weight = weight._replace(data=torch.empty(padded_shape(scheme).nbytes, dtype=torch.int8), layout="bitblas")
         bias, chosen = torch.empty(scheme.out_features, dtype=dtype), torch.empty(4, dtype=torch.int64)
         for call, rows in layer["calls"]:
             inputs = torch.empty(rows, scheme.in_features, dtype=dtype)

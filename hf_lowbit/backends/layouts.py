@@ -1,0 +1,48 @@
+"""Layouts that back ends keep a weight in, in place of the stored bytes."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.weight import STORED, PackedWeight
+
+
+class Layout(ABC):
+    """The same codes and scales in another order. A `PackedWeight` names the one that its data has."""
+
+    name: str
+
+    @abstractmethod
+    def data_shape(self, scheme: Scheme) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def repack(self, weight: PackedWeight) -> PackedWeight:
+        """From the stored bytes of one matrix."""
+
+    @abstractmethod
+    def restore(self, weight: PackedWeight, device: torch.device) -> PackedWeight:
+        """The exact inverse of `repack`, with the data on `device`."""
+
+
+LAYOUTS: dict[str, Layout] = {}
+
+
+def register(layout: Layout) -> None:
+    LAYOUTS[layout.name] = layout
+
+
+def check_in_layout(weight: PackedWeight) -> None:
+    """`PackedWeight.check` for a weight in any layout."""
+    weight.check(None if weight.layout == STORED else LAYOUTS[weight.layout].data_shape(weight.scheme))
+
+
+def stored(weight: PackedWeight, device: torch.device | None = None) -> PackedWeight:
+    """The weight with its stored bytes, which is the weight itself unless it is repacked.
+
+    Restored data is put on `device`, if one is given.
+    """
+    if weight.layout == STORED:
+        return weight
+    check_in_layout(weight)
+    return LAYOUTS[weight.layout].restore(weight, device or weight.data.device)

@@ -1,0 +1,47 @@
+"""Calibration inside `from_pretrained` and `quantize`: pack without data first, then improve layer by layer."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from hf_lowbit.calibration.job import Calibration
+from hf_lowbit.calibration.source import CheckpointWeights
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.recipe.assignment import Assignment
+
+__all__ = ["Calibration", "calibrate_loaded", "prepare_calibration"]
+
+
+RUINOUS_SHARE = 0.25
+
+
+def _warn_of_two_bits(assignment: Assignment) -> None:
+    schemes = [target.scheme for target in assignment.targets.values() if not target.is_embedding]
+    share = sum(s.parameters for s in schemes if s.bits == 2) / max(sum(s.parameters for s in schemes), 1)
+    if share > RUINOUS_SHARE:
+        warnings.warn(
+            f"{share:.0%} of the weights get 2 bits without calibration, which ruins small models and harms large "
+            'ones. Use 3 bits or more, or add calibration="self", best together with max_size so that the layers '
+            "that need more bits get them.",
+            stacklevel=2,
+        )
+
+
+def prepare_calibration(model: nn.Module, config: LowBitConfig, assignment: Assignment) -> Calibration | None:
+    """Reads and checks what the config gives to calibrate on. The model may be on the meta device."""
+    if config.calibration is not None:
+        return Calibration(model, config, assignment)
+    _warn_of_two_bits(assignment)
+    return None
+
+
+def calibrate_loaded(model: Any, quantizer: Any) -> None:
+    """Improves a model just packed without data, reading its float weights again from `quantizer.source_files`."""
+    calibration: Calibration | None = vars(quantizer).pop("calibration", None)
+    if calibration is not None:
+        targets = calibration.assignment.targets.values()
+        source = CheckpointWeights(model, targets, quantizer.source_files, quantizer.source_conversions)
+        layers = calibration.run(model, source)
+        quantizer.notes |= layers.notes
+        quantizer.quantization_config.record.calibrated = bool(layers.calibrated)

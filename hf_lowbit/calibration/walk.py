@@ -1,0 +1,176 @@
+"""Takes the batches through a packed model together, and packs each layer anew for the inputs that reach it."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.utils import logging
+
+from hf_lowbit.calibration.batches import Batch
+from hf_lowbit.calibration.heap import release_freed_memory
+from hf_lowbit.calibration.layers import Layers
+from hf_lowbit.calibration.lockstep import Pass, current_pass
+from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.methods import quantize_weight
+from hf_lowbit.methods.gptq import UnusableStatistics, quantize_gptq
+from hf_lowbit.methods.statistics import InputStatistics, gather
+from hf_lowbit.nn import LowBitExperts
+from hf_lowbit.planning.calibration_cost import shares_statistics
+from hf_lowbit.recipe.packing import weight_named
+
+
+class _Arrival(NamedTuple):
+    """A pass that is about to use a weight."""
+
+    place: int
+    """Of the module in the model. Passes can part ways among experts, and the one furthest behind goes on first."""
+    name: str
+    inputs: torch.Tensor
+    experts: torch.Tensor | None
+    """For a stack, the expert of each row, sorted."""
+
+
+def _identity(tensor: torch.Tensor) -> tuple[int, int]:
+    return id(tensor), 0 if tensor.is_inference() else tensor._version
+
+
+class Walk:
+    """Each layer sees what the already calibrated layers give it, and only one float weight is read at a time."""
+
+    def __init__(self, layers: Layers, batches: list[Batch]) -> None:
+        self.layers = layers
+        self.passes = {Pass(functools.partial(batch.run, layers.model)): batch for batch in batches}
+        self.pending: set[str] = set()
+        self.last_inputs: list[tuple[weakref.ref[torch.Tensor], tuple[int, int]]] = []
+        self.last_statistics: InputStatistics | None = None
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._stops())
+            progress = stack.enter_context(logging.tqdm(total=len(self.pending), desc="Calibrating", unit="layer"))
+            for one in self.passes:
+                stack.callback(one.close)
+            moving = list(self.passes)
+            while self.pending:
+                for one in moving:
+                    self._advance(one)
+                release_freed_memory()
+                waiting = [one for one in self.passes if one.request is not None]
+                if not waiting:
+                    break
+                name = min((one.request for one in waiting), key=lambda arrival: arrival.place).name
+                moving = [one for one in waiting if one.request.name == name]
+                self._calibrate(name, moving)
+                self.pending.remove(name)
+                progress.update(1)
+
+    def _advance(self, one: Pass) -> None:
+        try:
+            one.advance()
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            place = f"{list(self.passes).index(one) + 1} of {len(self.passes)}"
+            raise ValueError(f"the model cannot run calibration batch {place}: {error}") from error
+
+    @contextlib.contextmanager
+    def _stops(self) -> Iterator[None]:
+        model = self.layers.model
+        places = {module: place for place, module in enumerate(model.modules())}
+        stacks: dict[nn.Module, dict[str, str]] = {}
+        with contextlib.ExitStack() as stack:
+            for name, target in self.layers.targets.items():
+                for _, module, attribute, _ in (weight_named(model, member) for member in target.names):
+                    if isinstance(module, LowBitExperts):
+                        stacks.setdefault(module, {})[attribute] = name
+                    elif target.scheme.experts or isinstance(module, nn.Embedding):
+                        continue
+                    else:
+                        hook = functools.partial(self._before_linear, places[module], name)
+                        stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+                    self.pending.add(name)
+            for module, names in stacks.items():
+                vars(module)["_project"] = functools.partial(self._project, places[module], names, module._project)
+                stack.callback(vars(module).pop, "_project")
+            yield
+
+    def _arrive(self, arrival: _Arrival) -> None:
+        if arrival.name in self.pending and arrival.inputs.numel() and (one := current_pass()) is not None:
+            one.pause(arrival)
+
+    def _before_linear(self, place: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = next(iter((*args, *kwargs.values())), None)
+        # A subclass of `nn.Linear` can take anything.
+        if isinstance(inputs, torch.Tensor) and inputs.shape[-1:] == (self.layers.targets[name].scheme.in_features,):
+            self._arrive(_Arrival(place, name, inputs, None))
+
+    def _project(
+        self,
+        place: int,
+        names: dict[str, str],
+        project: Any,
+        attribute: str,
+        inputs: torch.Tensor,
+        experts: torch.Tensor,
+    ) -> Any:
+        if attribute in names:
+            self._arrive(_Arrival(place, names[attribute], inputs, experts))
+        return project(attribute, inputs, experts)
+
+    def _statistics(self, passes: list[Pass], device: torch.device) -> InputStatistics:
+        """Those of the layer before, if this one was given the very same tensors."""
+        inputs = [one.request.inputs for one in passes]
+        same = len(inputs) == len(self.last_inputs) and all(
+            identity == _identity(tensor) and seen() is tensor
+            for tensor, (seen, identity) in zip(inputs, self.last_inputs, strict=True)
+        )
+        if same and self.last_statistics is not None and self.last_statistics.gram.device == device:
+            return self.last_statistics
+        self.last_inputs, self.last_statistics = [(weakref.ref(tensor), _identity(tensor)) for tensor in inputs], None
+        masks = (self.passes[one].real_rows(tensor) for one, tensor in zip(passes, inputs, strict=True))
+        rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs)
+        return gather(
+            [(part if mask is None else part[mask]).to(device) for part, mask in zip(rows, masks, strict=True)]
+        )
+
+    def _calibrate(self, name: str, passes: list[Pass]) -> None:
+        if (weight := self.layers.read(name)) is None:
+            return
+        scheme, device = self.layers.targets[name].scheme, self.layers.device(name)
+        if scheme.experts:
+            self._calibrate_experts(name, weight, [one.request for one in passes])
+            return
+        statistics = self._statistics(passes, device)
+        keep = statistics is self.last_statistics or shares_statistics(scheme)
+        self.last_statistics = statistics if keep else None
+        try:
+            packed = quantize_gptq(weight.to(device), scheme, statistics, overwrite=not keep)
+        except UnusableStatistics as reason:
+            self.layers.leave(name, str(reason))
+        else:
+            self.layers.replace(name, packed, calibrated=True)
+
+    def _calibrate_experts(self, name: str, stack: torch.Tensor, arrivals: list[Any]) -> None:
+        scheme, device = self.layers.targets[name].scheme, self.layers.device(name)
+        packed, left = PackedWeight.empty(scheme, device), dict[str, list[int]]()
+        for expert, target in enumerate(packed.matrices()):
+            weight = stack[expert].to(device)
+            statistics = gather([arrival.inputs[arrival.experts == expert].to(device) for arrival in arrivals])
+            try:
+                result = quantize_gptq(weight, target.scheme, statistics, overwrite=True)
+            except UnusableStatistics as reason:
+                result = quantize_weight(weight, target.scheme)
+                left.setdefault(str(reason), []).append(expert)
+            target.data.copy_(result.data)
+            if target.columns is not None and result.columns is not None:
+                target.columns.copy_(result.columns)
+        self.layers.replace(name, packed, calibrated=sum(map(len, left.values())) < scheme.experts)
+        if left:
+            self.layers.notes[name] = "; ".join(
+                f"expert{'s' * (len(experts) > 1)} {', '.join(map(str, experts))} not calibrated: {reason}"
+                for reason, experts in left.items()
+            )

@@ -1,0 +1,212 @@
+"""`LowBitConfig`: what the user asks for."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from transformers import MetalConfig
+from transformers.quantizers import register_quantization_config
+
+from hf_lowbit.backends import BACKEND_NAMES, RunOptions
+from hf_lowbit.formats.record import RECORD_FIELDS, Record
+from hf_lowbit.formats.scheme import GROUP_SIZES, WHOLE_ROW, WIDTHS
+from hf_lowbit.pickles import PickledByName
+from hf_lowbit.text.sizes import parse_size
+from hf_lowbit.text.spelling import nearest_name
+
+QUANT_METHOD = "lowbit"
+WEIGHT_FIELDS = (
+    "bits",
+    "group_size",
+    "embedding_bits",
+    "modules_to_not_convert",
+    "overrides",
+    "max_size",
+    "calibration",
+    "portable",
+)
+RUN_FIELDS = ("compute_dtype", "backend", "int8_activations")
+COMPUTE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def _one_of(field: str, value: Any, allowed: Iterable[Any]) -> None:
+    allowed = list(allowed)
+    # Types are compared too, since True == 1 and 4.0 == 4.
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        raise ValueError(f"{field} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+
+def _refuse_field(field: str) -> NoReturn:
+    raise ValueError(f"LowBitConfig has no field {field!r}{nearest_name(field, WEIGHT_FIELDS + RUN_FIELDS)}")
+
+
+def _check_patterns(field: str, patterns: Iterable[Any]) -> None:
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not pattern.strip("."):
+            raise ValueError(f"{field} takes layer names or globs; got {pattern!r}")
+
+
+def _check_overrides(overrides: Any) -> None:
+    if not isinstance(overrides, Mapping) or not all(isinstance(value, Mapping) for value in overrides.values()):
+        raise ValueError(f"overrides must look like {{'*.down_proj': {{'bits': 6}}}}; got {overrides!r}")
+    _check_patterns("overrides", overrides)
+    allowed = {"bits": [*WIDTHS], "group_size": ["auto", *GROUP_SIZES, WHOLE_ROW]}
+    for pattern, settings in overrides.items():
+        for key, value in settings.items():
+            if key not in allowed:
+                raise ValueError(f"overrides[{pattern!r}] can set bits and group_size, not {key!r}")
+            _one_of(f"overrides[{pattern!r}][{key!r}]", value, allowed[key])
+
+
+# Transformers hands a caller's run settings to a packed checkpoint only for a fixed list of config classes.
+# MetalConfig is on it and has no other effect; nothing of it is used.
+@register_quantization_config(QUANT_METHOD)
+class LowBitConfig(PickledByName, MetalConfig):
+    """Pass it to `from_pretrained` as `quantization_config`.
+
+    Args:
+        bits: 2 to 8, or `"auto"` for the most that fits this machine.
+        group_size: Weights that share a scale: 32, 64, 128, 256, or -1 for a whole row.
+        embedding_bits: Width of the token embeddings and the output head; `None` leaves them in float.
+        modules_to_not_convert: Names or globs, matched on whole dotted segments, that stay in float.
+        overrides: Settings for some layers, such as `{"*.down_proj": {"bits": 6}}`. The last match wins.
+        max_size: Bytes or a size such as `"700MB"`; widths are mixed per layer to fit.
+        calibration: `"self"`, a list of texts or of input batches, or the path of a text file.
+        portable: Plain symmetric integers with no input transform, which other runtimes can read.
+        compute_dtype: The dtype of activations and float layers.
+        backend: `"auto"`, or a name that `hf-lowbit doctor` lists, such as `"triton"` or `"reference"`.
+        int8_activations: On a CPU, round activations to int8 for speed. `False` is strictly weight-only.
+
+    The last three describe a run. A checkpoint does not store them, and they are the only ones that count when a
+    packed checkpoint is loaded.
+    """
+
+    def __init__(
+        self,
+        bits: int | str = 4,
+        *,
+        group_size: int | str = "auto",
+        embedding_bits: int | str | None = "auto",
+        modules_to_not_convert: list[str] | None = None,
+        overrides: dict[str, dict[str, Any]] | None = None,
+        max_size: int | str | None = None,
+        calibration: str | os.PathLike[str] | list[Any] | None = None,
+        portable: bool = False,
+        compute_dtype: str | torch.dtype = "auto",
+        backend: str = "auto",
+        int8_activations: bool | str = "auto",
+        **unknown: Any,
+    ) -> None:
+        self.quant_method = unknown.pop("quant_method", QUANT_METHOD)
+        for field in unknown:
+            _refuse_field(field)
+        self.bits = bits
+        self.group_size = group_size
+        self.embedding_bits = embedding_bits
+        self.modules_to_not_convert = modules_to_not_convert
+        self.overrides = overrides
+        self.max_size = max_size
+        self.calibration = calibration
+        self.portable = portable
+        self.compute_dtype = compute_dtype
+        self.backend = backend
+        self.int8_activations = int8_activations
+        self.record: Record | None = None
+        self.post_init()
+
+    def post_init(self) -> None:
+        """Checks every field. Runs again before use, since fields can be assigned."""
+        _one_of("quant_method", self.quant_method, [QUANT_METHOD])
+        _one_of("bits", self.bits, [*WIDTHS, "auto"])
+        _one_of("group_size", self.group_size, ["auto", *GROUP_SIZES, WHOLE_ROW])
+        _one_of("embedding_bits", self.embedding_bits, [*WIDTHS, "auto", None])
+        _one_of("portable", self.portable, [False, True])
+        _one_of("backend", self.backend, ["auto", *BACKEND_NAMES])
+        _one_of("int8_activations", self.int8_activations, ["auto", True, False])
+        if isinstance(self.compute_dtype, str):
+            self.compute_dtype = COMPUTE_DTYPES.get(self.compute_dtype.removeprefix("torch."), self.compute_dtype)
+        _one_of("compute_dtype", self.compute_dtype, ["auto", *COMPUTE_DTYPES.values()])
+        if (skipped := self.modules_to_not_convert) is not None:
+            if not isinstance(skipped, list | tuple | set):
+                raise ValueError(f"modules_to_not_convert must be a list of names; got {skipped!r}")
+            _check_patterns("modules_to_not_convert", skipped)
+            self.modules_to_not_convert = list(skipped)
+        if self.overrides is not None:
+            _check_overrides(self.overrides)
+        if self.max_size is not None:
+            parse_size(self.max_size, "max_size")
+        if isinstance(self.calibration, os.PathLike):
+            self.calibration = os.fspath(self.calibration)
+        if not (self.calibration is None or (isinstance(self.calibration, str | list | tuple) and self.calibration)):
+            raise ValueError(f"calibration must be 'self', a path, or a list of texts; got {self.calibration!r}")
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        if field == "requested":
+            self._warn_of_ignored(value)
+        elif field in (*WEIGHT_FIELDS, *RUN_FIELDS, "quant_method", "record") or field.startswith("_"):
+            super().__setattr__(field, value)
+        else:
+            _refuse_field(field)
+
+    def _warn_of_ignored(self, requested: "LowBitConfig") -> None:
+        default = LowBitConfig()
+        ignored = [
+            f"{field}={getattr(requested, field)!r:.40}"
+            for field in WEIGHT_FIELDS
+            if getattr(requested, field) not in (getattr(default, field), getattr(self, field))
+        ]
+        if ignored:
+            message = f"The checkpoint is already packed at {self.bits} bits, so {', '.join(ignored)} has no effect."
+            warnings.warn(f"{message} Start from the float model to change it.", stacklevel=3)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    @property
+    def run_settings(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in RUN_FIELDS}
+
+    @property
+    def run_options(self) -> RunOptions:
+        return RunOptions(self.backend, self.int8_activations is not False)
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        changed = copy.copy(self)
+        changed.__dict__.update(changes)
+        changed.post_init()
+        return changed
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What Transformers sets on a packed checkpoint's config. `requested` lets that warn of the other fields."""
+        return self.run_settings | {"requested": self}
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {"quant_method": QUANT_METHOD} | {field: getattr(self, field) for field in WEIGHT_FIELDS}
+        if isinstance(self.calibration, list | tuple) and not all(isinstance(item, str) for item in self.calibration):
+            fields["calibration"] = None  # input batches have no JSON form
+        if self.record is None:
+            run = self.run_settings | {"compute_dtype": str(self.compute_dtype).removeprefix("torch.")}
+            return copy.deepcopy(fields | run)
+        # A checkpoint gets published, so it holds neither the user's texts nor their path.
+        fields["calibration"] = "self" if self.calibration == "self" else None
+        return copy.deepcopy(fields) | self.record.to_dict()
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        fields = dict(config_dict)
+        stored = {key: fields.pop(key) for key in RECORD_FIELDS if key in fields}
+        # The version goes first: a newer format may well have fields that this release does not know.
+        record = Record.from_dict(stored) if stored else None
+        unused = {key: value for key, value in kwargs.items() if key not in WEIGHT_FIELDS + RUN_FIELDS}
+        config = cls(**fields | {key: value for key, value in kwargs.items() if key not in unused})
+        config.record = record
+        return (config, unused) if return_unused_kwargs else config
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LowBitConfig):
+            return NotImplemented
+        return self.to_dict() | self.run_settings == other.to_dict() | other.run_settings

@@ -1,0 +1,94 @@
+"""`hf-lowbit export`: a packed checkpoint as one that needs no plugin."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
+from hf_lowbit.interop import compressed
+from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.publish import contents
+from hf_lowbit.publish.card import describe, inherited_metadata
+from hf_lowbit.publish.card_text import Card
+from hf_lowbit.publish.output import replace_text, staged_folder, writing
+from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.text.sizes import format_size
+
+FORMATS = ("compressed-tensors", "float")
+SHARD_SIZE = "5GB"
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    folder: str
+    format: str
+    bytes: int
+    unpacked: dict[str, str]
+    """Packed layers that compressed-tensors holds in float, with the reason."""
+    vllm_obstacles: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = [f"{self.folder}: {format_size(self.bytes)} of weights, as {self.format}"]
+        for reason in dict.fromkeys(self.unpacked.values()):
+            first, *rest = (name for name, why in self.unpacked.items() if why == reason)
+            lines.append(f"in float: {first}{f' and {len(rest)} more' if rest else ''}, as {reason}")
+        return "\n".join(lines + [f"vLLM will not load this: {obstacle}" for obstacle in self.vllm_obstacles])
+
+
+def _open(name: str, form: str, trust_remote_code: bool) -> Any:
+    """The packed model in the dtype that it was saved in."""
+    stored = read_config(name, trust_remote_code)
+    config = LowBitConfig.from_dict(stored.quantization_config)
+    if form == "compressed-tensors" and not config.portable:
+        base = config.record.base_model if config.record else None
+        raise ValueError(
+            f"{name} is not portable: its layers scale and rotate their inputs, which compressed-tensors cannot "
+            f"express. Make one from the float model with `hf-lowbit quantize {base or 'MODEL'} OUT --portable` or "
+            "`LowBitConfig(portable=True)`, or export this one with --format float."
+        )
+    dtype = stored.dtype if stored.dtype in COMPUTE_DTYPES.values() else torch.float32
+    run = LowBitConfig(compute_dtype=dtype, backend="reference")
+    model = load_model(name, run, trust_remote_code=trust_remote_code, device_map=None)
+    # Other runtimes expect the names and layout of the family's own checkpoints, which `None` stands for.
+    model._weight_conversions = None
+    return model
+
+
+def _save_compressed(model: Any, layout: compressed.Layout, folder: Path) -> None:
+    config = compressed.quantization_config(model, layout)
+    tensors = compressed.take_packed_tensors(model, layout, model.dtype)
+    model.dequantize()
+    tensors |= revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
+    model.config.quantization_config = config
+    model.save_pretrained(folder, state_dict=tensors, save_original_format=False, max_shard_size=SHARD_SIZE)
+
+
+def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code: bool = False) -> Exported:
+    source = contents.source_folder(name)
+    if not contents.is_packed(source):
+        raise ValueError(f"{name} is not a packed checkpoint; make one with `hf-lowbit quantize`")
+    with staged_folder(out, source, overwrite=overwrite) as folder:
+        existing = Card.read(Path(out, contents.CARD))
+        model = _open(name, form, trust_remote_code)
+        layout = compressed.lay_out(model) if form == "compressed-tensors" else compressed.Layout()
+        unpacked = {key.removesuffix(".weight"): reason for key, reason in layout.unpacked.items()}
+        inherited = inherited_metadata([name, model.hf_quantizer.quantization_config.record.base_model])
+        with writing(out):
+            contents.copy_companions(source, folder)
+            description = describe(model, contents.list_files(folder), inherited, form=form, unpacked=unpacked)
+            if form == "float":
+                model.dequantize().save_pretrained(folder, max_shard_size=SHARD_SIZE)
+            else:
+                _save_compressed(model, layout, folder)
+            contents.scrub(folder / contents.CONFIG)
+            size = contents.weight_bytes(folder)
+            card = description.card(size).over(existing).located_at(Path(out).resolve().name)
+            replace_text(folder / contents.CARD, str(card))
+    return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout))

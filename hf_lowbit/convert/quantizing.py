@@ -1,0 +1,134 @@
+"""`hf-lowbit quantize`: from a float model to a complete packed folder, and on to the Hub."""
+
+import dataclasses
+import gc
+import json
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
+from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.publish import contents
+from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata
+from hf_lowbit.publish.card_text import Card
+from hf_lowbit.publish.output import replace_text, staged_folder, writing
+from hf_lowbit.publish.upload import Destination, upload
+from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.text.sizes import format_size, parse_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+    data_name: str
+    measure: Callable[[Path], Evaluation]
+    """Takes the packed folder."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    folder: str
+    bytes: int
+    float_bytes: int | None = None
+    evaluation: Evaluation | None = None
+    url: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"evaluation": self.evaluation and self.evaluation.figures}
+
+    def __str__(self) -> str:
+        before = f", from {format_size(self.float_bytes)}" if self.float_bytes else ""
+        lines = [f"{self.folder}: {format_size(self.bytes)} of weights{before}"]
+        for name, ours, theirs in self.evaluation.rows if self.evaluation else ():
+            lines.append(f"{name}: {ours}" + (f" (float: {theirs})" if theirs else ""))
+        return "\n".join(lines + ([f"pushed: {self.url}"] if self.url else []))
+
+
+def _command(config: LowBitConfig, base_model: str | None, data_name: str | None) -> str:
+    """The command that makes the same weights, with no local path in it."""
+    words = ["hf-lowbit", "quantize", base_model or "MODEL", "OUT", "--bits", str(config.bits)]
+    for field in ("group_size", "embedding_bits", "max_size", "compute_dtype"):
+        if (value := getattr(config, field)) != getattr(LowBitConfig(), field):
+            words += [f"--{field.replace('_', '-')}", str(value).removeprefix("torch.")]
+    for name in config.modules_to_not_convert or ():
+        words += ["--skip", name]
+    if config.overrides:
+        words += ["--overrides", json.dumps(config.overrides)]
+    if config.calibration is not None:
+        words += ["--calibration", "self" if config.calibration == "self" else "FILE"]
+    return shlex.join(words + ["--portable"] * config.portable + (["--eval", data_name] if data_name else []))
+
+
+def _stored_dtype(name: str, config: LowBitConfig, options: dict[str, Any]) -> dict[str, torch.dtype]:
+    """Nothing runs unless it calibrates, so this machine's fastest dtype has no business in the checkpoint."""
+    source = read_config(name, options.get("trust_remote_code", False))
+    if getattr(source, "quantization_config", None):
+        raise ValueError(f"{name} is already quantized; start from the float model")
+    is_free = config.compute_dtype == "auto" and config.calibration is None
+    return {"dtype": source.dtype} if is_free and source.dtype in COMPUTE_DTYPES.values() else {}
+
+
+def push_folder(folder: str, to: Destination) -> Published:
+    """Uploads a packed folder as it is: its checkpoint, tokenizer, licence and card, and no other file."""
+    path = Path(folder)
+    if not contents.is_packed(path) or not contents.weight_bytes(path):
+        raise ValueError(f"{folder} is not a packed checkpoint; to quantize it, name an output folder too")
+    to.check()
+    extras = (*contents.LICENCE_FILES, *(["*.py"] if b'"auto_map"' in (path / contents.CONFIG).read_bytes() else []))
+    files = [n for n in contents.list_files(path) if contents.is_checkpoint_file(n) or contents.is_one_of(n, extras)]
+    card = Card.read(path / contents.CARD)
+    if not card.generated_text:
+        raise ValueError(f"{folder} has no generated card; load it and call `model.push_to_hub`, which makes one")
+    commit = upload(to, path, files, lambda _: card)
+    return Published(folder, contents.weight_bytes(path), url=commit.pr_url or commit.commit_url)
+
+
+def quantize_to_folder(
+    name: str,
+    out: str,
+    config: LowBitConfig,
+    *,
+    overwrite: bool,
+    max_shard_size: str,
+    evaluator: Evaluator | None = None,
+    to: Destination | None = None,
+    **options: Any,
+) -> Published:
+    """Whatever fails once the checkpoint is written, measuring or uploading, leaves it in place."""
+    shard_bytes, card_path = parse_size(max_shard_size, "the shard size"), Path(out, contents.CARD)
+    if to is not None:
+        to.check()
+        to.refuse_to_replace(None if Path(name).is_dir() else name)
+    source = contents.source_folder(name)
+    options = _stored_dtype(name, config, options) | options
+
+    def card_text(evaluation: Evaluation | None) -> str:
+        command = _command(config, base_model, evaluator.data_name if evaluator and evaluation else None)
+        card = description.card(size, evaluation, command).over(Card.read(card_path))
+        return str(card.located_at(Path(out).resolve().name))
+
+    with staged_folder(out, source, overwrite=overwrite) as folder:
+        Card.read(card_path)  # a card that cannot be kept fails now, not after the work
+        model = load_model(name, config, **options)
+        with writing(out):
+            contents.copy_companions(source, folder)
+            model.save_pretrained(folder, max_shard_size=shard_bytes)
+            description = describe(model, contents.list_files(folder), inherited_metadata([name]))
+            base_model, size = description.metadata.get("base_model"), contents.weight_bytes(folder)
+            replace_text(folder / contents.CARD, card_text(None))
+    del model
+    gc.collect()
+
+    result = Published(out, size, description.source_bytes)
+    try:
+        if evaluator is not None:
+            result = dataclasses.replace(result, evaluation=evaluator.measure(Path(out)))
+            replace_text(card_path, card_text(result.evaluation))
+        return result if to is None else dataclasses.replace(result, url=push_folder(out, to).url)
+    except Exception as error:
+        again = shlex.join(["hf-lowbit", "quantize", out, *to.flags()]) if to else None
+        advice = f" To push it as it is: {again}" if again else ""
+        raise OSError(f"{error}\nThe checkpoint is whole, in {out}.{advice}") from error

@@ -1,0 +1,173 @@
+"""The core's attention in place of torch's, which on a CPU is slow for single queries and for bfloat16."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_lowbit import native
+from hf_lowbit.native import abi
+from hf_lowbit.pickles import PickledByName, pickled_by_name
+
+IMPLEMENTATION = "lowbit_sdpa"
+MOST_MASKED_QUERIES = 16
+"""Under a mask the core takes one query at a time, and beyond this many torch is faster."""
+IGNORED_BY_SDPA = frozenset(
+    {"position_ids", "use_cache", "sliding_window", "output_hidden_states", "num_items_in_batch", "return_dict"}
+)
+
+
+def is_plain_inference() -> bool:
+    """Whether nothing is recording torch's operations, so that they can be bypassed."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.jit.is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_neutral(options: dict[str, Any]) -> bool:
+    """Whether these extra arguments leave `sdpa` attention as it is."""
+    return all(
+        name in IGNORED_BY_SDPA or option is None or (option is False and name.startswith("output_"))
+        for name, option in options.items()
+    )
+
+
+def takes_head_size(size: int) -> bool:
+    return size % native.HEAD_MULTIPLE == 0 and size <= native.MAX_HEAD_SIZE
+
+
+def takes_mask(mask: Any, batch: int, queries: int, keys: int) -> bool:
+    return mask is None or (
+        type(mask) is Tensor
+        and mask.dtype == torch.bool
+        and mask.is_cpu
+        and queries <= MOST_MASKED_QUERIES
+        and mask.shape in ((batch, 1, queries, keys), (1, 1, queries, keys))
+    )
+
+
+def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
+    if not all(type(t) is Tensor and t.is_cpu and t.ndim == 4 and t.stride(3) == 1 for t in (query, key, value)):
+        return False
+    (batch, heads, queries, size), (key_batch, key_heads, keys, key_size) = query.shape, key.shape
+    return (
+        query.dtype == key.dtype == value.dtype
+        and query.dtype in native.DTYPES
+        and (key.shape, key_batch, key_size) == (value.shape, batch, size)
+        and min(batch, heads, key_heads, queries, keys, size) > 0
+        and heads % key_heads == 0
+        and takes_head_size(size)
+        and takes_mask(mask, batch, queries, keys)
+    )
+
+
+def _heads(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.data_ptr(), native.DTYPES[tensor.dtype], *tensor.stride()[:3])
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Transformers' `sdpa` attention function, which also serves whatever the core does not take."""
+    mask = attention_mask
+    if (
+        not dropout
+        and is_neutral(kwargs)
+        and is_plain_inference()
+        and _takes(query, key, value, mask)
+        and native.load_error() is None
+    ):
+        batch, heads, queries, size = query.shape
+        causal = (
+            queries > 1 and mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        )
+        # Without a mask, keys beyond the queries are the unfilled part of a static cache.
+        keys = queries if causal else key.shape[2]
+        if keys <= key.shape[2]:
+            output = query.new_empty((batch, queries, heads, size))
+            mask = None if mask is None else mask.contiguous()
+            visible = (None, 0, 0) if mask is None else (mask.data_ptr(), queries * keys * (len(mask) > 1), keys)
+            tensors = map(_heads, (query, key, value, output.transpose(1, 2)))
+            sizes, scale = (batch, heads, key.shape[1], size, queries, keys), size**-0.5 if scaling is None else scaling
+            native.check(native.core().lowbit_attend(abi.Attention(*tensors, *sizes, scale, causal, *visible)))
+            return output, None
+    options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **kwargs}
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+
+
+class AttentionConfig(PickledByName):
+    """The model's config as its attention modules see it: the same, but naming our function where it names `sdpa`.
+
+    The model's own config must go on saying `sdpa`, since continuous batching and some models test for that name.
+    """
+
+    original: Any
+
+    def __init__(self, original: Any) -> None:
+        vars(self)["original"] = original
+
+    @property
+    def _attn_implementation(self) -> str:
+        name = self.original._attn_implementation
+        if name != "sdpa" or torch.compiler.is_compiling():
+            return name
+        return IMPLEMENTATION if ALL_ATTENTION_FUNCTIONS[name] is sdpa_attention_forward else name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.original, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _attention_config, (self.original,)
+
+
+@pickled_by_name
+def _attention_config(original: Any) -> AttentionConfig:
+    return AttentionConfig(original)
+
+
+@functools.cache
+def _only_looks_up_its_function(module_class: type) -> bool:
+    """Whether `forward` takes its attention function from the registry, and the class never tests for `sdpa`."""
+    functions = {
+        name: inspect.unwrap(member) for name, member in vars(module_class).items() if inspect.isfunction(member)
+    }
+    constants = repr([function.__code__.co_consts for function in functions.values() if inspect.isfunction(function)])
+    names = getattr(getattr(functions.get("forward"), "__code__", None), "co_names", ())
+    return "ALL_ATTENTION_FUNCTIONS" in names and "'sdpa'" not in constants
+
+
+def attach(model: nn.Module) -> None:
+    for module in model.modules():
+        module_class: type = type(module)
+        if isinstance(vars(module).get("config"), PreTrainedConfig) and _only_looks_up_its_function(module_class):
+            vars(module)["config"] = AttentionConfig(module.config)
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), AttentionConfig):
+            vars(module)["config"] = config.original

@@ -1,0 +1,126 @@
+"""How far a causal language model's predictions are from the float model's."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
+
+from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.text.files import read_text
+
+DEFAULT_WINDOWS = 8
+DEFAULT_WINDOW_TOKENS = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Quality:
+    perplexity: float
+    float_perplexity: float
+    kl_divergence: float
+    """Mean over positions of KL(float model || this model), in nats."""
+    top1_agreement: float
+    windows: int
+    window_tokens: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        return (
+            f"perplexity       {self.perplexity:.3f} (float32: {self.float_perplexity:.3f})\n"
+            f"KL divergence    {self.kl_divergence:.4f}\n"
+            f"top-1 agreement  {self.top1_agreement:.1%}\n"
+            f"on the first {self.windows} windows of {self.window_tokens} tokens"
+        )
+
+
+def read_windows(
+    path: str, tokenizer: Any, windows: int = DEFAULT_WINDOWS, window_tokens: int = DEFAULT_WINDOW_TOKENS
+) -> torch.Tensor:
+    """The first tokens of a text file as `[windows, window_tokens]`. A short file gives fewer or shorter ones."""
+    tokens = tokenizer(read_text(path), add_special_tokens=False, verbose=False).input_ids
+    window_tokens = min(window_tokens, len(tokens))
+    if window_tokens < 2:
+        raise ValueError(f"a window needs at least 2 tokens, and {path} gives {window_tokens}")
+    windows = min(windows, len(tokens) // window_tokens)
+    return torch.tensor(tokens[: windows * window_tokens]).reshape(windows, window_tokens)
+
+
+@torch.no_grad()
+def window_logits(model: Any, windows: torch.Tensor) -> Iterable[torch.Tensor]:
+    for window in windows:
+        yield model(window[None].to(model.device), use_cache=False).logits[0].cpu()
+
+
+def compare(logits: Iterable[torch.Tensor], float_logits: Iterable[torch.Tensor], windows: torch.Tensor) -> Quality:
+    """Scores one `[window_tokens, vocabulary]` tensor of logits per window against the float model's."""
+    totals = torch.zeros(4, dtype=torch.float64)
+    for window, ours, theirs in zip(windows, logits, float_logits, strict=True):
+        if ours.shape != theirs.shape:
+            raise ValueError(f"the models' vocabularies differ: {ours.shape[-1]} and {theirs.shape[-1]} tokens")
+        ours, theirs = (values[:-1].float().log_softmax(-1) for values in (ours, theirs))
+        following = window[1:, None]
+        totals += torch.stack(
+            [
+                -ours.gather(1, following).mean(),
+                -theirs.gather(1, following).mean(),
+                torch.where(theirs > -torch.inf, theirs.exp() * (theirs - ours), 0.0).sum(-1).mean(),
+                (ours.argmax(-1) == theirs.argmax(-1)).float().mean(),
+            ]
+        )
+    loss, float_loss, divergence, agreement = (totals / len(windows)).tolist()
+    return Quality(math.exp(loss), math.exp(float_loss), divergence, agreement, *windows.shape)
+
+
+def measure_quality(model: Any, float_model: Any, windows: torch.Tensor) -> Quality:
+    return compare(window_logits(model, windows), window_logits(float_model, windows), windows)
+
+
+def float_model_name(name: str, given: str | None, trust_remote_code: bool = False) -> str:
+    """The model to compare with: the one given, the model itself, or the one that a packed checkpoint came from."""
+    packed = getattr(read_config(given or name, trust_remote_code), "quantization_config", None)
+    if not packed:
+        return given or name
+    if given or not (base_model := dict(packed).get("base_model")):
+        raise ValueError(f"{given or name} is already quantized; name the model to compare with in --float-model")
+    return base_model
+
+
+class _Widen(nn.Module):
+    def forward(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored.float()
+
+
+def load_computing_in_float32(name: str, **options: Any) -> Any:
+    """Gives the logits of the float32 model in half its memory: a 16-bit weight is widened only while it is used."""
+    model = load_model(name, None, **options)
+    for module in list(model.modules()):
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.dtype in (torch.bfloat16, torch.float16):
+                parametrize.register_parametrization(module, key, _Widen(), unsafe=True)
+    return model
+
+
+def windows_for(
+    name: str,
+    path: str,
+    windows: int = DEFAULT_WINDOWS,
+    window_tokens: int = DEFAULT_WINDOW_TOKENS,
+    trust_remote_code: bool = False,
+) -> torch.Tensor:
+    """`read_windows` for a named model, within its context length. Only a causal language model is taken."""
+    source = read_config(name, trust_remote_code)
+    classes = source.architectures or ["ForCausalLM"]
+    predicts_text = classes[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    is_known = type(source) in MODEL_FOR_CAUSAL_LM_MAPPING or source.get_text_config() is not source
+    if source.is_encoder_decoder or not predicts_text or not (is_known or hasattr(source, "auto_map")):
+        raise ValueError(f"a text file measures causal language models, and {name} is not one")
+    positions = getattr(source.get_text_config(), "max_position_embeddings", None) or window_tokens
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return read_windows(path, tokenizer, windows, min(window_tokens, positions))

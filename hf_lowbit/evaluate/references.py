@@ -1,0 +1,83 @@
+"""What was said in each clip of a folder."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+
+from hf_lowbit.evaluate.transcription import AUDIO_SUFFIXES, audio_files
+from hf_lowbit.text.files import read_text
+
+TABLES = ("transcripts.tsv", "transcripts.csv", "metadata.tsv", "metadata.csv")
+CLIP_COLUMNS = ("file_name", "file", "path", "id")
+TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
+DELIMITERS = "\t,;|"
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+    except csv.Error:
+        # Files with tabs are often written with no quoting, so a text may well open with a quotation mark.
+        return line.split(delimiter)
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The number of the line that names the columns, its delimiter, and the names."""
+    for number, line in enumerate(lines, start=1):
+        for delimiter in DELIMITERS:
+            names = [cell.strip().lower().replace(" ", "_") for cell in _cells(line, delimiter)]
+            if set(names) & set(CLIP_COLUMNS) and set(names) & set(TEXT_COLUMNS):
+                return number, delimiter, names
+    raise ValueError(
+        f"{path} needs a header with a column for the clip ({', '.join(CLIP_COLUMNS)}) "
+        f"and one for the words ({', '.join(TEXT_COLUMNS)})"
+    )
+
+
+def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
+    """The line number, clip and text of each row."""
+    lines = read_text(path).split("\n")
+    header, delimiter, names = _header(path, lines)
+    clip, text = (next(names.index(n) for n in known if n in names) for known in (CLIP_COLUMNS, TEXT_COLUMNS))
+    for number, line in enumerate(lines[header:], start=header + 1):
+        cells = [cell.strip() for cell in _cells(line, delimiter)]
+        if not any(cells) or line == lines[header - 1] or line.startswith("#"):
+            continue
+        if len(cells) <= max(clip, text) or any(cells[len(names) :]):
+            raise ValueError(f"{path}, line {number}: {len(cells)} fields under a header of {len(names)}")
+        yield number, cells[clip], cells[text]
+
+
+def _without_suffix(name: str) -> str:
+    path = Path(name.replace("\\", "/"))
+    return (path.with_suffix("") if path.suffix.lower() in AUDIO_SUFFIXES else path).as_posix()
+
+
+def _from_table(table: Path, clips: list[Path]) -> dict[Path, str]:
+    by_name: dict[str, list[Path]] = {}
+    for clip in clips:
+        for name in {clip.stem, _without_suffix(str(clip.relative_to(table.parent)))}:
+            by_name.setdefault(name, []).append(clip)
+    texts: dict[Path, str] = {}
+    for number, name, text in _rows(table):
+        found = by_name.get(_without_suffix(name), [])
+        if len(found) != 1:
+            raise ValueError(f"{table}, line {number}: {len(found) or 'no'} audio files are named {name!r}")
+        if texts.setdefault(found[0], text) != text:
+            raise ValueError(f"{table}, line {number}: {name!r} already has another text")
+    return texts
+
+
+def read_references(folder: str | Path) -> dict[Path, str]:
+    """Each clip's text, from a table in the folder or from a `.txt` file beside the clip."""
+    clips = audio_files(folder)
+    table = next((path for name in TABLES if (path := Path(folder, name)).is_file()), None)
+    if table is None:
+        texts = {clip: read_text(beside) for clip in clips if (beside := clip.with_suffix(".txt")).is_file()}
+    else:
+        texts = _from_table(table, clips)
+    for clip in clips:
+        if clip not in texts:
+            remedy = f"add it to {table}" if table else f"add {clip.stem}.txt, or a {TABLES[0]} with id and text"
+            raise ValueError(f"{clip} has no transcript; {remedy}")
+    return {clip: " ".join(texts[clip].split()) for clip in clips}

@@ -1,0 +1,163 @@
+"""The shape and size of a packed weight, and what a code must say to give its bytes a meaning."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+WIDTHS = range(2, 9)
+GROUP_SIZES = (32, 64, 128, 256)
+WHOLE_ROW = -1
+
+TILE_ROWS = 16
+"""Rows stored side by side, so that each lane of a vector register works on one output."""
+BLOCK = 32
+"""Weights of one row that fill a whole number of 32-bit words at every width."""
+
+MAX_FEATURES = 1 << 26
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class ColumnTensor(NamedTuple):
+    """A weight's second tensor, `[..., in]`. It holds integers, so that casting a model leaves it alone."""
+
+    suffix: str
+    """Added to the weight's name, in a module and in a checkpoint."""
+    dtype: torch.dtype
+
+
+class Code(ABC):
+    """One way for codes to stand for weights: `x @ weight.T` is `transform_input(x) @ values(data).T`."""
+
+    name: str
+    head_values = 1
+    """The float16 values that each row has in front of a group's codes."""
+    columns: ColumnTensor | None = None
+    default_rotation = 0
+
+    def check(self, scheme: "Scheme") -> None:
+        """Raises `ValueError` for a scheme that this code cannot have."""
+        if scheme.rotation:
+            raise ValueError(f"the {self.name} code has no rotation, so it must be 0, not {scheme.rotation}")
+
+    @abstractmethod
+    def values(self, data: Tensor, scheme: "Scheme") -> Tensor:
+        """One matrix as the transformed input meets it: float32 `[out, padded_in]`."""
+
+    def transform_input(self, inputs: Tensor, columns: Tensor | None, scheme: "Scheme") -> Tensor:
+        """`[..., in]` to `[..., padded_in]`, in the input's dtype."""
+        return pad(inputs, (0, scheme.padded_in - scheme.in_features))
+
+    def restore_rows(self, values: Tensor, columns: Tensor | None, scheme: "Scheme") -> Tensor:
+        """Rows of `values` as rows of the original weight: the transpose of `transform_input`."""
+        return values[:, : scheme.in_features]
+
+
+CODES: dict[str, Code] = {}
+
+
+def register(code: Code) -> None:
+    CODES[code.name] = code
+
+
+class Scheme(NamedTuple):
+    """How one `[out_features, in_features]` matrix, or a stack of `experts` of them, is packed."""
+
+    bits: int
+    group_size: int
+    rotation: int
+    """Width of the Hadamard blocks, or 0 for none."""
+    out_features: int
+    in_features: int
+    experts: int = 0
+    code: str = "grid"
+
+    @classmethod
+    def for_shape(
+        cls, shape: tuple[int, ...], bits: int, group_size: int | str = "auto", *, portable: bool = False
+    ) -> "Scheme":
+        """The scheme for a weight of `[out, in]` or `[experts, out, in]`."""
+        out_features, in_features = shape[-2:]
+        if isinstance(group_size, str):
+            # Above 4 bits, a finer group buys no more than the same bytes spent on codes.
+            group_size = 64 if bits > 4 and in_features % 64 == 0 else BLOCK
+        elif group_size == WHOLE_ROW:
+            group_size = round_up(in_features, BLOCK)
+        code, padded = "symmetric" if portable else "grid", round_up(in_features, group_size)
+        rotation, experts = min(CODES[code].default_rotation, padded & -padded), shape[0] if len(shape) == 3 else 0
+        return cls(bits, group_size, rotation, out_features, in_features, experts, code).checked()
+
+    def checked(self) -> "Scheme":
+        """Returns the scheme, or raises `ValueError` if no packed weight can have it."""
+        if any(type(field) is not int for field in self[:-1]):
+            raise ValueError(f"every size must be an integer in {self}")
+        if not isinstance(self.code, str) or self.code not in CODES:
+            raise ValueError(f"code must be one of {', '.join(CODES)}, not {self.code!r}")
+        if self.bits not in WIDTHS:
+            raise ValueError(f"bits must be 2 to 8, not {self.bits}")
+        if not (0 < self.out_features <= MAX_FEATURES and 0 < self.in_features <= MAX_FEATURES and self.experts >= 0):
+            raise ValueError(f"cannot pack a weight of shape {self.shape}")
+        if self.group_size not in (*GROUP_SIZES, round_up(self.in_features, BLOCK)):
+            raise ValueError(f"group_size must be one of {GROUP_SIZES} or a whole row, not {self.group_size}")
+        self.rules.check(self)
+        return self
+
+    @property
+    def rules(self) -> Code:
+        return CODES[self.code]
+
+    @property
+    def portable(self) -> bool:
+        """Whether it has the code that `LowBitConfig(portable=True)` asks for."""
+        return self.code == "symmetric"
+
+    @property
+    def padded_in(self) -> int:
+        return round_up(self.in_features, self.group_size)
+
+    @property
+    def groups(self) -> int:
+        return self.padded_in // self.group_size
+
+    @property
+    def tiles(self) -> int:
+        return round_up(self.out_features, TILE_ROWS) // TILE_ROWS
+
+    @property
+    def head_bytes(self) -> int:
+        return TILE_ROWS * 2 * self.rules.head_values
+
+    @property
+    def group_bytes(self) -> int:
+        """Bytes of one group of one tile: the head and the codes of each of its rows."""
+        return self.head_bytes + TILE_ROWS * self.group_size * self.bits // 8
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return (self.experts,) if self.experts else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.stack, self.out_features, self.in_features)
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        return (*self.stack, self.tiles, self.groups * self.group_bytes)
+
+    @property
+    def columns_shape(self) -> tuple[int, ...]:
+        return (*self.stack, self.in_features)
+
+    @property
+    def parameters(self) -> int:
+        return max(self.experts, 1) * self.out_features * self.in_features
+
+    @property
+    def nbytes(self) -> int:
+        column_bytes = 0 if (columns := self.rules.columns) is None else columns.dtype.itemsize * self.in_features
+        return max(self.experts, 1) * (self.tiles * self.groups * self.group_bytes + column_bytes)

@@ -1,0 +1,56 @@
+"""Codes and their groups' heads to the stored bytes and back: the arrangement that every code shares."""
+
+import torch
+from torch.nn.functional import pad
+
+from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme
+
+
+def planes(bits: int) -> list[tuple[int, int]]:
+    """(width, position in the code) of each plane, low bits first: 7 bits are planes of 4, 2 and 1."""
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [(width, sum(widths[:index])) for index, width in enumerate(widths)]
+
+
+def pack(codes: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """The data of one matrix, from uint8 `codes [out, padded_in]` and float16 `scales [out, groups]`."""
+    tiles, groups = scheme.tiles, scheme.groups
+    spare_rows = (0, 0, 0, tiles * TILE_ROWS - scheme.out_features)
+    # [tile, group, block, quad, row, 4]: four neighbouring weights of a row share a 32-bit word.
+    quads = pad(codes, spare_rows).reshape(tiles, TILE_ROWS, groups, -1, BLOCK // 4, 4).permute(0, 2, 3, 4, 1, 5)
+    words = []
+    for width, position in planes(scheme.bits):
+        fields = ((quads >> position) & (2**width - 1)).split(width, dim=3)
+        word = fields[0].contiguous()
+        for index, field in enumerate(fields[1:], start=1):
+            word |= field << (index * width)
+        words.append(word)
+    heads = pad(scales, spare_rows).reshape(tiles, TILE_ROWS, groups).transpose(1, 2).contiguous().view(torch.uint8)
+    body = torch.cat(words, dim=3).reshape(tiles, groups, -1)
+    return torch.cat([heads, body], dim=2).reshape(tiles, -1).view(torch.int8)
+
+
+def unpack(data: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inverse of `pack`: the codes and scales of one matrix."""
+    tiles, groups = scheme.tiles, scheme.groups
+    records = data.view(torch.uint8).reshape(tiles, groups, scheme.group_bytes)
+    scales = records[..., : scheme.head_bytes].contiguous().view(torch.float16).transpose(1, 2).reshape(-1, groups)
+    words = records[..., scheme.head_bytes :].reshape(tiles, groups, -1, scheme.bits, TILE_ROWS, 4)
+    quads = words.new_zeros(*words.shape[:3], BLOCK // 4, TILE_ROWS, 4)
+    for width, position in planes(scheme.bits):
+        plane = words[:, :, :, position : position + width]
+        quads |= torch.cat([(plane >> shift) & (2**width - 1) for shift in range(0, 8, width)], dim=3) << position
+    codes = quads.permute(0, 4, 1, 2, 3, 5).reshape(-1, scheme.padded_in)
+    return codes[: scheme.out_features], scales[: scheme.out_features]
+
+
+def gather_rows(data: torch.Tensor, scheme: Scheme, rows: torch.Tensor) -> tuple[torch.Tensor, Scheme]:
+    """The data and scheme of the matrix made of the given rows, copied without unpacking them."""
+    picked = scheme._replace(out_features=len(rows))
+    rows = pad(rows, (0, picked.tiles * TILE_ROWS - len(rows)))
+    records = data.reshape(scheme.tiles, scheme.groups, scheme.group_bytes)
+    parts = []
+    for part, lane_bytes in ((records[..., : scheme.head_bytes], 2), (records[..., scheme.head_bytes :], 4)):
+        lanes = part.unflatten(2, (-1, TILE_ROWS, lane_bytes))[rows // TILE_ROWS, :, :, rows % TILE_ROWS]
+        parts.append(lanes.unflatten(0, (-1, TILE_ROWS)).permute(0, 2, 3, 1, 4).flatten(2))
+    return torch.cat(parts, dim=2).flatten(1), picked

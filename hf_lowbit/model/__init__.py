@@ -1,0 +1,1 @@
+"""A whole packed model: its modules, back ends, summary and checkpoint."""

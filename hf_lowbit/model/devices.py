@@ -1,0 +1,109 @@
+"""Readies the back ends of a packed model, and says which one each layer has."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_lowbit.backends import Backend, choose, named
+from hf_lowbit.backends.triton.backend import TritonBackend
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.weight import STORED
+from hf_lowbit.nn import LowBitLinear, PackedModule
+
+
+class Service(NamedTuple):
+    backend: str
+    reason: str
+    dispatch: str | None = None
+    """On a GPU, which kernel takes how many rows."""
+
+
+def execution_device(module: PackedModule, name: str) -> torch.device:
+    """Where the weight is when it is multiplied, which for an offloaded one is not where it is now."""
+    hook: Any = getattr(module, "_hf_hook", None)
+    for one in getattr(hook, "hooks", [hook]):
+        if getattr(one, "offload", False) and one.execution_device is not None:
+            return torch.device(one.execution_device)
+    return module.packed(name).data.device
+
+
+def _why_not_repacked(module: PackedModule) -> str | None:
+    """Why a back end's own layout is not for this module, whatever the machine and the width."""
+    if not isinstance(module, LowBitLinear):
+        return "it takes only linear layers"
+    if module.tied:
+        return "the weight is tied"
+    if module.is_offloaded or module.is_sharded:
+        return "the weight is offloaded or sharded"
+    return None
+
+
+def _repacking_backend(module: PackedModule) -> Backend | None:
+    if not module.may_repack:
+        return None
+    weight = module.packed()
+    backend = choose(weight.scheme, weight.data.device, module.float_dtype(), module.run_options.backend).backend
+    return backend if backend.layout is not None else None
+
+
+def _assign_run_options(model: nn.Module, modules: Iterable[PackedModule], config: LowBitConfig) -> None:
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    requested = None if config.backend == "auto" else named(config.backend)
+    for module in modules:
+        module.run_options, module.may_repack = config.run_options, _why_not_repacked(module) is None
+        if requested is not None and requested.stand_in is not None:
+            # The head has a width of its own, and no setting would let the others be repacked.
+            is_wide_head = module is head and module.slots["weight"].scheme.bits not in requested.widths
+            if is_wide_head or not module.may_repack:
+                module.run_options = config.run_options._replace(backend=requested.stand_in)
+
+
+def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
+    """Chooses, builds and checks each layer's back end, so that a failure comes now and not at the first call."""
+    packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+    _assign_run_options(model, packed.values(), config)
+    # Linear layers first: their refusal is the one that names what was asked for.
+    for name, module in sorted(packed.items(), key=lambda item: item[1].run_options != config.run_options):
+        for weight, slot in module.slots.items():
+            if (device := execution_device(module, weight)).type != "meta":
+                try:
+                    choose(slot.scheme, device, module.float_dtype(weight), module.run_options.backend)
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+    repacking = {name: backend for name, module in packed.items() if (backend := _repacking_backend(module))}
+    must_repack = config.backend != "auto" and named(config.backend).layout is not None
+    if must_repack and not repacking:
+        raise ValueError(
+            f"backend={config.backend!r} has no layer to run: it takes linear layers that are whole on one GPU"
+        )
+    for backend in set(repacking.values()):
+        weights = [packed[name].packed() for name, chosen in repacking.items() if chosen is backend]
+        backend.build(((weight.scheme, weight.data.device) for weight in weights), retry=must_repack)
+    for name, module in packed.items():
+        module.prepare_backend()
+        if must_repack and name in repacking and not module.is_repacked:
+            refusal = repacking[name].repacking_refusal(module.packed())
+            raise ValueError(f"backend={config.backend!r} cannot run {name}: {refusal}")
+
+
+def service_of(module: PackedModule, name: str, requested: str) -> Service:
+    """The back end that runs a weight now. `requested` is what the model's config asked for."""
+    weight, dtype, device = module.packed(name), module.float_dtype(name), execution_device(module, name)
+    try:
+        backend, reason = choose(weight.scheme, device, dtype, module.run_options.backend)
+    except ValueError as error:
+        return Service("none", str(error))
+    wanted = backend if requested == "auto" else named(requested)
+    if wanted.stand_in is not None and backend.name in (wanted.name, wanted.stand_in) and weight.layout == STORED:
+        refusal = (
+            _why_not_repacked(module)
+            or wanted.refusal(weight.scheme, device, dtype)
+            or wanted.repacking_refusal(weight)
+            or "it has not been moved since it was unpickled"
+        )
+        backend, reason = named(wanted.stand_in), f"not {wanted.name}: {refusal}"
+    if not isinstance(backend, TritonBackend) or (isinstance(module, nn.Embedding) and not module.tied):
+        return Service(backend.name, reason)
+    return Service(backend.name, reason, str(backend.dispatch(weight.matrices()[0], device, dtype)))

@@ -1,0 +1,95 @@
+"""Packs and unpacks the modules of a whole model, and keeps its own methods truthful."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.integrations.accelerate import get_device
+
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.model import features
+from hf_lowbit.nn import PackedModule, stored_tensors
+from hf_lowbit.nn.slots import DATA_SUFFIX
+from hf_lowbit.pickles import pickled_by_name
+from hf_lowbit.recipe.assignment import adapter_modules
+from hf_lowbit.recipe.weights import find_weights, tie_groups
+
+DTYPE_MARKER = "lowbit_dtype_marker"
+
+
+def packed_schemes(model: nn.Module) -> dict[str, Scheme]:
+    """The scheme of each distinct packed weight, by the name that a checkpoint stores it under."""
+    weights = find_weights(model)
+    firsts = (weights.get(names[0]) for names in tie_groups(model, weights, declared=False))
+    return {weight.name: weight.packed.scheme for weight in firsts if weight is not None and weight.is_packed}
+
+
+def _packed_modules(model: nn.Module) -> list[PackedModule]:
+    return [module for module in model.modules() if isinstance(module, PackedModule)]
+
+
+def refuse_sharded(model: nn.Module, action: str) -> None:
+    if any(module.is_sharded for module in _packed_modules(model)):
+        raise ValueError(f"cannot {action} a packed model that is split across ranks; do that in a single process")
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    if adapter_modules(model):
+        raise ValueError(
+            "cannot quantize a model that has PEFT adapters. Quantize it before adding them, "
+            "or merge them first with `merge_and_unload()`."
+        )
+
+
+def refuse_split_ties(model: Any, device_map: Any) -> None:
+    """A packed checkpoint holds a tied weight once, and the offload index finds it only if both ends are on disk."""
+    for pair in model.all_tied_weights_keys.items() if isinstance(device_map, dict) else ():
+        if pair[0].endswith(DATA_SUFFIX) and len({get_device(device_map, key) == "disk" for key in pair}) > 1:
+            first, second = (key.rpartition(".")[0] for key in pair)
+            raise ValueError(f"{first} and {second} share a weight, so device_map must put both on disk or neither")
+
+
+def unpack_all(model: nn.Module, dtype: torch.dtype | None) -> None:
+    refuse_sharded(model, "dequantize")
+    if any(module.is_offloaded for module in _packed_modules(model)):
+        raise ValueError("cannot dequantize a model whose layers are offloaded; load it without offloading")
+    for module in _packed_modules(model):
+        # Unpacking one module also unpacks those tied to it.
+        for name in list(getattr(module, "slots", ())):
+            module.unpack(name, dtype)
+    model._parameters.pop(DTYPE_MARKER, None)
+    vars(model).pop("num_parameters", None)
+    features.stop_casting(model)
+
+
+@pickled_by_name
+def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    """`num_parameters` of the float model, where the stock method would count packed bytes."""
+    counts = {id(p): p.numel() for p in model.parameters() if p.requires_grad or not only_trainable}
+    for module in [] if only_trainable else _packed_modules(model):
+        for name in module.slots:
+            counts |= dict.fromkeys(map(id, stored_tensors(name, module.packed(name)).values()), 0)
+    for module in [] if only_trainable else _packed_modules(model):
+        counts |= {id(module.holder.packed(name).data): slot.scheme.parameters for name, slot in module.slots.items()}
+    for table in model.modules() if exclude_embeddings else ():
+        if isinstance(table, nn.Embedding):
+            counts.pop(id(table.holder.packed().data if isinstance(table, PackedModule) else table.weight), None)
+    return sum(counts.values())
+
+
+def keep_methods_truthful(model: Any) -> None:
+    """Set on the instance, so that the model's class stays as Transformers made it."""
+    model.num_parameters = functools.partial(count_parameters, model)
+    # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
+    model._weight_conversions = []
+    packed = _packed_modules(model)
+    if packed and not any(parameter.is_floating_point() for parameter in model.parameters()):
+        # `model.dtype` is that of the first float parameter, and a model without learned norms has none left.
+        marker = torch.empty(0, dtype=next(iter(packed[0].slots.values())).dtype, device=model.device)
+        model.register_parameter(DTYPE_MARKER, nn.Parameter(marker, requires_grad=False))
+    narrow = [p for p in model.parameters() if p.dtype in (torch.float16, torch.bfloat16)]
+    witness = tuple(sorted(narrow, key=torch.numel)[:1])
+    for module in packed:
+        module.dtype_witness = witness
+    features.cast_to_model_dtype(model)

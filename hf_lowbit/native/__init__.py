@@ -1,0 +1,37 @@
+"""The CPU core, through its C interface (`csrc/lowbit.h`)."""
+
+from hf_lowbit.native.library import (
+    DTYPES,
+    HEAD_MULTIPLE,
+    MAX_HEAD_SIZE,
+    active_instruction_set,
+    address,
+    check,
+    core,
+    floats,
+    instruction_sets,
+    load_error,
+    takes,
+    use_instruction_set,
+)
+from hf_lowbit.native.weights import dequantize, describe, matmul, powers, quantize
+
+__all__ = [
+    "DTYPES",
+    "HEAD_MULTIPLE",
+    "MAX_HEAD_SIZE",
+    "active_instruction_set",
+    "address",
+    "check",
+    "core",
+    "dequantize",
+    "describe",
+    "floats",
+    "instruction_sets",
+    "load_error",
+    "matmul",
+    "powers",
+    "quantize",
+    "takes",
+    "use_instruction_set",
+]

@@ -1,0 +1,64 @@
+"""The core's work on one packed matrix."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from ctypes import byref
+
+import torch
+
+from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.native.abi import Weight
+from hf_lowbit.native.library import DTYPES, address, check, core, float_fields, floats
+
+# A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
+_pack_linear = struct.Struct("5qPqPqPqqq").pack
+
+
+def _weight_fields(weight: PackedWeight) -> tuple[int, ...]:
+    scheme, data, columns, _ = weight
+    if data.dtype != torch.int8 or (columns is not None and columns.dtype != torch.int16):
+        weight.check()
+    column_fields = (0, 0) if columns is None else (address(columns), columns.nbytes)
+    return (*scheme[:5], address(data), data.nbytes, *column_fields)
+
+
+def describe(weight: PackedWeight) -> Weight:
+    """One contiguous matrix. The core checks these sizes against the scheme."""
+    return Weight(*_weight_fields(weight))
+
+
+def matmul(inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8: bool) -> torch.Tensor:
+    """`inputs [..., in] @ weight.T + bias`, on contiguous tensors."""
+    *batch, width = inputs.shape
+    scheme = weight.scheme
+    if width != scheme.in_features:
+        raise ValueError(f"expected inputs of [..., {scheme.in_features}], not {list(inputs.shape)}")
+    layer = _pack_linear(*_weight_fields(weight), *float_fields(bias), int8)
+    outputs = inputs.new_empty((*batch, scheme.out_features))
+    rows = inputs.numel() // width
+    check(core().lowbit_matmul(layer, address(inputs), outputs.data_ptr(), rows, DTYPES[inputs.dtype]))
+    return outputs
+
+
+def dequantize(weight: PackedWeight, outputs: torch.Tensor, indices: torch.Tensor | None = None) -> None:
+    """Writes the rows `indices` of one matrix, or all of them, to `outputs`."""
+    rows = None if indices is None else indices.to(torch.int64).contiguous()
+    pointer, count = (None, weight.scheme.out_features) if rows is None else (address(rows), rows.numel())
+    if count:
+        check(core().lowbit_dequantize(describe(weight), pointer, count, floats(outputs)))
+
+
+def quantize(target: PackedWeight, source: torch.Tensor, candidates: Sequence[tuple[float, float]]) -> None:
+    """Fills the data of one matrix. With no column scale in `target`, the source is taken as already transformed."""
+    source = source.contiguous()
+    pairs = (ctypes.c_float * (2 * len(candidates)))(*(value for pair in candidates for value in pair))
+    check(core().lowbit_quantize(describe(target), floats(source), byref(pairs), len(candidates)))
+
+
+def powers(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the columns divided by `scale`: each row's mean square, and each column's once rows are normalised."""
+    weight, scale = weight.contiguous(), scale.float().contiguous()
+    row_power, column_power = scale.new_empty(len(weight)), torch.empty_like(scale)
+    check(core().lowbit_powers(*map(floats, (weight, scale, row_power, column_power))))
+    return row_power, column_power

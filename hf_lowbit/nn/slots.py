@@ -1,0 +1,92 @@
+"""Where a module keeps its packed weights, and how they are read."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from hf_lowbit import backends
+from hf_lowbit.backends import RunOptions
+from hf_lowbit.formats.scheme import CODES, Scheme
+from hf_lowbit.formats.weight import STORED, PackedWeight, column_factors
+
+DATA_SUFFIX = "_packed"
+TENSOR_SUFFIXES = (DATA_SUFFIX, *dict.fromkeys(code.columns.suffix for code in CODES.values() if code.columns))
+
+
+class Slot(NamedTuple):
+    """What a module remembers of a weight that it holds packed."""
+
+    scheme: Scheme
+    dtype: torch.dtype
+    transposed: bool
+    """The float module keeps it as `[..., in, out]`."""
+    layout: str = STORED
+
+    @property
+    def float_shape(self) -> tuple[int, ...]:
+        scheme = self.scheme
+        return (*scheme.stack, scheme.in_features, scheme.out_features) if self.transposed else scheme.shape
+
+
+def stored_tensors(name: str, weight: PackedWeight) -> dict[str, torch.Tensor]:
+    """The tensors of the weight called `name`, under the names they have in a module and a checkpoint."""
+    kind = weight.scheme.rules.columns
+    columns = {} if kind is None or weight.columns is None else {name + kind.suffix: weight.columns}
+    return {name + DATA_SUFFIX: weight.data, **columns}
+
+
+class SlotHolder(nn.Module):
+    """The weight `name` is held in the integer parameters `name_packed` and, for example, `name_column_scale`."""
+
+    slots: dict[str, Slot]
+    run_options: RunOptions
+    tied: list[Any]
+    """The modules that share this one's `weight`, itself included; empty if none does."""
+    dtype_witness: tuple[torch.Tensor, ...] = ()
+    """A 16-bit float parameter of the same model. PEFT widens those through `.data`, which no module is told of."""
+
+    @property
+    def holder(self) -> Self:
+        """The one module that stands for all those tied to this one."""
+        return self.tied[0] if self.tied else self
+
+    def float_dtype(self, name: str = "weight") -> torch.dtype:
+        """The dtype that the float weight would have by now."""
+        widened = self.dtype_witness and self.dtype_witness[0].dtype == torch.float32
+        return torch.float32 if widened else self.slots[name].dtype
+
+    def packed(self, name: str = "weight") -> PackedWeight:
+        held: dict[str, Any] = self._parameters
+        scheme, _, _, layout = self.slots[name]
+        columns = None if (kind := scheme.rules.columns) is None else held[name + kind.suffix]
+        return PackedWeight(scheme, held[name + DATA_SUFFIX], columns, layout)
+
+    def dequantized(self, name: str = "weight", dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The weight as the float module would hold it."""
+        slot = self.slots[name]
+        weight = backends.dequantize(self.packed(name), dtype or self.float_dtype(name))
+        return weight.mT.contiguous() if slot.transposed else weight
+
+    @property
+    def is_offloaded(self) -> bool:
+        # While a hook has the tensors loaded for a call, they are still not the module's to change.
+        hook = getattr(self, "_hf_hook", None)
+        hooks = getattr(hook, "hooks", [hook])
+        return any(getattr(h, "offload", False) for h in hooks) or any(self.packed(n).data.is_meta for n in self.slots)
+
+    @property
+    def is_sharded(self) -> bool:
+        return "_hf_quantized_needs_local_tp" in vars(self)
+
+    def rescale(self, name: str, factor: float) -> bool:
+        """Multiplies the weight by a number if its column scales can take that exactly, and says whether it did."""
+        scales = column_factors(self.packed(name))
+        if scales is None or self.is_offloaded or not torch.equal((scales * factor).double(), scales.double() * factor):
+            return False
+        scales.detach().mul_(factor)
+        return True
+
+    def unpack_for_write(self, name: str) -> None:
+        """Makes the weight a float parameter again, since someone is about to change it."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Saving a packed model: folders written whole, model cards and the Hub."""

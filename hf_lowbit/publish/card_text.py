@@ -1,0 +1,182 @@
+"""Tells the generated parts of a model card from what a person wrote, and replaces only the former.
+
+The generated text stands between two comments. The second holds a short hash of each generated line and metadata
+entry, so that anything a person added or changed, even between the comments, is known to be theirs.
+"""
+
+import dataclasses
+import difflib
+import hashlib
+import json
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from hf_lowbit.text.files import read_text
+
+BEGIN = "<!-- hf_lowbit: generated from here. What you write in this card is kept when it is generated again. -->"
+END = "<!-- hf_lowbit: generated up to here. lines={} metadata={} -->"
+OPENING = r"<!--\shf_lowbit:\sgenerated\sfrom\shere[^>]*-->"
+CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\slines=([0-9a-f]*)\smetadata=([0-9a-f]*)\s-->"
+BLOCK = re.compile(rf"{OPENING}[^\S\n]*\n((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
+HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
+MODEL_LOCATION = re.compile(
+    r'^model = \w+\.from_pretrained(\("(?:[^"\\]|\\.)*"(?:, revision="(?:[^"\\]|\\.)*")?)', re.M
+)
+HASH_DIGITS = 6
+LINEAGE = ("base_model", "base_model_relation")
+"""A card from before quantizing has the float model's. They give way to ours, and stay as a comment."""
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:HASH_DIGITS]
+
+
+def _line_hash(line: str) -> str:
+    # An editor or a formatter that pads lines and tables has not made them a person's.
+    return _hash(re.sub(r"\s+|-{3,}", "", line))
+
+
+def _hashes(digits: str) -> list[str]:
+    return textwrap.wrap(digits, HASH_DIGITS)
+
+
+def _tags(metadata: dict[str, Any]) -> list[Any]:
+    tags = metadata.get("tags") or []
+    return tags if isinstance(tags, list) else [tags]
+
+
+def _entries(metadata: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in metadata.items() if key != "tags"] + [("tags", t) for t in _tags(metadata)]
+
+
+def _dump(metadata: dict[str, Any]) -> str:
+    return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1 << 20) if metadata else ""
+
+
+def split_header(text: str) -> tuple[str, str]:
+    """The YAML of a card, and its Markdown."""
+    match = HEADER.match(text)
+    return (match[1], text[match.end() :]) if match else ("", text)
+
+
+def is_generated(path: Path) -> bool:
+    return path.is_file() and bool(re.search(OPENING, path.read_text("utf-8", errors="replace")))
+
+
+def _is_placeholder(text: str) -> bool:
+    """Whether it is the blank form that pushing a tokenizer leaves in a new repository."""
+    start, end = ModelCard.from_template(ModelCardData(), model_description="\0").text.strip().split("\0")
+    return bool(re.fullmatch(rf"{re.escape(start)}.*automatically generated\.{re.escape(end)}", text.strip()))
+
+
+def _edit_header(header: str, metadata: dict[str, Any]) -> str:
+    """YAML that gives `metadata`, in which comments and unchanged entries stay as they were typed."""
+    old, lines = yaml.safe_load(header) or {}, header.splitlines(keepends=True)
+    keys = [key for key, _ in root.value] if (root := yaml.compose(header)) and old else []
+    starts = [*(key.start_mark.line for key in keys), len(lines)]
+    parts = lines[: starts[0]]
+    for key, start, stop in zip(keys, starts, starts[1:], strict=False):
+        typed = "".join(lines[start:stop])
+        if key.value not in old or (key.value in metadata and metadata[key.value] == old[key.value]):
+            parts.append(typed)
+        else:
+            parts.append(_dump({name: value for name, value in metadata.items() if name == key.value}))
+            parts += [f"{comment}\n" for comment in re.findall(r"(?<!\S)#.*", typed)]
+    edited = "".join(parts) + _dump({key: value for key, value in metadata.items() if key not in old})
+    try:
+        intact = yaml.safe_load(edited) == metadata
+    except yaml.YAMLError:  # braces or anchors that span entries
+        intact = False
+    return edited if intact else _dump(metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """A card in parts. `str` puts them together."""
+
+    generated_metadata: dict[str, Any]
+    generated_text: str
+    own_metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    before: str = ""
+    after: str = ""
+    header: str = ""
+    """The YAML as it was typed."""
+
+    @classmethod
+    def read(cls, path: Path, where: str | None = None) -> "Card":
+        """Parses a file, which `where` names in errors. A missing one is an empty card."""
+        header, text = split_header(read_text(path) if path.is_file() else "")
+        try:
+            metadata = yaml.safe_load(header) or {}
+        except (yaml.YAMLError, ValueError) as error:
+            raise ValueError(f"the metadata at the top of {where or path} is not valid YAML: {error}") from None
+        if not isinstance(metadata, dict):  # prose between two horizontal rules
+            header, text, metadata = "", read_text(path), {}
+        block = BLOCK.search(text)
+        if block is None:
+            return cls({}, "", metadata, "" if _is_placeholder(text) else text, "", header)
+
+        lines, added = block[1].splitlines(), []
+        generated: list[str] = []
+        matcher = difflib.SequenceMatcher(None, _hashes(block[2]), [*map(_line_hash, lines)], autojunk=False)
+        for change, _, _, start, stop in matcher.get_opcodes():
+            if change == "equal":
+                generated += lines[start:stop]
+            elif run := "\n".join(lines[start:stop]).strip("\n"):
+                added.append(f"\n\n{run}")
+        ours: dict[str, Any] = {}
+        theirs: dict[str, Any] = {}
+        for key, value in _entries(metadata):
+            owner = ours if _hash((key, value)) in _hashes(block[3]) else theirs
+            owner[key] = [*_tags(owner), value] if key == "tags" else value
+        return cls(
+            ours, "\n".join(generated), theirs, text[: block.start()], "".join(added) + text[block.end() :], header
+        )
+
+    @property
+    def own_text(self) -> str:
+        return (self.before + self.after).strip()
+
+    def over(self, existing: "Card") -> "Card":
+        """This card's generated parts within what a person wrote in the existing one, or else in this one."""
+        prose = existing if existing.own_text else self
+        metadata = self.own_metadata | existing.own_metadata
+        if tags := _tags(existing.own_metadata) + _tags(self.own_metadata):
+            metadata["tags"] = tags
+        header = existing.header or self.header
+        for key in LINEAGE:
+            known, said = self.generated_metadata.get(key), existing.own_metadata.get(key)
+            if known and said and not existing.generated_text:
+                del metadata[key]
+                if said not in (known, [known]):
+                    header += textwrap.indent(_dump({key: said}), "# before quantizing: ")
+        return Card(self.generated_metadata, self.generated_text, metadata, prose.before, prose.after, header)
+
+    def located_at(self, name: str, revision: str | None = None) -> "Card":
+        """With a loading snippet that names this repository or folder."""
+        found = MODEL_LOCATION.search(self.generated_text)
+        if found is None:
+            return self
+        location = f"({json.dumps(name)}" + (f", revision={json.dumps(revision)}" if revision else "")
+        text = self.generated_text.replace(f".from_pretrained{found[1]}", f".from_pretrained{location}")
+        return dataclasses.replace(self, generated_text=text)
+
+    def __str__(self) -> str:
+        ours, theirs = self.generated_metadata, {k: v for k, v in self.own_metadata.items() if v is not None}
+        # A licence comes with its name and link, and a person's choice of one must not get the base model's.
+        inherited = {k: v for k, v in ours.items() if not (k.startswith("license_") and "license" in theirs)}
+        metadata = inherited | theirs
+        tags = _tags(theirs) + _tags(ours)
+        metadata["tags"] = [tag for index, tag in enumerate(tags) if tag not in tags[:index]]
+        # An entry that a person also wrote stays theirs, and so outlives a change of base model.
+        entries = [entry for entry in _entries(ours) if entry not in _entries(theirs)]
+        lines = self.generated_text.splitlines()
+        end = END.format("".join(map(_line_hash, lines)), "".join(map(_hash, entries)))
+        block = "\n".join([BEGIN, *lines, end])
+        text = "\n\n".join(part.strip("\n") for part in (self.before, block, self.after) if part.strip())
+        return f"---\n{_edit_header(self.header, metadata)}---\n\n{text}\n"

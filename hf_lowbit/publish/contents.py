@@ -1,0 +1,153 @@
+"""What the files of a checkpoint are for, which of them go stale, and what they must not reveal."""
+
+import fnmatch
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from hf_lowbit.config import QUANT_METHOD
+
+CARD = "README.md"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+PREPROCESSING_FILES = (
+    *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model*", "*.tokenizer", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "*vocab.json", "vocab-*.json", "merges.txt"),
+    *("*piece*.model", "spm*.model", "*.spm", "*.tiktoken", "tiktoken.model", "bpe.codes", "dict.txt"),
+    *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
+    *("*processor_config.json", "audio_tokenizer_config.json", "alphabet.json", "language_model/*", "*_tokenizer/*"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
+    *("tokenization_*.py", "*processing_*.py", "feature_extraction_*.py"),
+)
+LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+FLOAT_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+
+
+def is_one_of(name: str, patterns: Iterable[str]) -> bool:
+    """For a path inside a checkpoint. Only a pattern that names a folder reaches into one."""
+    return any(fnmatch.fnmatchcase(name, pattern) and ("/" in name) == ("/" in pattern) for pattern in patterns)
+
+
+def is_weight_file(name: str, variant: str | None = None) -> bool:
+    """Whether `from_pretrained` could take it for the weights, whole or sharded, or for their index."""
+    suffix = re.escape(f".{variant}") if variant else ""
+    return bool(
+        re.fullmatch(rf"model{suffix}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{suffix}\.json", name)
+    )
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return is_weight_file(name) or is_one_of(name, (CONFIG, GENERATION_CONFIG, *PREPROCESSING_FILES))
+
+
+def stale_files(present: Iterable[str], written: Iterable[str], variant: str | None = None) -> list[str]:
+    """Files of an earlier checkpoint that would be loaded in place of, or on top of, those just written."""
+    written = set(written)
+    # An old chat_template.jinja, for one, would override the template inside a new tokenizer_config.json.
+    preprocessing = PREPROCESSING_FILES if any(is_one_of(name, PREPROCESSING_FILES) for name in written) else ()
+    return sorted(
+        name
+        for name in set(present) - written
+        if is_weight_file(name, variant) or is_one_of(name, (*ADAPTER_FILES, *preprocessing))
+    )
+
+
+def list_files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def weight_bytes(folder: Path, variant: str | None = None) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors") if is_weight_file(path.name, variant))
+
+
+def warn_of_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_FILES[0]).exists():
+        warnings.warn(
+            f"{folder} also holds a PEFT adapter, which `from_pretrained` will load on top of the new weights. "
+            f"Move {ADAPTER_FILES[0]} away if it does not belong to them.",
+            stacklevel=2,
+        )
+
+
+def is_hub_id(name: object) -> bool:
+    """Whether the name has the form of one. A relative path may have that form too."""
+    if not isinstance(name, str):
+        return False
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return not name.endswith("\n")
+
+
+def source_folder(name: str) -> Path:
+    """A folder with the model's config, card, tokenizer and licence. No weights are fetched."""
+    if os.path.isdir(name):
+        return Path(name)
+    if not is_hub_id(name):
+        raise ValueError(f"{name} is neither a folder nor a Hub id")
+    wanted = [CONFIG, CARD, *PREPROCESSING_FILES, *LICENCE_FILES]
+    return Path(snapshot_download(name, allow_patterns=wanted))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from None
+
+
+def quantization_settings(folder: Path) -> Any:
+    config = _read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    return config.get("quantization_config") if isinstance(config, dict) else None
+
+
+def is_packed(folder: Path) -> bool:
+    settings = quantization_settings(folder)
+    return isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    """Copies the tokenizer or processor, the chat template and the licence.
+
+    Loading and saving them instead would need each processor's own dependencies, and can change a tokenizer.
+    """
+    for path in (*source.glob("*"), *source.glob("*/*")):
+        name = path.relative_to(source).as_posix()
+        if path.is_file() and is_one_of(name, (*PREPROCESSING_FILES, *LICENCE_FILES)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+            scrub(folder / name)
+
+
+def _is_private(key: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    if key in ("token", "use_auth_token"):
+        return value.startswith("hf_")
+    is_path = "/" in value or "\\" in value
+    return key in ("_name_or_path", "name_or_path", "cache_dir") or (key.endswith("_file") and is_path)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items() if not _is_private(key, item)}
+    return value
+
+
+def scrub(path: Path) -> None:
+    """Takes local paths and access tokens, which earlier loads and saves leave behind, out of a config file."""
+    if path.name.endswith(CONFIG):
+        fields = _read_json(path)
+        if (public := _public(fields)) != fields:
+            path.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,162 @@
+"""`save_pretrained` and `push_to_hub` of a packed model.
+
+Transformers gives a quantizer no say in the card, and leaves the weights of an earlier save in place when the
+sharding changes. So both methods are set on the instance; the model's class stays as it is.
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from transformers import PreTrainedModel
+
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.pickles import pickled_by_name
+from hf_lowbit.publish import contents, refusals
+from hf_lowbit.publish.card import SOURCE_BYTES, describe, inherited_metadata
+from hf_lowbit.publish.card_text import Card, is_generated
+from hf_lowbit.publish.output import replace_text
+from hf_lowbit.publish.upload import CardMaker, Destination, upload
+
+CACHED_REPOSITORY = re.compile(r"(?:^|[\\/])models--([^\\/]+)[\\/]snapshots[\\/]")
+
+
+def _base_model(name: str, source_files: list[str]) -> str | None:
+    """A relative path looks like a Hub id, so only a model that came through the Hub's cache has one."""
+    for path in (*source_files, name):
+        if found := CACHED_REPOSITORY.search(path):
+            return found[1].replace("--", "/")
+    if contents.is_hub_id(name) and not os.path.exists(name):
+        return name if isinstance(try_to_load_from_cache(name, contents.CONFIG), str) else None
+    return None
+
+
+def attach_publishing(model: Any, config: LowBitConfig, *, newly_packed: bool) -> None:
+    """Called once a model is packed or loaded. `config.record` is the one that will be saved."""
+    assert config.record is not None
+    if newly_packed:
+        source_files = getattr(getattr(model, "hf_quantizer", None), "source_files", [])
+        config.record.base_model = _base_model(str(model.config.name_or_path), source_files)
+        setattr(model, SOURCE_BYTES, sum(map(os.path.getsize, filter(os.path.isfile, source_files))) or None)
+    if not contents.is_hub_id(config.record.base_model):
+        config.record.base_model = None
+    model.save_pretrained = functools.partial(save_pretrained, model)
+    model.push_to_hub = functools.partial(push_to_hub, model)
+    refusals.guard_parts(model)
+
+
+def detach_publishing(model: Any) -> None:
+    """Called when the model is dequantized."""
+    for name in (*refusals.SAVING_METHODS, SOURCE_BYTES):
+        vars(model).pop(name, None)
+    refusals.release_parts(model)
+
+
+def _saves_only_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*") if path.is_file()}
+
+
+def _current_weight_files(folder: Path, changed: list[str], variant: str | None) -> list[str]:
+    """Time stamps can be too coarse to show a write, so one changed file speaks for its whole layout."""
+    present = [name for name in os.listdir(folder) if contents.is_weight_file(name, variant)]
+    single = [name for name in present if name == ".".join(filter(None, ("model", variant, "safetensors")))]
+    sharded = [name for name in present if name not in single]
+    return sharded if set(sharded) & set(changed) else single if set(single) & set(changed) else present
+
+
+def _save(model: Any, folder: Path, **options: Any) -> list[str]:
+    """Saves, removes what is left of an earlier checkpoint's weights, and returns the names of the new files."""
+    refusals.check_save(model, folder, options)
+    before, variant = _stamps(folder), options.get("variant")
+    type(model).save_pretrained(model, folder, **options)
+    if not model.should_save_on_this_rank(options.get("is_main_process", True)):
+        return []
+    changed = [name for name, stamp in _stamps(folder).items() if before.get(name) != stamp]
+    weights = _current_weight_files(folder, changed, variant)
+    for name in before:
+        if contents.is_weight_file(name, variant) and name not in weights:
+            (folder / name).unlink(missing_ok=True)
+    configs = [name for name in (contents.CONFIG, contents.GENERATION_CONFIG) if (folder / name).exists()]
+    for name in configs:
+        contents.scrub(folder / name)
+    contents.warn_of_adapter(folder)
+    return sorted({*weights, *configs, *(name for name in changed if name.endswith(".py"))})
+
+
+def _write_card(
+    model: Any, folder: Path, tags: Iterable[str], token: str | bool | None, variant: str | None
+) -> CardMaker:
+    """Brings the folder's card up to date, and returns a maker of the same card for a repository."""
+    # A name that is neither a folder nor in the cache may be a local path, and is not sent to the Hub.
+    name, base_model = str(model.config.name_or_path), model.hf_quantizer.quantization_config.record.base_model
+    inherited = inherited_metadata([name if os.path.isdir(name) else _base_model(name, []), base_model], token)
+    local, size = Card.read(folder / contents.CARD), contents.weight_bytes(folder, variant)
+    tags = [*(model.model_tags or ()), *tags]
+
+    def make_card(names: Iterable[str]) -> Card:
+        return describe(model, names, inherited, tags=tags).card(size).over(local)
+
+    replace_text(folder / contents.CARD, str(make_card(os.listdir(folder)).located_at(folder.resolve().name)))
+    return make_card
+
+
+@pickled_by_name
+def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """As `PreTrainedModel.save_pretrained`."""
+    positional = list(inspect.signature(PreTrainedModel.save_pretrained).parameters)[2:]
+    options = dict(zip(positional, args, strict=False)) | kwargs
+    if _saves_only_adapter(model) or options.get("distributed_checkpoint"):
+        type(model).save_pretrained(model, save_directory, *args, **kwargs)
+        return
+    folder, variant = Path(save_directory), options.get("variant")
+    if not options.pop("push_to_hub", False):
+        # A card that was generated for the weights just replaced would now give false figures.
+        if _save(model, folder, **options) and is_generated(folder / contents.CARD) and not variant:
+            _write_card(model, folder, (), options.get("token"), None)
+        return
+    settings: dict[str, Any] = {
+        field.name: options.pop(field.name) for field in dataclasses.fields(Destination) if field.name in options
+    }
+    settings.setdefault("repo_id", folder.resolve().name)
+    to, tags = Destination(**settings), _as_list(options.pop("tags", None))
+    if unknown := options.keys() - positional:
+        raise TypeError(f"save_pretrained got options that it cannot apply to a push: {', '.join(sorted(unknown))}")
+    if files := _save(model, folder, **options):
+        to.check()
+        upload(to, folder, files, _write_card(model, folder, tags, to.token, variant), variant)
+
+
+def _as_list(tags: str | Iterable[str] | None) -> list[str]:
+    return [tags] if isinstance(tags, str) else list(tags or ())
+
+
+@pickled_by_name
+def push_to_hub(
+    model: Any,
+    repo_id: str,
+    *,
+    max_shard_size: int | str | None = "50GB",
+    tags: str | list[str] | None = None,
+    **settings: Any,
+) -> Any:
+    """As `PreTrainedModel.push_to_hub`, with a card that describes the quantized model."""
+    if _saves_only_adapter(model):
+        return type(model).push_to_hub(model, repo_id, max_shard_size=max_shard_size, tags=_as_list(tags), **settings)
+    to = Destination(repo_id, **settings)
+    to.check()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        if files := _save(model, folder, max_shard_size=max_shard_size or "50GB"):
+            return upload(to, folder, files, _write_card(model, folder, _as_list(tags), to.token, None))
+    return None  # another rank uploads

@@ -1,0 +1,153 @@
+"""Puts a checkpoint and its card on the Hub in one commit."""
+
+import dataclasses
+import json
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from hf_lowbit.publish import contents
+from hf_lowbit.publish.card_text import Card
+
+RETRY_WAITS = (1, 4)
+"""Seconds. The client retries the transfer of each file itself, and none of its other requests."""
+PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)
+"""412 means that someone else committed meanwhile."""
+
+CardMaker = Callable[[list[str]], Card]
+"""Takes the names of the files that the repository will hold."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    repo_id: str
+    private: bool | None = None
+    token: str | bool | None = dataclasses.field(default=None, repr=False)
+    revision: str | None = None
+    create_pr: bool = False
+    commit_message: str | None = None
+    commit_description: str | None = None
+
+    def check(self) -> None:
+        """Raises what is sure to go wrong, before any long work."""
+        if not contents.is_hub_id(self.repo_id):
+            raise ValueError(f"{self.repo_id!r} is not a repository's name, which looks like 'user/model'")
+        if self.token is False or not (isinstance(self.token, str) or get_token()):
+            raise OSError(f"pushing to {self.repo_id} needs a token: run `hf auth login`, or set HF_TOKEN")
+
+    def refuse_to_replace(self, float_model: str | None, full_name: str | None = None) -> None:
+        name, goes_to_main = full_name or self.repo_id, self.revision in (None, "main") and not self.create_pr
+        if goes_to_main and name.lower() == str(float_model).lower():
+            raise ValueError(f"{name} holds the float model, which this would replace; push elsewhere or to a branch")
+
+    def flags(self) -> list[str]:
+        """As `hf-lowbit quantize` takes it."""
+        switches = ["--private"] * bool(self.private) + ["--create-pr"] * self.create_pr
+        return [
+            "--push-to-hub",
+            self.repo_id,
+            *switches,
+            *(["--push-revision", self.revision] if self.revision else []),
+        ]
+
+    @property
+    def branch(self) -> str | None:
+        """The revision, unless it is the default branch or a pull request."""
+        revision = self.revision
+        return None if revision in (None, "main") or str(revision).startswith("refs/pr/") else revision
+
+
+def _remote_card(api: HfApi, repo_id: str, revision: str | None, present: list[str]) -> Card:
+    if contents.CARD not in present:
+        return Card({}, "")
+    # With the shared cache, a failed request would quietly give an older card, and newer edits would be lost.
+    with tempfile.TemporaryDirectory() as cache:
+        path = api.hf_hub_download(repo_id, contents.CARD, revision=revision, cache_dir=cache)
+        return Card.read(Path(path), f"{contents.CARD} of {repo_id}")
+
+
+def _prepare(
+    api: HfApi, to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None
+) -> tuple[str, str | None, list[CommitOperationAdd | CommitOperationDelete]]:
+    """The repository's full name, the commit to build on, and the changes."""
+    repo_id = api.create_repo(to.repo_id, private=to.private, exist_ok=True).repo_id
+    if to.private and not api.model_info(repo_id).private:
+        raise ValueError(f"{repo_id} exists and is public, so nothing was pushed; make it private or choose another")
+    if to.branch and not api.revision_exists(repo_id, to.branch):
+        api.create_branch(repo_id, branch=to.branch, exist_ok=True)
+    head = api.model_info(repo_id, revision=to.revision).sha
+    present = api.list_repo_files(repo_id, revision=to.revision)
+    stale = contents.stale_files(present, files, variant)
+    card = make_card(sorted({*present, *files} - {*stale})).located_at(repo_id, to.branch)
+    to.refuse_to_replace(card.generated_metadata.get("base_model"), repo_id)
+    existing = _remote_card(api, repo_id, to.revision, present)
+    if existing.own_text and card.own_text and card.own_text != existing.own_text:
+        warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
+    additions = [CommitOperationAdd(name, folder / name) for name in files]
+    additions.append(CommitOperationAdd(contents.CARD, str(card.over(existing)).encode()))
+    api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)
+    return repo_id, head, [*additions, *map(CommitOperationDelete, stale)]
+
+
+def _network_cause(error: BaseException | None) -> BaseException | None:
+    # The client wraps some failures, and parses the HTML of some error pages as JSON.
+    while error is not None and not isinstance(error, httpx2.HTTPError | json.JSONDecodeError):
+        error = error.__cause__
+    return error
+
+
+def _status(cause: BaseException) -> int | None:
+    return cause.response.status_code if isinstance(cause, HfHubHTTPError | httpx2.HTTPStatusError) else None
+
+
+def _explain(cause: BaseException) -> str:
+    status = _status(cause)
+    if status is None:
+        if isinstance(cause, json.JSONDecodeError):
+            return "the Hub's answer could not be read"
+        return f"the connection failed ({str(cause) or type(cause).__name__})"
+    said = f"{status} {getattr(cause, 'server_message', None) or ''}".strip()
+    if status == 401:
+        return f"the Hub did not accept the token ({said}); run `hf auth login`"
+    if status == 403:
+        return f"the Hub refused ({said}); use a token that may write there, or open a pull request"
+    return f"the Hub answered {said}"
+
+
+def upload(
+    to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None = None
+) -> CommitInfo:
+    """Commits these files of the folder with the card, and removes the files that they leave stale."""
+    api = HfApi(token=to.token, library_name="hf_lowbit")
+    waits = iter(RETRY_WAITS)
+    while True:
+        committing = False
+        try:
+            repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant)
+            committing = True
+            return api.create_commit(
+                repo_id,
+                operations,
+                commit_message=to.commit_message or "Upload the quantized model",
+                commit_description=to.commit_description,
+                revision=to.revision,
+                create_pr=to.create_pr,
+                parent_commit=head,
+            )
+        except Exception as error:
+            if (cause := _network_cause(error)) is None:
+                raise
+            status = _status(cause)
+            may_have_landed = committing and (status is None or status >= 500)
+            # A commit that landed is not made twice, as no file differs then. A pull request would be.
+            repeatable = status in (None, *PASSING_STATUSES) and not (may_have_landed and to.create_pr)
+            if not repeatable or (wait := next(waits, None)) is None:
+                outcome = "The commit was made whole or not at all" if may_have_landed else "No file there was changed"
+                raise OSError(f"cannot push to {to.repo_id}: {_explain(cause)}. {outcome}.") from error
+        time.sleep(wait)

@@ -1,0 +1,1 @@
+"""What to pack, at which width and in which dtype."""

@@ -1,0 +1,117 @@
+"""Mixes widths per layer to meet a size."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme
+from hf_lowbit.recipe.assignment import Assignment, Target, matches
+from hf_lowbit.recipe.footprint import float_bytes
+from hf_lowbit.recipe.sensitivity import expected_sensitivity
+from hf_lowbit.text.sizes import format_size
+
+MIXED_GROUP_SIZES = (32, 64, 128)
+
+
+class Candidate(NamedTuple):
+    """One way to pack one weight."""
+
+    nbytes: int
+    error: float
+    scheme: Scheme
+
+
+def grid_error(scheme: Scheme) -> float:
+    """Mean squared error of the searched grid on unit Gaussian weights: a fit, which the tests hold to the grid."""
+    per_doubling = min(0.43, 0.11 * scheme.bits)
+    return (1.32 + per_doubling * math.log2(scheme.group_size / BLOCK)) / 4**scheme.bits
+
+
+def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
+    scheme = target.scheme
+    if target.pinned:
+        return [scheme]
+    group_was_chosen = config.group_size != "auto" or any(
+        "group_size" in override and any(matches(name, pattern) for name in target.names)
+        for pattern, override in (config.overrides or {}).items()
+    )
+    # Only groups that need no more padding, so that the rotation stays as it is.
+    groups = [size for size in MIXED_GROUP_SIZES if scheme.padded_in % size == 0]
+    return [
+        scheme._replace(bits=bits, group_size=size).checked()
+        for bits in WIDTHS
+        for size in ([scheme.group_size] if group_was_chosen else groups)
+    ]
+
+
+def _spend(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Candidate]:
+    """From each weight's smallest option, takes the step that removes the most error per byte until none fits."""
+    chosen = {name: choices[0] for name, choices in options.items()}
+    spare = budget - sum(option.nbytes for option in chosen.values())
+    steps: list[tuple[float, str, Candidate]] = []
+
+    def offer(name: str) -> None:
+        now = chosen[name]
+        fitting = [
+            ((option.error - now.error) / (option.nbytes - now.nbytes), name, option)
+            for option in options[name]
+            if 0 < option.nbytes - now.nbytes <= spare and option.error < now.error
+        ]
+        if fitting:
+            heapq.heappush(steps, min(fitting))
+
+    for name in options:
+        offer(name)
+    while steps:
+        _, name, option = heapq.heappop(steps)
+        if (cost := option.nbytes - chosen[name].nbytes) <= spare:
+            chosen[name], spare = option, spare - cost
+        offer(name)
+    return chosen
+
+
+def _best_mix(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Candidate]:
+    # One step of an embedding can be worth a tenth of the model, too coarse for `_spend`, so its neighbours are tried.
+    largest = max(options, key=lambda name: options[name][-1].nbytes - options[name][0].nbytes)
+    first = _spend(options, budget)
+    others = sum(choices[0].nbytes for name, choices in options.items() if name != largest)
+    place = options[largest].index(first[largest])
+    neighbours = [
+        option for option in options[largest][max(0, place - 3) : place + 4] if option.nbytes + others <= budget
+    ]
+    mixes = [first, *(_spend({**options, largest: [option]}, budget) for option in neighbours)]
+
+    def rank(mix: dict[str, Candidate]) -> tuple[bool, float]:
+        return sum(option.nbytes for option in mix.values()) < 0.98 * budget, sum(o.error for o in mix.values())
+
+    return min(mixes, key=rank)
+
+
+def allocate(model: nn.Module, config: LowBitConfig, assignment: Assignment, max_bytes: int) -> Assignment:
+    """The assignment with widths changed so that the model takes at most `max_bytes`. It reads no weight."""
+    fixed = float_bytes(model, assignment)
+    smallest = fixed + sum(min(s.nbytes for s in _schemes(t, config)) for t in assignment.targets.values())
+    if max_bytes < smallest:
+        raise ValueError(
+            f"max_size is {format_size(max_bytes)}, but the smallest that this config can make the model is "
+            f"{format_size(smallest)}: max_size={smallest}"
+        )
+    return share_out(config, assignment, max_bytes - fixed, expected_sensitivity(model, assignment))
+
+
+def share_out(
+    config: LowBitConfig, assignment: Assignment, budget: int, sensitivity: Mapping[str, float]
+) -> Assignment:
+    """The assignment whose packed weights take at most `budget` bytes with the least sum of sensitivity x error."""
+    options = {
+        name: sorted(Candidate(s.nbytes, sensitivity[name] * grid_error(s), s) for s in _schemes(target, config))
+        for name, target in assignment.targets.items()
+    }
+    mix = _best_mix(options, budget) if options else {}
+    targets = {name: target._replace(scheme=mix[name].scheme) for name, target in assignment.targets.items()}
+    return dataclasses.replace(assignment, targets=targets)

@@ -1,0 +1,192 @@
+"""Decides which weights are packed and how, from a model's structure alone."""
+
+import dataclasses
+import fnmatch
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.record import scheme_from_settings
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
+from hf_lowbit.text.spelling import nearest_name
+
+ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+
+
+class Target(NamedTuple):
+    """One weight to pack."""
+
+    scheme: Scheme
+    names: tuple[str, ...]
+    """Every parameter name that it goes by, the stored one first."""
+    is_embedding: bool = False
+    """A token embedding or an output head."""
+    pinned: bool = False
+    """The user chose this layer's width, so a size budget leaves it alone."""
+
+
+@dataclasses.dataclass
+class Assignment:
+    targets: dict[str, Target]
+    """By stored name."""
+    kept_in_float: dict[str, str]
+    """The reason, by name."""
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern covers whole dotted segments of the name: `mlp.gate` does not match `mlp.gate_proj`."""
+    return fnmatch.fnmatchcase(f"..{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def embedding_width(config: LowBitConfig, bits: int) -> int | None:
+    # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
+    return (6 if bits <= 5 else 8) if isinstance(config.embedding_bits, str) else config.embedding_bits
+
+
+def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
+    found: set[Any] = set()
+    for module in model.modules():
+        try:
+            layers = getattr(module, getter)()
+        except (AttributeError, NotImplementedError, TypeError):
+            continue
+        found.update(layers if isinstance(layers, nn.ModuleList | list) else [layers])
+    return {layer for layer in found if isinstance(layer, nn.Module)}
+
+
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT added to the model."""
+    return {
+        part
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        if (container := module._modules.get(name.partition(".")[0])) is not None
+        for part in container.modules()
+    }
+
+
+class _Roles:
+    """What each weight does in its model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.is_transformers_model = hasattr(model, "get_input_embeddings")
+        self.heads = _modules_named_by(model, "get_output_embeddings")
+        self.token_tables = _modules_named_by(model, "get_input_embeddings")
+        base = getattr(model, "base_model", model)
+        generates = hasattr(model, "can_generate") and model.can_generate()
+        self.body = set((model if generates else base).modules())
+        self.adapters = adapter_modules(model)
+
+    def is_embedding(self, weight: LayerWeight) -> bool:
+        if isinstance(weight.module, nn.Embedding):
+            return weight.module in self.token_tables or not self.is_transformers_model
+        return weight.module in self.heads
+
+    def reason_for_float(self, weight: LayerWeight) -> str | None:
+        module, segments = weight.module, weight.name.split(".")[:-1]
+        if module in self.adapters:
+            return "part of an adapter"
+        if not weight.tensor.is_floating_point():
+            return "not a float weight"
+        if any(matches(weight.name, name) for name in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()):
+            return "the model requires float32 here"
+        if isinstance(module, nn.Embedding) and module.max_norm is not None:
+            return "max_norm rewrites it at every call"
+        if self.is_embedding(weight):
+            return None
+        if isinstance(module, nn.Embedding):
+            return "not a token embedding"
+        if module not in self.body:
+            return "a task head, which is small and often trained"
+        for depth, segment in enumerate(segments):
+            if segment in ROUTER_NAMES:
+                siblings = self.model.get_submodule(".".join(segments[:depth])).named_children()
+                if any("expert" in name or "Expert" in type(sibling).__name__ for name, sibling in siblings):
+                    return "a router, where a small error changes the choice of experts"
+        return None
+
+
+def _warn_of_unused(field: str, patterns: Iterable[str], model: nn.Module, weights: Iterable[str]) -> None:
+    names = [*weights, *(name for name, _ in model.named_parameters(remove_duplicate=False))]
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            depth = len(pattern.strip("*.").split("."))
+            parts = [name.split(".") for name in names]
+            runs = {".".join(part[start : start + depth]) for part in parts for start in range(len(part))}
+            hint = nearest_name(pattern.strip("*."), sorted(runs))
+            warnings.warn(f"{field}: {pattern!r} matches no layer{hint}", stacklevel=2)
+
+
+def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = False, warn: bool = True) -> Assignment:
+    """What the config does to the model's float weights at a width of `bits`. The model may be on the meta device."""
+    weights, roles = find_weights(model), _Roles(model)
+    skipped, overrides = config.modules_to_not_convert or [], config.overrides or {}
+    if warn:
+        _warn_of_unused("modules_to_not_convert", skipped, model, weights)
+        _warn_of_unused("overrides", overrides, model, weights)
+    assignment = Assignment({}, {})
+    for names in tie_groups(model, weights, declared=not loaded):
+        members = [weights[name] for name in names if name in weights]
+        if members[0].is_packed:
+            continue
+        is_embedding = any(map(roles.is_embedding, members))
+        settings: dict[str, Any] = {"bits": embedding_width(config, bits) if is_embedding else bits}
+        if any(matches(name, pattern) for name in names for pattern in skipped):
+            reason: str | None = "in modules_to_not_convert"
+        elif settings["bits"] is None:
+            reason = "embedding_bits is None"
+        elif len(members) < len(names) or len({(m.attribute, m.transposed, m.shape) for m in members}) > 1:
+            reason = "tied to a parameter that cannot be packed"
+        else:
+            reasons = [roles.reason_for_float(member) for member in members]
+            reason = None if is_embedding and None in reasons else next(filter(None, reasons), None)
+        if reason:
+            assignment.kept_in_float[members[0].name] = reason
+            continue
+        chosen: dict[str, Any] = {}
+        for pattern, override in overrides.items():
+            if any(matches(name, pattern) for name in names):
+                chosen |= override
+        settings |= {"group_size": config.group_size} | chosen
+        pinned = "bits" in chosen or (is_embedding and config.embedding_bits != "auto")
+        scheme = Scheme.for_shape(members[0].shape, **settings, portable=config.portable)
+        assignment.targets[names[0]] = Target(scheme, tuple(names), is_embedding, pinned)
+    return assignment
+
+
+def assign_recorded(model: nn.Module, config: LowBitConfig, *, same_architecture: bool) -> Assignment:
+    """What a packed checkpoint's config says of a model that is not loaded yet.
+
+    Under another head than it was saved with, a model may lack some listed weights, or name them with or
+    without the base model's prefix.
+    """
+    if config.record is None:
+        raise ValueError("the checkpoint's config.json names the lowbit method but has no format_version")
+    weights, listed = find_weights(model), {}
+    for stored, settings in config.record.settings(config.bits, config.group_size).items():
+        name = name_in_model(stored, model, weights)
+        if name is not None:
+            listed[name] = settings
+        elif same_architecture:
+            raise ValueError(f"the checkpoint's config.json lists {stored} as packed, but describes no such layer")
+    assignment = Assignment({}, {})
+    for names in tie_groups(model, weights, declared=True):
+        for name in filter(listed.__contains__, names):
+            try:
+                scheme = scheme_from_settings(listed[name], weights[name].shape)
+            except ValueError as error:
+                raise ValueError(f"the checkpoint's config.json is wrong about {name}: {error}") from None
+            sharers = [other for other in names if other in weights and other not in listed] if name == names[0] else []
+            assignment.targets[name] = Target(scheme, (name, *sharers))
+    return assignment
+
+
+def name_in_model(stored: str, model: nn.Module, known: Any) -> str | None:
+    """The name among `known` for a checkpoint's name, allowing for the base model's prefix as Transformers does."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    return next((name for name in (stored, stored.removeprefix(prefix), prefix + stored) if name in known), None)

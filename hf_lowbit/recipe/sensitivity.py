@@ -1,0 +1,67 @@
+"""How much each weight's rounding error matters, guessed from its place in the model."""
+
+import collections
+import re
+
+from torch import nn
+
+from hf_lowbit.recipe.assignment import Assignment, Target
+from hf_lowbit.recipe.weights import find_weights
+
+# Relative KL divergence per layer at equal widths: rounded medians over SmolLM2's three sizes. The first match counts.
+ROLES = (
+    (r"\.(q|q_proj|q_lin|query|wq|q_b_proj)\.", 0.5),
+    (r"\.(k|k_proj|k_lin|key|wk)\.", 0.7),
+    (r"\.(v|v_proj|v_lin|value|wv)\.", 0.7),
+    (r"qkv|query_key_value|c_attn|kv_[ab]_proj|to_kv", 1.9),
+    (r"att(n|ention)", 0.6),
+    (r"gate_up", 2.0),
+    (r"down_proj|fc2|c_proj|\.wo\.|\.w2\.|4h_to_h", 1.5),
+)
+FEED_FORWARD_AT_END = (6.0, 2.0)
+"""Factors for the last block's feed-forward layers, and for those of the block before it."""
+FIRST_BLOCK = 1.6
+HEAD_SHARE = 0.5
+"""An output head weighs this much of all the blocks together, since its error goes straight into the logits."""
+INPUT_EMBEDDING_SHARE = 0.05
+
+_BLOCK_INDEX = re.compile(r"(.*?)(?:^|\.)(\d+)\.")
+_ONE_OF_MANY_EXPERTS = re.compile(r"(.*experts\.)(?:expert_)?\d+(\..*)")
+
+
+def _place(name: str) -> tuple[str, int] | None:
+    """The stack of blocks that holds a weight, and the block's index."""
+    found = _BLOCK_INDEX.match(name)
+    return (found[1], int(found[2])) if found else None
+
+
+def _in_blocks(targets: dict[str, Target]) -> dict[str, float]:
+    places = {name: _place(name) for name in targets}
+    last: dict[str, int] = {}
+    for stack, index in filter(None, places.values()):
+        last[stack] = max(index, last.get(stack, 0))
+    kinds = {name: _ONE_OF_MANY_EXPERTS.sub(r"\1\2", name) for name in targets}
+    siblings = collections.Counter(kinds.values())
+    result = {}
+    for name, place in places.items():
+        dotted = f".{name.lower()}."
+        value = next((value for pattern, value in ROLES if re.search(pattern, dotted)), 1.0) / siblings[kinds[name]]
+        if place is None:
+            value *= FEED_FORWARD_AT_END[0]  # a projector or pooler, which no residual path goes around
+        elif place[1] == 0:
+            value *= FIRST_BLOCK
+        elif (from_end := last[place[0]] - place[1]) < len(FEED_FORWARD_AT_END):
+            value *= 1.0 if re.search(r"att(n|ention)", dotted) else FEED_FORWARD_AT_END[from_end]
+        result[name] = value
+    return result
+
+
+def expected_sensitivity(model: nn.Module, assignment: Assignment) -> dict[str, float]:
+    """By stored name, in no unit. It needs no weight, so that a plan made from the config alone is exact."""
+    result = _in_blocks({name: target for name, target in assignment.targets.items() if not target.is_embedding})
+    blocks, weights = sum(result.values()) or 1.0, find_weights(model)
+    for name, target in assignment.targets.items():
+        if target.is_embedding:
+            is_head = any(not isinstance(weights[member].module, nn.Embedding) for member in target.names)
+            result[name] = blocks * (HEAD_SHARE if is_head else INPUT_EMBEDDING_SHARE)
+    return result

@@ -1,0 +1,212 @@
+"""Exports, read by stock Transformers and the real compressed-tensors in a process without hf_lowbit."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationConfig
+from published import fails, float_checkpoint, metadata, succeeds
+from safetensors.torch import load_file
+from tiny import TOKENS, VOCAB, load, relative_error, saved, tiny_model
+
+from hf_lowbit.interop.compressed import bitstream
+
+VLLM_GROUPS = [("group", 32), ("group", 64), ("group", 128), ("channel", None)]
+ROUND = {"hidden_size": 128, "intermediate_size": 256}
+SMALL = {"vocab_size": VOCAB, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
+EXPERTS = {**SMALL, "num_key_value_heads": 2, "intermediate_size": 64}
+WIDTHS = {f"{name}_proj": {"bits": bits} for name, bits in dict(q=2, k=3, v=5, o=6, gate=7, up=8).items()}
+
+
+def built(name, **fields):
+    torch.manual_seed(0)
+    model_class = getattr(transformers, name)
+    return model_class(model_class.config_class(**fields))
+
+
+def t5():
+    return built(
+        "T5ForConditionalGeneration", vocab_size=VOCAB, d_model=64, d_ff=96, d_kv=16, num_layers=1, num_heads=4
+    )
+
+
+def vit():
+    return built("ViTForImageClassification", **SMALL, intermediate_size=96, image_size=16, patch_size=8)
+
+
+def qwen_moe():
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+    return built("Qwen2MoeForCausalLM", **EXPERTS, **sizes, num_experts=4, num_experts_per_tok=2)
+
+
+def gpt_oss():
+    return built("GptOssForCausalLM", **EXPERTS, head_dim=16, num_local_experts=4, num_experts_per_tok=2)
+
+
+PORTABLE = {
+    "plain": (lambda: tiny_model(**ROUND, tie_word_embeddings=True, attention_bias=True), {}),
+    "bfloat16": (lambda: tiny_model(**ROUND).bfloat16(), {"bits": 8, "group_size": 256, "compute_dtype": "bfloat16"}),
+    "by_layer": (
+        lambda: tiny_model(**ROUND),
+        {"overrides": {"layers.1": {"bits": 8}}, "modules_to_not_convert": ["o_proj"]},
+    ),
+    "every_width": (lambda: tiny_model(**ROUND), {"overrides": WIDTHS}),
+    "whole_rows": (tiny_model, {"bits": 3, "group_size": -1}),
+    "ragged": (tiny_model, {"group_size": 64}),
+    "mixtral": (lambda: tiny_model("mixtral"), {}),
+    "mixed_experts": (qwen_moe, {"bits": 8, "overrides": {"self_attn": {"bits": 4}}}),
+    "fused_experts": (gpt_oss, {}),
+    "renamed_head": (lambda: built("GPTNeoXForCausalLM", **SMALL, intermediate_size=96), {}),
+    "renamed_layers": (vit, {"overrides": {"layers.0": {"bits": 8}}}),
+    "encoder_decoder": (t5, {}),
+}
+ANY = {
+    "float_tied": (lambda: tiny_model(tie_word_embeddings=True, mlp_bias=True), {}),
+    "float_conv1d": (lambda: tiny_model("gpt2"), {"bits": 3}),
+    "float_experts": (lambda: tiny_model("mixtral"), {}),
+    "float_transposed_experts": (gpt_oss, {}),
+    "float_encoder_decoder": (t5, {}),
+}
+
+
+def inputs_for(model):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.linspace(-1, 1, 768).reshape(1, 3, 16, 16)}
+    return {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {})
+
+
+def pack(folder, model, **settings):
+    packed = load(saved(model, folder / "float"), type(model), **settings, int8_activations=False)
+    packed.save_pretrained(folder / "packed")
+    return packed
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """By case: its folder, the packed model and the command's report."""
+    root, made = tmp_path_factory.mktemp("exports"), {}
+    for name, (make, settings) in (PORTABLE | ANY).items():
+        model = pack(root / name, make(), **settings, portable=name in PORTABLE)
+        form = "compressed-tensors" if name in PORTABLE else "float"
+        report = succeeds("export", root / name / "packed", root / name / "out", "--format", form, "--json")
+        torch.save(inputs_for(model), root / name / "inputs.pt")
+        made[name] = root / name, model, json.loads(report)
+    reader = Path(__file__).with_name("read_export.py")
+    subprocess.run([sys.executable, reader, *(root / name / "out" for name in made)], check=True)
+    return made
+
+
+@pytest.mark.parametrize("name", PORTABLE | ANY)
+def test_stock_transformers_finds_the_very_same_weights(exports, name):
+    folder, model, _ = exports[name]
+    found = torch.load(folder / "found.pt")
+    assert not found["problems"], found["problems"][0]
+    with torch.no_grad():
+        expected = model(**inputs_for(model)).logits
+    assert relative_error(found["logits"], expected) < (2e-2 if name == "bfloat16" else 1e-5)
+    for key, weight in (
+        load(folder / "packed", type(model), compute_dtype=model.dtype).dequantize().state_dict().items()
+    ):
+        assert torch.equal(found["weights"][key], weight), key
+
+
+@pytest.mark.parametrize("name", PORTABLE | ANY)
+def test_tensors_have_the_names_of_the_float_checkpoint(exports, name):
+    folder, _, report = exports[name]
+    original, exported = (load_file(folder / part / "model.safetensors") for part in ("float", "out"))
+    assert {re.sub(r"(?<=\.weight)_(packed|scale|shape)$", "", key) for key in exported} == original.keys()
+    assert report["bytes"] == (folder / "out/model.safetensors").stat().st_size
+    assert b"lowbit" not in (folder / "out/config.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "in_float"),
+    [
+        ("plain", 14, ["model.embed_tokens", "lm_head"]),
+        ("whole_rows", 14, ["model.embed_tokens", "lm_head"]),
+        ("ragged", 12, ["model.embed_tokens", *(f"model.layers.{n}.mlp.down_proj" for n in (0, 1)), "lm_head"]),
+        ("mixtral", 2 * (4 + 4 * 3), ["model.embed_tokens", "lm_head"]),
+    ],
+)
+def test_linears_stay_packed_and_the_rest_is_reported(exports, name, count, in_float):
+    folder, _, report = exports[name]
+    assert sum(key.endswith("_packed") for key in load_file(folder / "out/model.safetensors")) == count
+    assert list(report["unpacked"]) == in_float
+
+
+def vllm_scheme(config, layer):
+    """The weights' settings that vLLM would give a linear layer of the checkpoint, by the rules in its source."""
+
+    def named(targets):
+        return any(re.match(t[3:], layer) if t.startswith("re:") else t in (layer, "Linear") for t in targets)
+
+    if named(config["ignore"]):
+        return None
+    (group,) = (group for group in config["config_groups"].values() if named(group["targets"]))
+    return group["weights"]
+
+
+@pytest.mark.parametrize("name", ["plain", "bfloat16", "by_layer", "mixtral", "mixed_experts", "renamed_head"])
+def test_the_config_is_one_that_vllm_accepts(exports, name):
+    folder, _, report = exports[name]
+    config = json.loads((folder / "out/config.json").read_text())["quantization_config"]
+    QuantizationConfig.model_validate(config)
+    assert (config["quant_method"], config["format"]) == ("compressed-tensors", "pack-quantized")
+    assert not report["vllm_obstacles"]
+    tensors = load_file(folder / "out/model.safetensors")
+    for key, tensor in tensors.items():
+        layer, _, kind = key.rpartition(".")
+        if kind == "weight" and tensor.ndim == 2 and not layer.endswith(("embed_tokens", "embed_in")):
+            assert vllm_scheme(config, layer) is None, key
+        elif kind == "weight_packed":
+            scheme, (rows, columns) = vllm_scheme(config, layer), tensors[f"{layer}.weight_shape"].tolist()
+            assert scheme["num_bits"] in (4, 8) and (scheme["strategy"], scheme["group_size"]) in VLLM_GROUPS
+            assert scheme["symmetric"] and not scheme["dynamic"] and scheme["type"] == "int"
+            assert (tensor.dtype, tensor.shape) == (torch.int32, (rows, columns * scheme["num_bits"] // 32))
+            assert tensors[f"{layer}.weight_scale"].shape == (rows, columns // (scheme["group_size"] or columns))
+
+
+def test_what_vllm_cannot_load_is_said(exports):
+    widths, attention, mlp = exports["every_width"][2]["vllm_obstacles"]
+    assert "not 2, 3, 5, 6, 7" in widths and "q_proj, k_proj, v_proj" in attention and "gate_proj, up_proj" in mlp
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("columns", [1, 31, 32, 200])
+def test_the_bitstream_is_the_package_s_own(bits, columns):
+    codes = torch.randint(2**bits, (5, columns), generator=torch.Generator().manual_seed(0))
+    codes[0] = 2**bits - 1
+    assert torch.equal(bitstream(codes.byte(), bits), pack_to_int32((codes - 2 ** (bits - 1)).char(), bits))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("llama", {}, "not portable.*hf-lowbit quantize MODEL OUT --portable"),
+        ("gpt2", {"portable": True}, "no transposed linear layers.*--format float"),
+        ("mixtral", {"portable": True, "overrides": {"layers.0": {"bits": 8}}}, "all experts packed at one width"),
+        ("mixtral", {"portable": True, "modules_to_not_convert": ["experts"]}, "all experts packed at one width"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_refused(tmp_path, model_type, settings, message):
+    pack(tmp_path, tiny_model(model_type), **settings)
+    assert re.search(message, fails("export", tmp_path / "packed", tmp_path / "out", "--format", "compressed-tensors"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "packed"]
+
+
+def test_the_tokenizer_and_licence_come_along(tmp_path):
+    source, out = float_checkpoint(tmp_path / "float"), tmp_path / "out"
+    assert "not a packed checkpoint" in fails("export", source, out, "--format", "float")
+    succeeds("quantize", source, tmp_path / "packed", "--portable")
+    succeeds("export", tmp_path / "packed", out, "--format", "compressed-tensors")
+    for name in ("tokenizer.json", "chat_template.jinja", "LICENSE"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+    assert transformers.GenerationConfig.from_pretrained(out).temperature == 0.25
+    card = (out / "README.md").read_text()
+    assert metadata(card)["license"] == "apache-2.0" and "lowbit" not in metadata(card)["tags"]

@@ -1,0 +1,50 @@
+"""The order of imports, which `docs/development.md` lists."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ORDER = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", (ROOT / "docs" / "development.md").read_text("utf-8"), re.MULTILINE)
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "hf_lowbit").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Those inside functions and for type checkers too."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
+    return found & MODULES.keys() - {module}
+
+
+def part_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
+def test_the_map_lists_every_part():
+    assert sorted(ORDER) == sorted({part_of(module) for module in MODULES} - {"", "__main__"})
+
+
+def test_a_part_imports_only_from_those_above_it():
+    place = {part: index for index, part in enumerate([*ORDER, "", "__main__"])}
+    upwards = [(a, b) for a in MODULES for b in imports_of(a) if place[part_of(b)] > place[part_of(a)]]
+    assert not upwards
+
+
+def test_nothing_is_imported_in_a_circle():
+    order = graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order()
+    assert set(order) == MODULES.keys()
+
+
+def test_only_selection_knows_of_bitblas():
+    users = {module for module in MODULES if any(".bitblas" in name for name in imports_of(module))}
+    assert {module for module in users if ".bitblas" not in module} == {"hf_lowbit.backends.selection"}
