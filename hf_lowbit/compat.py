@@ -1,0 +1,352 @@
+"""Every private or undocumented name that we use from Transformers, accelerate and torch.
+
+Each has a contract in `tests/test_compat.py`. Where the installed version lacks one, a fast path steps aside, and
+anything else raises `UnsupportedVersion` when it is used.
+"""
+
+import importlib
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class UnsupportedVersion(RuntimeError):
+    """Not an `AttributeError`, which `getattr` with a default would swallow."""
+
+
+def _lacks(package: str, name: str, feature: str = "hf_lowbit") -> UnsupportedVersion:
+    version = importlib.import_module(package).__version__
+    return UnsupportedVersion(
+        f"{feature} needs `{name}`, which {package} {version} does not have. "
+        f"Upgrade hf_lowbit, or install another version of {package}"
+    )
+
+
+class _Missing(type):
+    """Of a stand-in that can be imported and subclassed, and raises on any use."""
+
+    absent: tuple[str, str]
+
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _lacks(*cls.absent)
+
+    __call__ = __getitem__ = __instancecheck__ = _refuse
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return _Missing(name, (), {"absent": (module.partition(".")[0], f"{module}.{name}")})
+
+
+def has(*found: object) -> bool:
+    """Whether the installed versions have all these names of this module."""
+    return not any(isinstance(one, _Missing) for one in found)
+
+
+def _read(owner: object, name: str, package: str = "transformers") -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _lacks(package, f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def _transformers_is_before(release: str) -> bool:
+    return Version(transformers.__version__) < Version(release)
+
+
+# Transformers: reading and writing checkpoints
+
+_LOADING = "transformers.core_model_loading"
+Concatenate: Any = _find(_LOADING, "Concatenate")
+ConversionOps: Any = _find(_LOADING, "ConversionOps")
+MergeModulelist: Any = _find(_LOADING, "MergeModulelist")
+PrefixChange: Any = _find(_LOADING, "PrefixChange")
+WeightConverter: Any = _find(_LOADING, "WeightConverter")
+WeightRenaming: Any = _find(_LOADING, "WeightRenaming")
+dot_natural_key = _find(_LOADING, "dot_natural_key")
+rename_source_key = _find(_LOADING, "rename_source_key")
+revert_weight_conversion = _find(_LOADING, "revert_weight_conversion")
+get_model_conversion_mapping = _find("transformers.conversion_mapping", "get_model_conversion_mapping")
+remove_tied_weights_from_state_dict = _find("transformers.modeling_utils", "remove_tied_weights_from_state_dict")
+get_device = _find("transformers.integrations.accelerate", "get_device")
+no_tie_weights = _find("transformers.initialization", "no_tie_weights")
+meta_device_safe_creation_ops = _find("transformers.initialization", "meta_device_safe_creation_ops")
+
+
+def apply_renamings(key: str, renamings: Iterable[WeightRenaming]) -> str:
+    return rename_source_key(key, list(renamings), [])[0]
+
+
+def set_weight_conversions(model: PreTrainedModel, conversions: list[Any] | None) -> None:
+    """Those that saving reverts. `None` stands for the family's own."""
+    model._weight_conversions = conversions
+
+
+def keys_ignored_on_save(model: nn.Module) -> set[str]:
+    return set(_read(model, "_keys_to_ignore_on_save") or ()) if isinstance(model, PreTrainedModel) else set()
+
+
+def ignore_unexpected_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {*(_read(model, "_keys_to_ignore_on_load_unexpected") or ()), *patterns}
+
+
+def dtype_plan(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """By pattern, the parameters that are loaded in another dtype than the model's."""
+    return _read(model, "_get_dtype_plan")(dtype)
+
+
+def extend_next_dtype_plan(model: PreTrainedModel, first: Callable[[], Mapping[str, torch.dtype | None]]) -> None:
+    """Puts these rules before the model's own, the one time that the loader asks."""
+    _read(model, "_get_dtype_plan")
+
+    def extended(dtype: torch.dtype) -> dict[str, torch.dtype | None]:
+        del model._get_dtype_plan
+        return {**first(), **dtype_plan(model, dtype)}
+
+    model._get_dtype_plan = extended
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Whether it was given one through Transformers, which then saves only that."""
+    return isinstance(model, PreTrainedModel) and _read(model, "_hf_peft_config_loaded")
+
+
+def forget_initialized(module: nn.Module) -> None:
+    vars(module).pop("_is_hf_initialized", None)
+
+
+def forget_quantized(config: object) -> None:
+    vars(config).pop("_is_quantized", None)
+
+
+# Transformers: configs and classes
+
+NAME_OR_PATH_KEY = "_name_or_path"
+
+
+def commit_hash(config: PreTrainedConfig) -> str | None:
+    """Of the Hub revision that the config came from, in the versions that keep it there."""
+    return getattr(config, "_commit_hash", None)
+
+
+def model_from_config(architecture: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
+    return _read(architecture, "_from_config")(config, dtype=dtype)
+
+
+def auto_class_takes(auto_class: type, config: PreTrainedConfig) -> bool:
+    return type(config) in _read(auto_class, "_model_mapping")
+
+
+# Transformers: attention
+
+ALL_ATTENTION_FUNCTIONS = _find("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS")
+sdpa_attention_forward = _find("transformers.integrations.sdpa_attention", "sdpa_attention_forward")
+SiLUActivation: Any = _find("transformers.activations", "SiLUActivation")
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def can_choose_attention() -> bool:
+    return has(ALL_ATTENTION_FUNCTIONS, sdpa_attention_forward) and hasattr(PreTrainedConfig, "_attn_implementation")
+
+
+class ChoosesAttention:
+    """For a stand-in of a config: attention modules take the function that `chosen_attention` names."""
+
+    def chosen_attention(self) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        return self.chosen_attention()
+
+
+# Transformers: experts
+
+_EXPERTS_HAVE_NO_NORM = _transformers_is_before("5.21.1")
+
+
+def follows_experts_protocol(float_class: type) -> bool:
+    """Whether Transformers' `use_experts_implementation` describes the class, as it does for most mixtures."""
+    return hasattr(float_class, "_apply_gate")
+
+
+def apply_gate(experts: nn.Module, gate_up: Tensor) -> Tensor:
+    return _read(experts, "_apply_gate")(gate_up)
+
+
+def has_post_expert_norm(experts: nn.Module) -> bool:
+    if _EXPERTS_HAVE_NO_NORM:
+        return getattr(experts, "has_post_expert_norm", False)
+    return _read(experts, "has_post_expert_norm")
+
+
+def apply_post_expert_norm(experts: nn.Module, outputs: Tensor, indices: Tensor) -> Tensor:
+    return _read(experts, "_apply_post_expert_norm")(outputs, indices)
+
+
+def may_be_expert_parallel(experts: nn.Module) -> bool:
+    """True where Transformers does not say, since masking the experts of other ranks is harmless on one rank."""
+    return getattr(experts, "_is_expert_parallel", True)
+
+
+# Transformers: tensor parallelism. Its modules are imported only when it is asked for.
+
+_PARALLEL = {
+    "DtensorShardOperation": "transformers.distributed.sharding_utils",
+    "ALL_PARALLEL_STYLES": "transformers.distributed.parallel_utils",
+}
+
+
+def require_tensor_parallelism() -> None:
+    absent = [f"{module}.{name}" for name, module in _PARALLEL.items() if not has(_find(module, name))]
+    if not hasattr(PreTrainedModel, "_resolve_parallel_plans"):
+        absent.append("PreTrainedModel._resolve_parallel_plans")
+    if absent:
+        raise _lacks("transformers", absent[0], "tensor parallelism with hf_lowbit")
+
+
+def shard_like(sharded: Tensor, whole: Tensor) -> Tensor:
+    """This rank's part of `whole`, cut as the DTensor is."""
+    return _find(_PARALLEL["DtensorShardOperation"], "DtensorShardOperation")(sharded).shard_tensor(whole)
+
+
+def parallel_style(name: str) -> Any:
+    return _find(_PARALLEL["ALL_PARALLEL_STYLES"], "ALL_PARALLEL_STYLES")[name]
+
+
+def mesh_manager(model: PreTrainedModel) -> Any:
+    return _read(model, "_mesh_manager")
+
+
+def resolve_parallel_plans(model: PreTrainedModel, distributed: Any) -> Any:
+    """The tensor, expert and FSDP plans as Transformers has them, even while they are overridden."""
+    return _read(type(model), "_resolve_parallel_plans")(model, distributed)
+
+
+def override_parallel_plans(model: PreTrainedModel, resolve: Callable[[Any], Any]) -> None:
+    require_tensor_parallelism()
+    model._resolve_parallel_plans = resolve
+
+
+def restore_parallel_plans(model: PreTrainedModel) -> None:
+    vars(model).pop("_resolve_parallel_plans", None)
+
+
+def mark_sharded(module: nn.Module) -> None:
+    """Has Transformers hand the module plain local tensors."""
+    vars(module)["_hf_quantized_needs_local_tp"] = True
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return "_hf_quantized_needs_local_tp" in vars(module)
+
+
+# accelerate
+
+
+def offload_hooks(module: nn.Module) -> list[Any]:
+    """Those of accelerate's hooks that bring the module's tensors in for each call."""
+    hook = getattr(module, "_hf_hook", None)
+    return [one for one in getattr(hook, "hooks", [hook]) if getattr(one, "offload", False)]
+
+
+# torch: modules
+
+tree_leaves = _find("torch.utils._pytree", "tree_leaves")
+tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+_GLOBAL_HOOKS = [_find("torch.nn.modules.module", f"_global_forward_{kind}") for kind in ("hooks", "pre_hooks")]
+
+
+def may_have_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)  # a stand-in is true
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """torch's own, which stay current."""
+    return [_read(module, name, "torch") for name in ("_forward_hooks", "_forward_pre_hooks")]
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return _read(module, "_forward_pre_hooks", "torch")
+
+
+def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
+    """Needs no handle, which a copy of the model would not have."""
+    hooks = forward_pre_hooks(module)
+    for key in [key for key, hook in hooks.items() if is_ours(hook)]:
+        del hooks[key]
+        _read(module, "_forward_pre_hooks_with_kwargs", "torch").pop(key, None)
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return _read(module, "_non_persistent_buffers_set", "torch")
+
+
+# torch: tensors
+
+TORCH_EXTENSION = _find("torch._C", "__file__")
+make_wrapper_subclass = _find("torch", "Tensor._make_wrapper_subclass")
+DisableTorchFunctionSubclass = _find("torch._C", "DisableTorchFunctionSubclass")
+set_requires_grad = _find("torch", "Tensor.requires_grad.__set__")
+_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
+_functorch_is_active = _find("torch._C", "_are_functorch_transforms_active")
+_SEES_TRANSFORMS = has(_dispatch_modes, _functorch_is_active)
+
+
+def is_plain_inference() -> bool:
+    """Whether nothing is recording torch's operations, so that they can be bypassed."""
+    return _SEES_TRANSFORMS and not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.jit.is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or _dispatch_modes()
+        or _functorch_is_active()
+    )
+
+
+class LoadedParameter:
+    """For a tensor subclass: `isinstance(tensor, Parameter)` holds, and Transformers does not initialise it again."""
+
+    _is_param = True
+    _is_hf_initialized = True
+
+
+def written_arguments(operation: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What this call of an ATen operator writes to."""
+    arguments = _read(operation, "_schema", "torch").arguments
+    given = {**dict(zip((argument.name for argument in arguments), args, strict=False)), **kwargs}
+    return tree_leaves([given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write])
+
+
+def write_count(tensor: Tensor) -> int:
+    """Grows with each change in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else _read(tensor, "_version", "torch")
+
+
+def local_tensor(tensor: Any) -> Any:
+    """This rank's part of a DTensor, and anything else as it is."""
+    return _read(tensor, "_local_tensor", "torch") if hasattr(tensor, "placements") else tensor
+
+
+# torch: the baselines of benchmarks
+
+has_avx512_bf16 = _find("torch.cpu", "_is_avx512_bf16_supported")
+
+
+def int4_operators(on_gpu: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """torch's own 4-bit tiling and product."""
+    suffix = "" if on_gpu else "_for_cpu"
+    tile = _find("torch", f"ops.aten._convert_weight_to_int4pack{suffix}")
+    return tile, _find("torch", f"ops.aten._weight_int4pack_mm{suffix}")
