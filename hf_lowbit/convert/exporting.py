@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -61,7 +62,7 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     return model
 
 
-def _save_compressed(model: Any, layout: compressed.Layout, folder: Path) -> None:
+def _save_compressed(model: PreTrainedModel, layout: compressed.ExportPlan, folder: Path) -> None:
     config = compressed.quantization_config(model, layout)
     tensors = compressed.take_packed_tensors(model, layout, model.dtype)
     model.dequantize()
@@ -77,7 +78,7 @@ def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code
     with staged_folder(out, source, overwrite=overwrite) as folder:
         existing = Card.read(Path(out, contents.CARD))
         model = _open(name, form, trust_remote_code)
-        layout = compressed.lay_out(model) if form == "compressed-tensors" else compressed.Layout()
+        layout = compressed.lay_out(model) if form == "compressed-tensors" else compressed.ExportPlan()
         unpacked = {key.removesuffix(".weight"): reason for key, reason in layout.unpacked.items()}
         inherited = inherited_metadata([name, model.hf_quantizer.quantization_config.record.base_model])
         with writing(out):

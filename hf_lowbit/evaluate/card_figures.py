@@ -11,6 +11,7 @@ from transformers import (
     MODEL_FOR_CTC_MAPPING,
     MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     AutoProcessor,
+    PreTrainedModel,
 )
 
 from hf_lowbit.config import LowBitConfig
@@ -26,7 +27,7 @@ from hf_lowbit.recipe.skeleton import read_config
 from hf_lowbit.text.files import read_text
 
 
-def _how_it_ran(model: Any) -> str:
+def _how_it_ran(model: PreTrainedModel) -> str:
     backends = sorted({layer.backend for layer in summary(model).layers if layer.backend})
     int8 = "cpu" in backends and model.hf_quantizer.quantization_config.run_options.int8_activations
     return (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, PreTrainedModel
 
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.recipe.skeleton import read_config
@@ -53,7 +53,7 @@ def read_windows(
 
 
 @torch.no_grad()
-def window_logits(model: Any, windows: torch.Tensor) -> Iterable[torch.Tensor]:
+def window_logits(model: PreTrainedModel, windows: torch.Tensor) -> Iterable[torch.Tensor]:
     for window in windows:
         yield model(window[None].to(model.device), use_cache=False).logits[0].cpu()
 
@@ -78,7 +78,7 @@ def compare(logits: Iterable[torch.Tensor], float_logits: Iterable[torch.Tensor]
     return Quality(math.exp(loss), math.exp(float_loss), divergence, agreement, *windows.shape)
 
 
-def measure_quality(model: Any, float_model: Any, windows: torch.Tensor) -> Quality:
+def measure_quality(model: PreTrainedModel, float_model: PreTrainedModel, windows: torch.Tensor) -> Quality:
     return compare(window_logits(model, windows), window_logits(float_model, windows), windows)
 
 

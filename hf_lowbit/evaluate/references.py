@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hf_lowbit.evaluate.transcription import AUDIO_SUFFIXES, audio_files
 from hf_lowbit.text.files import read_text
@@ -13,19 +14,27 @@ TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
 DELIMITERS = "\t,;|"
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _records(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """The cells of each row, after the count of the lines before it."""
+
+    def read(quoted: bool) -> list[tuple[int, list[str]]]:
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        starts = iter(lambda: reader.line_num, None)
+        return [(start, [cell.strip() for cell in cells]) for start, cells in zip(starts, reader, strict=False)]
+
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+        return read(quoted=True)
     except csv.Error:
         # Files with tabs are often written with no quoting, so a text may well open with a quotation mark.
-        return line.split(delimiter)
+        return read(quoted=False)
 
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The number of the line that names the columns, its delimiter, and the names."""
     for number, line in enumerate(lines, start=1):
         for delimiter in DELIMITERS:
-            names = [cell.strip().lower().replace(" ", "_") for cell in _cells(line, delimiter)]
+            names = [cell.lower().replace(" ", "_") for cell in _records([line], delimiter)[0][1]]
             if set(names) & set(CLIP_COLUMNS) and set(names) & set(TEXT_COLUMNS):
                 return number, delimiter, names
     raise ValueError(
@@ -36,14 +45,15 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
     """The line number, clip and text of each row."""
-    lines = read_text(path).split("\n")
+    lines = [f"{line}\n" for line in read_text(path).split("\n")]
     header, delimiter, names = _header(path, lines)
     clip, text = (next(names.index(n) for n in known if n in names) for known in (CLIP_COLUMNS, TEXT_COLUMNS))
-    for number, line in enumerate(lines[header:], start=header + 1):
-        cells = [cell.strip() for cell in _cells(line, delimiter)]
-        if not any(cells) or line == lines[header - 1] or line.startswith("#"):
+    for offset, cells in _records(lines[header:], delimiter):
+        number = header + offset + 1
+        if not any(cells) or lines[number - 1] == lines[header - 1] or lines[number - 1].startswith("#"):
             continue
-        if len(cells) <= max(clip, text) or any(cells[len(names) :]):
+        # Surplus cells are harmless only if no words can have spilled into the columns after the text.
+        if len(cells) <= max(clip, text) or (len(cells) > len(names) and any(cells[max(clip, text) + 1 :])):
             raise ValueError(f"{path}, line {number}: {len(cells)} fields under a header of {len(names)}")
         yield number, cells[clip], cells[text]
 
@@ -71,11 +81,15 @@ def _from_table(table: Path, clips: list[Path]) -> dict[Path, str]:
 def read_references(folder: str | Path) -> dict[Path, str]:
     """Each clip's text, from a table in the folder or from a `.txt` file beside the clip."""
     clips = audio_files(folder)
-    table = next((path for name in TABLES if (path := Path(folder, name)).is_file()), None)
+    files = {path.name.lower(): path for path in sorted(Path(folder).glob("*")) if path.is_file()}
+    table = next((files[name] for name in TABLES if name in files), None)
     if table is None:
         texts = {clip: read_text(beside) for clip in clips if (beside := clip.with_suffix(".txt")).is_file()}
     else:
-        texts = _from_table(table, clips)
+        try:
+            texts = _from_table(table, clips)
+        except csv.Error as error:
+            raise ValueError(f"{table} cannot be read as a table: {error}") from None
     for clip in clips:
         if clip not in texts:
             remedy = f"add it to {table}" if table else f"add {clip.stem}.txt, or a {TABLES[0]} with id and text"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 from transformers.utils import logging
 
@@ -53,8 +54,8 @@ def word_error_rate(references: Sequence[str], transcripts: Sequence[str], token
 
 
 def measure_speech(
-    model: Any,
-    float_model: Any,
+    model: PreTrainedModel,
+    float_model: PreTrainedModel,
     processor: Any,
     folder: str | Path,
     *,

@@ -74,7 +74,7 @@ class Transcriber:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         processor: Any,
         *,
         batch_size: int = 1,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
@@ -38,7 +39,7 @@ class Grid(NamedTuple):
 
 
 @dataclasses.dataclass
-class Layout:
+class ExportPlan:
     """Which weights are exported packed, and under which names."""
 
     linears: dict[str, Grid] = dataclasses.field(default_factory=dict)
@@ -70,7 +71,7 @@ def _grid(scheme: Scheme) -> Grid | None:
     return Grid(scheme.bits, size) if size >= BLOCK else None
 
 
-def _stored_name(model: Any, name: str) -> str:
+def _stored_name(model: PreTrainedModel, name: str) -> str:
     (stored,) = revert_weight_conversion(model, {name: torch.empty(0)})
     return stored
 
@@ -85,7 +86,7 @@ def _scheme(weight: LayerWeight) -> Scheme:
     return weight.module.slots[weight.attribute].scheme
 
 
-def _reason_to_unpack(model: Any, weight: LayerWeight) -> str | None:
+def _reason_to_unpack(model: PreTrainedModel, weight: LayerWeight) -> str | None:
     if isinstance(weight.module, nn.Embedding) or weight.module is model.get_output_embeddings():
         return "other runtimes expect embeddings and the output head in float"
     if weight.attribute != "weight":
@@ -109,11 +110,11 @@ def _expert_grid(stacks: list[LayerWeight]) -> Grid:
     return min(known, key=lambda grid: grid.group_size or 0)
 
 
-def lay_out(model: Any) -> Layout:
+def lay_out(model: PreTrainedModel) -> ExportPlan:
     """Takes a model whose `_weight_conversions` are its family's own."""
     mapping = get_model_conversion_mapping(model, add_legacy=False)
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-    layout, stacks = Layout(), []
+    layout, stacks = ExportPlan(), []
     for name, weight in find_weights(model).items():
         if _is_converted(converters, name):
             if weight.attribute == "weight":
@@ -137,7 +138,7 @@ def lay_out(model: Any) -> Layout:
     return layout
 
 
-def _is_stored_per_expert(model: Any, weight: LayerWeight) -> bool:
+def _is_stored_per_expert(model: PreTrainedModel, weight: LayerWeight) -> bool:
     pieces = revert_weight_conversion(model, {weight.name: torch.empty(weight.tensor.shape, device="meta")})
     per_expert = all(key.endswith(".weight") and piece.ndim == 2 for key, piece in pieces.items())
     if per_expert and (weight.transposed or any(piece.shape[1] != weight.shape[-1] for piece in pieces.values())):
@@ -165,7 +166,7 @@ def _entries(name: str, codes: torch.Tensor, scales: torch.Tensor, bits: int) ->
     }
 
 
-def take_packed_tensors(model: Any, layout: Layout, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def take_packed_tensors(model: PreTrainedModel, layout: ExportPlan, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The exported tensors, by their names in a checkpoint. Their weights are taken out of the model."""
     weights = find_weights(model)
     tensors: dict[str, torch.Tensor] = {}
@@ -185,13 +186,13 @@ def take_packed_tensors(model: Any, layout: Layout, dtype: torch.dtype) -> dict[
     return tensors
 
 
-def _module_names(layout: Layout, names: list[str]) -> list[str]:
+def _module_names(layout: ExportPlan, names: list[str]) -> list[str]:
     """Transformers matches the names of its modules, and vLLM those of the checkpoint."""
     both = (form for name in names for form in (name, layout.stored_names.get(name, name)))
     return list(dict.fromkeys(name.removesuffix(".weight") for name in both))
 
 
-def _loads_only_dequantized(model: Any, layout: Layout) -> bool:
+def _loads_only_dequantized(model: PreTrainedModel, layout: ExportPlan) -> bool:
     """Transformers initialises a model as it loads it, and some families, such as T5, then read `.weight`."""
     skeleton = build(model.config, model.dtype, architecture=type(model))
     for name in layout.linears:
@@ -207,7 +208,7 @@ def _loads_only_dequantized(model: Any, layout: Layout) -> bool:
     return False
 
 
-def quantization_config(model: Any, layout: Layout) -> dict[str, Any]:
+def quantization_config(model: PreTrainedModel, layout: ExportPlan) -> dict[str, Any]:
     members = collections.defaultdict(list)
     for name, grid in layout.linears.items():
         members[grid].append(name)
@@ -249,7 +250,7 @@ def quantization_config(model: Any, layout: Layout) -> dict[str, Any]:
     }
 
 
-def vllm_obstacles(layout: Layout) -> list[str]:
+def vllm_obstacles(layout: ExportPlan) -> list[str]:
     """What Transformers reads and vLLM does not."""
     obstacles = []
     if odd := sorted({grid.bits for grid in (layout.linears | layout.experts).values()} - {*VLLM_WIDTHS}):

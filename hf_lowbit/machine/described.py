@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def _gpus(entry: Any) -> list[Gpu]:
         return _counted_preset(str(entry))
     fields = known_fields(entry, ("name", "count", "memory", "compute_capability", "bandwidth"), "a GPU")
     name = fields.get("name") or "GPU"
+    name = unicodedata.normalize("NFKC", name) if isinstance(name, str) else name
     if not isinstance(name, str | int) or not str(name).isprintable():
         raise ValueError(f"a GPU's name must be one line of text, not {reprlib.repr(name)}")
     preset = _preset(str(name))

@@ -1,12 +1,11 @@
 """How much calibration reads, and what that costs in memory and arithmetic. Nothing here reads a weight."""
 
-from typing import Any
-
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods.gptq import WEIGHTS_AT_ONCE
-from hf_lowbit.planning.workload import layer_values
+from hf_lowbit.planning.workload import layer_values, plain_kv_cache_values
 from hf_lowbit.recipe.assignment import Assignment
 
 SEQUENCES = 16
@@ -23,7 +22,7 @@ ROUNDING_OPERATIONS = 4000
 """The time that one weight spends in small operations, as a count of matrix operations."""
 
 
-def _field(model: Any, *names: str) -> int:
+def _field(model: nn.Module, *names: str) -> int:
     """The first of these fields that the text config has, or 0."""
     config = getattr(model, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
@@ -40,15 +39,15 @@ def shares_statistics(scheme: Scheme) -> bool:
     return scheme.in_features < 2 * scheme.out_features and not scheme.experts
 
 
-def _itemsize(model: Any) -> int:
+def _itemsize(model: nn.Module) -> int:
     return int(getattr(getattr(getattr(model, "config", None), "dtype", None), "itemsize", 4))
 
 
 def _cache_bytes(model: nn.Module) -> int:
     """Of one sequence, under plain attention."""
-    head_size = _field(model, "head_dim") or _field(model, "hidden_size") // (_field(model, "num_attention_heads") or 1)
-    width = head_size * _field(model, "num_key_value_heads", "num_attention_heads")
-    return 2 * _field(model, "num_hidden_layers") * width * sequence_tokens(model) * _itemsize(model)
+    config = getattr(model, "config", None)
+    values = plain_kv_cache_values(config, sequence_tokens(model)) if isinstance(config, PreTrainedConfig) else 0
+    return values * _itemsize(model)
 
 
 def _layer_bytes(model: nn.Module, scheme: Scheme) -> int:

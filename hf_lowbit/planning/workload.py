@@ -5,12 +5,13 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import logging
 
@@ -140,7 +141,7 @@ def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
             del module.forward
 
 
-def _trace(model: Any, length: int) -> Workload:
+def _trace(model: PreTrainedModel, length: int) -> Workload:
     """Reads `length` tokens at once and then decodes one more, as `generate` does."""
     accepted, tracer = inspect.signature(model.forward).parameters, _Tracer(model)
     is_pair = "decoder_input_ids" in accepted
@@ -164,7 +165,7 @@ def _trace(model: Any, length: int) -> Workload:
         return Workload(size, max(peak - size, 0))
 
 
-def _extrapolated(model: Any, length: int, cause: Exception) -> Workload:
+def _extrapolated(model: PreTrainedModel, length: int, cause: Exception) -> Workload:
     short, longer = _trace(model, SHORT_PROMPT), _trace(model, 2 * SHORT_PROMPT)
     steps = length / SHORT_PROMPT - 1
     cache, activations = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
@@ -172,16 +173,22 @@ def _extrapolated(model: Any, length: int, cause: Exception) -> Workload:
     return Workload(cache, activations, short.step_calls, short.step_reads, short.caveat or caveat)
 
 
-def _from_fields(model: Any, length: int, cause: str) -> Workload:
-    text = model.config.get_text_config(decoder=True)
+def plain_kv_cache_values(config: PreTrainedConfig, length: int) -> int:
+    """How many numbers one sequence's keys and values are, under plain attention."""
+    text = config.get_text_config(decoder=True)
     fields = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     layers, hidden, heads, key_heads, head_size = (max(layer_values(text, field), default=0) for field in fields)
-    width = (key_heads or heads) * (head_size or hidden // max(heads, 1)) if model.can_generate() else 0
+    width = (key_heads or heads) * (head_size or hidden // max(heads, 1))
+    return 2 * layers * width * length * (2 if config.is_encoder_decoder else 1)
+
+
+def _from_fields(model: PreTrainedModel, length: int, cause: str) -> Workload:
+    hidden = max(layer_values(model.config.get_text_config(decoder=True), "hidden_size"), default=0)
     widest = max((weight.shape[-2] for weight in find_weights(model).values() if ".0." in weight.name), default=0)
-    per_token = length * model.config.dtype.itemsize
-    width *= 2 if model.config.is_encoder_decoder else 1
+    itemsize = cast(torch.dtype, model.config.dtype).itemsize
+    cache = plain_kv_cache_values(model.config, length) if model.can_generate() else 0
     caveat = f"plain attention is assumed, since {cause}" if model.can_generate() else None
-    return Workload(2 * layers * width * per_token, (4 * hidden + 3 * widest) * per_token, caveat=caveat)
+    return Workload(cache * itemsize, (4 * hidden + 3 * widest) * length * itemsize, caveat=caveat)
 
 
 @contextlib.contextmanager
@@ -196,7 +203,7 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def measure_workload(model: Any, context_length: int) -> Workload:
+def measure_workload(model: PreTrainedModel, context_length: int) -> Workload:
     """The model is a float skeleton that will not be loaded: running it may change its buffers."""
     with _quietly():
         try:

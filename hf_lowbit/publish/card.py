@@ -14,6 +14,7 @@ import transformers
 import yaml
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from transformers import PreTrainedModel
 
 from hf_lowbit.model.summary import LayerSummary, summary
 from hf_lowbit.publish import contents
@@ -88,7 +89,7 @@ def inherited_metadata(names: Iterable[str | None], token: str | bool | None = N
     return {}
 
 
-def _loader_name(model: Any) -> tuple[str, bool]:
+def _loader_name(model: PreTrainedModel) -> tuple[str, bool]:
     """The class that opens the checkpoint, and whether it needs the repository's own code."""
     name = type(model).__name__
     for auto, reference in (getattr(model.config, "auto_map", None) or {}).items():
@@ -102,7 +103,7 @@ def _loader_name(model: Any) -> tuple[str, bool]:
     return next((name for name in stock if not name.endswith("PreTrainedModel")), "AutoModel"), False
 
 
-def _snippet(model: Any, form: str, files: Iterable[str], base_model: str | None) -> str:
+def _snippet(model: PreTrainedModel, form: str, files: Iterable[str], base_model: str | None) -> str:
     """Names the checkpoint as ".", until `Card.located_at` knows better."""
     loader, remote_code = _loader_name(model)
     options = ", trust_remote_code=True" if remote_code else ""
@@ -133,7 +134,7 @@ def _layer_names(layers: list[LayerSummary]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class CardFacts:
     """What a card says of a packed model. It outlives the model, which exporting takes apart."""
 
     metadata: dict[str, Any]
@@ -161,14 +162,14 @@ class Description:
 
 
 def describe(
-    model: Any,
+    model: PreTrainedModel,
     files: Iterable[str],
     inherited: Mapping[str, Any],
     *,
     tags: Iterable[str] = (),
     form: str = "packed",
     unpacked: Mapping[str, str] | None = None,
-) -> Description:
+) -> CardFacts:
     """`files` will lie beside the card. `unpacked` gives the reason for each layer that an export stores in float."""
     config, report = model.hf_quantizer.quantization_config, summary(model)
     base_model = config.record.base_model
@@ -205,4 +206,4 @@ def describe(
         "packed_rows": [(_layer_names(layers), len(layers), *scheme) for scheme, layers in sorted(schemes.items())],
         "float_rows": [(_layer_names(layers), len(layers), plain(reason)) for reason, layers in reasons.items()],
     }
-    return Description(metadata, fields, report.parameters, getattr(model, SOURCE_BYTES, None))
+    return CardFacts(metadata, fields, report.parameters, getattr(model, SOURCE_BYTES, None))

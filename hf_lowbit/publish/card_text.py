@@ -1,27 +1,31 @@
 """Tells the generated parts of a model card from what a person wrote, and replaces only the former.
 
-The generated text stands between two comments. The second holds a short hash of each generated line and metadata
-entry, so that anything a person added or changed, even between the comments, is known to be theirs.
+The generated text stands between two comments. The second holds a checksum of it and of each generated metadata entry,
+which shows whether a person has changed them.
 """
 
 import dataclasses
 import difflib
 import hashlib
+import io
 import json
 import re
 import textwrap
+import warnings
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
+from ruamel.yaml import YAML, YAMLError
 
 from hf_lowbit.text.files import read_text
 
 BEGIN = "<!-- hf_lowbit: generated from here. What you write in this card is kept when it is generated again. -->"
-END = "<!-- hf_lowbit: generated up to here. lines={} metadata={} -->"
+END = "<!-- hf_lowbit: generated up to here. text={} metadata={} -->"
+SET_ASIDE = "<!-- An earlier generated part that was edited. Its figures may be out of date.\n\n{}\n-->"
 OPENING = r"<!--\shf_lowbit:\sgenerated\sfrom\shere[^>]*-->"
-CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\slines=([0-9a-f]*)\smetadata=([0-9a-f]*)\s-->"
+CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\s(text|lines)=([0-9a-f:]*)\smetadata=([0-9a-f]*)\s-->"
 BLOCK = re.compile(rf"{OPENING}[^\S\n]*\n((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
 HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 MODEL_LOCATION = re.compile(
@@ -36,9 +40,9 @@ def _hash(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:HASH_DIGITS]
 
 
-def _line_hash(line: str) -> str:
+def _text_hash(text: str) -> str:
     # An editor or a formatter that pads lines and tables has not made them a person's.
-    return _hash(re.sub(r"\s+|-{3,}", "", line))
+    return _hash(re.sub(r"\s+|-{3,}", "", text))
 
 
 def _hashes(digits: str) -> list[str]:
@@ -52,6 +56,11 @@ def _tags(metadata: dict[str, Any]) -> list[Any]:
 
 def _entries(metadata: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(key, value) for key, value in metadata.items() if key != "tags"] + [("tags", t) for t in _tags(metadata)]
+
+
+def _load(header: str) -> Any:
+    """As YAML 1.2, in which Norwegian's `no` is text."""
+    return YAML(typ="safe", pure=True).load(header) or {}
 
 
 def _dump(metadata: dict[str, Any]) -> str:
@@ -76,23 +85,44 @@ def _is_placeholder(text: str) -> bool:
 
 def _edit_header(header: str, metadata: dict[str, Any]) -> str:
     """YAML that gives `metadata`, in which comments and unchanged entries stay as they were typed."""
-    old, lines = yaml.safe_load(header) or {}, header.splitlines(keepends=True)
-    keys = [key for key, _ in root.value] if (root := yaml.compose(header)) and old else []
-    starts = [*(key.start_mark.line for key in keys), len(lines)]
-    parts = lines[: starts[0]]
-    for key, start, stop in zip(keys, starts, starts[1:], strict=False):
-        typed = "".join(lines[start:stop])
-        if key.value not in old or (key.value in metadata and metadata[key.value] == old[key.value]):
-            parts.append(typed)
-        else:
-            parts.append(_dump({name: value for name, value in metadata.items() if name == key.value}))
-            parts += [f"{comment}\n" for comment in re.findall(r"(?<!\S)#.*", typed)]
-    edited = "".join(parts) + _dump({key: value for key, value in metadata.items() if key not in old})
-    try:
-        intact = yaml.safe_load(edited) == metadata
-    except yaml.YAMLError:  # braces or anchors that span entries
-        intact = False
-    return edited if intact else _dump(metadata)
+    editor, edited = YAML(), io.StringIO()
+    editor.preserve_quotes, editor.width = True, 1 << 20
+    old, typed = _load(header), editor.load(header) or {}
+    # PyYAML, which the Hub's client reads with, knows which of the new values need quotes.
+    changed = {key: value for key, value in metadata.items() if key not in old or old[key] != value}
+    typed.update(editor.load(_dump(changed)) or {})
+    for key in old.keys() - metadata.keys():
+        del typed[key]
+    editor.dump(typed, edited)
+    # A comment goes with the value that it stood beside.
+    lost = [comment for comment in re.findall(r"(?<!\S)#.*", header) if comment.strip() not in edited.getvalue()]
+    return edited.getvalue() + "".join(f"{comment}\n" for comment in lost)
+
+
+def _checksum(lines: list[str]) -> str:
+    return f"{sum(1 for line in lines if line.strip())}:{_text_hash(' '.join(lines))}"
+
+
+def _split_by_checksum(lines: list[str], checksum: str) -> tuple[list[str], list[str]] | None:
+    """The generated lines and a passage added among them; None after any other edit."""
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    extra = len(filled) - int(checksum.partition(":")[0] or 0)
+    if extra <= 0:
+        return (lines, []) if _checksum(lines) == checksum else None
+    spans = [(first, last + 1) for first, last in zip(filled, filled[extra - 1 :], strict=False)]
+    # Where a repeated line lets several spans fit, the passage is the one that starts a paragraph.
+    for start, stop in sorted(spans, key=lambda span: bool(lines[span[0] - 1].strip())):
+        if _checksum(rest := lines[:start] + lines[stop:]) == checksum:
+            return rest, ["\n".join(lines[start:stop])]
+    return None
+
+
+def _split_by_line_hashes(lines: list[str], digits: str) -> tuple[list[str], list[str]]:
+    """The same for a card of the first release, which has a hash for each line."""
+    matcher = difflib.SequenceMatcher(None, _hashes(digits), [*map(_text_hash, lines)], autojunk=False)
+    runs = [(change == "equal", lines[start:stop]) for change, _, _, start, stop in matcher.get_opcodes()]
+    generated = [line for same, run in runs if same for line in run]
+    return generated, ["\n".join(run).strip("\n") for same, run in runs if not same]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +142,8 @@ class Card:
         """Parses a file, which `where` names in errors. A missing one is an empty card."""
         header, text = split_header(read_text(path) if path.is_file() else "")
         try:
-            metadata = yaml.safe_load(header) or {}
-        except (yaml.YAMLError, ValueError) as error:
+            metadata = _load(header)
+        except (YAMLError, ValueError) as error:
             raise ValueError(f"the metadata at the top of {where or path} is not valid YAML: {error}") from None
         if not isinstance(metadata, dict):  # prose between two horizontal rules
             header, text, metadata = "", read_text(path), {}
@@ -121,18 +151,20 @@ class Card:
         if block is None:
             return cls({}, "", metadata, "" if _is_placeholder(text) else text, "", header)
 
-        lines, added = block[1].splitlines(), []
-        generated: list[str] = []
-        matcher = difflib.SequenceMatcher(None, _hashes(block[2]), [*map(_line_hash, lines)], autojunk=False)
-        for change, _, _, start, stop in matcher.get_opcodes():
-            if change == "equal":
-                generated += lines[start:stop]
-            elif run := "\n".join(lines[start:stop]).strip("\n"):
-                added.append(f"\n\n{run}")
+        lines = block[1].splitlines()
+        parts = (_split_by_checksum if block[2] == "text" else _split_by_line_hashes)(lines, block[3])
+        if parts is None:
+            warnings.warn(
+                f"The generated part of {where or path} was edited, so it is kept in a comment below the new one. "
+                "Move what should show out of that comment.",
+                stacklevel=2,
+            )
+            parts = lines, [SET_ASIDE.format(block[1].strip("\n").replace("-->", "--&gt;"))]
+        generated, added = parts[0], [f"\n\n{passage}" for passage in parts[1] if passage]
         ours: dict[str, Any] = {}
         theirs: dict[str, Any] = {}
         for key, value in _entries(metadata):
-            owner = ours if _hash((key, value)) in _hashes(block[3]) else theirs
+            owner = ours if _hash((key, value)) in _hashes(block[4]) else theirs
             owner[key] = [*_tags(owner), value] if key == "tags" else value
         return cls(
             ours, "\n".join(generated), theirs, text[: block.start()], "".join(added) + text[block.end() :], header
@@ -176,7 +208,7 @@ class Card:
         # An entry that a person also wrote stays theirs, and so outlives a change of base model.
         entries = [entry for entry in _entries(ours) if entry not in _entries(theirs)]
         lines = self.generated_text.splitlines()
-        end = END.format("".join(map(_line_hash, lines)), "".join(map(_hash, entries)))
+        end = END.format(_checksum(lines), "".join(map(_hash, entries)))
         block = "\n".join([BEGIN, *lines, end])
         text = "\n\n".join(part.strip("\n") for part in (self.before, block, self.after) if part.strip())
         return f"---\n{_edit_header(self.header, metadata)}---\n\n{text}\n"

@@ -15,7 +15,7 @@ from hf_lowbit.publish import contents
 SAVING_METHODS = ("save_pretrained", "push_to_hub")
 
 
-def _parts(model: Any) -> list[tuple[str, PreTrainedModel]]:
+def _parts(model: PreTrainedModel) -> list[tuple[str, PreTrainedModel]]:
     """The models inside this one, such as its body or a vision tower, that have no quantizer to save them."""
     return [
         (name, module)
@@ -32,13 +32,13 @@ def _refuse_part(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def guard_parts(model: Any) -> None:
+def guard_parts(model: PreTrainedModel) -> None:
     for name, part in _parts(model):
         if any(isinstance(module, PackedModule) for module in part.modules()):
             vars(part).update(dict.fromkeys(SAVING_METHODS, functools.partial(_refuse_part, name)))
 
 
-def release_parts(model: Any) -> None:
+def release_parts(model: PreTrainedModel) -> None:
     for _, part in _parts(model):
         for method in SAVING_METHODS:
             vars(part).pop(method, None)
@@ -50,7 +50,7 @@ def _are_equal(given: torch.Tensor, own: torch.Tensor) -> bool:
     return torch.equal(given.to(own.device), own)
 
 
-def _refuse_other_state(model: Any, given: dict[str, torch.Tensor]) -> None:
+def _refuse_other_state(model: PreTrainedModel, given: dict[str, torch.Tensor]) -> None:
     """Transformers saves a quantized model's own tensors, whatever `state_dict` it is handed."""
     own = model.state_dict()
     differing = (given.keys() ^ own.keys()) or {key for key in own if not _are_equal(given[key], own[key])}
@@ -61,7 +61,7 @@ def _refuse_other_state(model: Any, given: dict[str, torch.Tensor]) -> None:
         )
 
 
-def _refuse_other_config(model: Any, folder: Path, variant: str) -> None:
+def _refuse_other_config(model: PreTrainedModel, folder: Path, variant: str) -> None:
     """All variants in a folder share one config.json, which says how each layer is stored."""
     weights = (path.name for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern))
     others = sorted(name for name in weights if not contents.is_weight_file(name, variant))
@@ -75,7 +75,7 @@ def _refuse_other_config(model: Any, folder: Path, variant: str) -> None:
         )
 
 
-def check_save(model: Any, folder: Path, options: dict[str, Any]) -> None:
+def check_save(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> None:
     """Called before anything is written."""
     if folder.is_file():
         raise NotADirectoryError(f"cannot save to {folder}: it is a file")

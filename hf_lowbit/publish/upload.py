@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
+import re
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import httpx2
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
 
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card_text import Card
 
 RETRY_WAITS = (1, 4)
-"""Seconds. The client retries the transfer of each file itself, and none of its other requests."""
+"""Seconds. For the requests around the files' transfer, which the client does not retry as it does the transfer."""
 PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)
 """412 means that someone else committed meanwhile."""
 
@@ -91,19 +92,20 @@ def _prepare(
         warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
     additions = [CommitOperationAdd(name, folder / name) for name in files]
     additions.append(CommitOperationAdd(contents.CARD, str(card.over(existing)).encode()))
-    api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)
     return repo_id, head, [*additions, *map(CommitOperationDelete, stale)]
 
 
 def _network_cause(error: BaseException | None) -> BaseException | None:
     # The client wraps some failures, and parses the HTML of some error pages as JSON.
-    while error is not None and not isinstance(error, httpx2.HTTPError | json.JSONDecodeError):
+    while error is not None and not isinstance(error, httpx.HTTPError | ConnectionError | json.JSONDecodeError):
         error = error.__cause__
     return error
 
 
 def _status(cause: BaseException) -> int | None:
-    return cause.response.status_code if isinstance(cause, HfHubHTTPError | httpx2.HTTPStatusError) else None
+    if isinstance(cause, ConnectionError):  # from Xet, which gives the status only in words: "(403 Forbidden)"
+        return int(found[1]) if (found := re.search(r"\b([45]\d\d) [A-Z]", str(cause))) else None
+    return cause.response.status_code if isinstance(cause, HfHubHTTPError | httpx.HTTPStatusError) else None
 
 
 def _explain(cause: BaseException) -> str:
@@ -127,10 +129,13 @@ def upload(
     api = HfApi(token=to.token, library_name="hf_lowbit")
     waits = iter(RETRY_WAITS)
     while True:
-        committing = False
+        transferring = committing = False
         try:
             repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant)
-            committing = True
+            transferring = True
+            additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
+            api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)
+            transferring, committing = False, True
             return api.create_commit(
                 repo_id,
                 operations,
@@ -147,7 +152,7 @@ def upload(
             may_have_landed = committing and (status is None or status >= 500)
             # A commit that landed is not made twice, as no file differs then. A pull request would be.
             repeatable = status in (None, *PASSING_STATUSES) and not (may_have_landed and to.create_pr)
-            if not repeatable or (wait := next(waits, None)) is None:
+            if transferring or not repeatable or (wait := next(waits, None)) is None:
                 outcome = "The commit was made whole or not at all" if may_have_landed else "No file there was changed"
                 raise OSError(f"cannot push to {to.repo_id}: {_explain(cause)}. {outcome}.") from error
         time.sleep(wait)

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from hf_lowbit.text.files import read_text
 from hf_lowbit.text.spelling import nearest_name
@@ -27,20 +29,6 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return fields
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys, and read `010` as 8, without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
-
-    def construct_decimal(self, node: Any) -> int | str:
-        return int(node.value) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-
-
 def check_extension(path: str | os.PathLike[str]) -> str:
     extension = Path(path).suffix.lower()
     if extension not in EXTENSIONS:
@@ -53,16 +41,17 @@ def read_document(path: str | os.PathLike[str]) -> dict[Any, Any]:
     if os.path.isfile(path) and os.path.getsize(path) > LARGEST_DOCUMENT:
         raise ValueError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
     # Text pasted from a web page has no-break spaces, which YAML takes for part of a name.
-    text = re.sub(r"(?m)(^[ \xa0-]+|:\xa0+)", lambda match: match[0].replace("\xa0", " "), read_text(path))
+    text = read_text(path).replace("\xa0", " ")
     try:
         if extension == ".json":
             fields = json.loads(text, object_pairs_hook=_without_repeats)
         else:
-            fields = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+            # YAML 1.2 refuses a repeated key and reads `010` as ten.
+            fields = YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path} is not valid YAML{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (YAMLError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid {'JSON' if extension == '.json' else 'YAML'}: {error}") from None
     if not isinstance(fields, dict) or not fields:
         raise ValueError(f"{path} must hold `name: value` fields, not {reprlib.repr(fields) if fields else 'nothing'}")

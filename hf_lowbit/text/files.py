@@ -1,15 +1,8 @@
 """Text files as people save them."""
 
-import codecs
+import json
 import os
 from pathlib import Path
-
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -18,9 +11,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raw = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if raw.startswith(mark)), "utf-8-sig")
+    # The library names a byte order only where it guessed, for want of a mark.
+    encoding = json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding)
+        text = raw.decode("utf-8" if encoding.endswith(("-le", "-be")) else encoding)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
     if "\0" in text:

@@ -6,6 +6,7 @@ TEXTS = {"a": "one, two", "b": 'she said "no"'}
 TABLES = {
     "tabs": ("transcripts.tsv", 'id\tseconds\ttext\na\t1.5\tone, two\nb\t2\tshe said "no"\n'),
     "audio folder": ("metadata.csv", 'file_name,transcription\na.wav,"one, two"\nmore/b.FLAC,"she said ""no"""'),
+    "line break": ("transcripts.CSV", 'id,text\na,"one,\r\n\r\ntwo",\nb,"she said ""no"""'),
     "spreadsheet": (
         "transcripts.csv",
         '\ufeffMy clips\r\n\r\nText;File Name;\r\none, two;a;\r\n;;\r\nshe said "no";more\\b;\r\n',
@@ -51,6 +52,8 @@ def test_an_unquoted_text_may_open_with_a_quotation_mark(folder):
         ("id,text\na,one, two\nb,three", "line 2: 3 fields under a header of 2"),
         ("id,text\na,one\nb,two\nc,three", "line 4: no audio files are named 'c'"),
         ("id,text\na,one\nb,two\na,three", "line 4: 'a' already has another text"),
+        ("id,text,note\na.wav,Well, the cat sat,\nb,two,", "line 2: 4 fields under a header of 3"),
+        ('id,text\na,"one\nmore"\nc,three', "line 4: no audio files are named 'c'"),
         ("id,text\na,one", r"b\.FLAC has no transcript"),
     ],
 )

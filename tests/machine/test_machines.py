@@ -41,6 +41,12 @@ def test_presets(written, name, count, capability):
     ] * count
 
 
+def test_a_name_with_a_no_break_space(tmp_path):
+    (tmp_path / "m.yaml").write_bytes("gpus:\n- name: RTX\xa04090".encode())
+    for given in ("RTX\xa04090", {"gpus": [{"name": "RTX\u202f4090"}]}, tmp_path / "m.yaml"):
+        assert resolve_hardware(given) == resolve_hardware("RTX 4090")
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
@@ -63,6 +69,7 @@ def test_a_bad_preset(bad, cause):
         ("m.yaml", YAML.encode()),
         ("m.YML", YAML.replace("\n", "\r\n").encode("utf-8-sig")),
         ("m.yaml", YAML.encode("utf-16")),
+        *(("m.yaml", f"\ufeff{YAML}".encode(code)) for code in ("utf-16-be", "utf-32-le", "utf-32-be")),
         ("m.yaml", YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode()),
         ("m.yaml", YAML.upper().replace("COMPUTE_", "Compute ").encode()),
         ("m.yaml", YAML.replace("16", "016", 1).replace("8.9", "sm_89").replace("24GB", "24g").encode()),
@@ -84,7 +91,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("m.yaml", "memory: 8", "only 8 bytes; give the unit"),
         ("m.yaml", "memory: 7,5 GB", "ambiguous"),
         ("m.yaml", "memroy: 8GB", "did you mean 'memory'"),
-        ("m.yaml", "memory: 8GB\nmemory: 16GB", "'memory' is given twice"),
+        ("m.yaml", "memory: 8GB\nmemory: 16GB", 'line 2.*duplicate key "memory"'),
         ("m.json", '{"memory": "8GB", "Memory": "16GB"}', "'memory' is given twice"),
         ("m.yaml", "cores: 4", "needs `memory` or `gpus`"),
         ("m.yaml", "cores: -4\nmemory: 8GB", "cores must be a whole number"),

@@ -6,6 +6,7 @@ import os
 import pickle
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tiny import load, logits, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.publish import upload
 
 BASE, REPO = "org/base", "user/packed"
 
@@ -219,6 +221,20 @@ def test_a_passing_fault_is_retried_and_makes_one_commit(hub, tmp_path, path, ac
     model.push_to_hub(REPO, max_shard_size="60kB")
     assert hub.faults[0].times == 0 and hub.repos[REPO].log == ["main"]
     assert torch.equal(logits(pulled()), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [("HTTP status client error (403 Forbidden)", "use a token that may write"), ("timed out", "connection failed")],
+)
+def test_a_failed_xet_transfer_is_explained_and_not_repeated(monkeypatch, tmp_path, said, message):
+    api = mock.Mock()
+    api.preupload_lfs_files.side_effect = ConnectionError(f"Network error: Request error: {said}")
+    monkeypatch.setattr(upload, "HfApi", lambda **options: api)
+    monkeypatch.setattr(upload, "_prepare", lambda *arguments: (REPO, None, []))
+    with pytest.raises(OSError, match=f"{message}.*No file there was changed"):
+        upload.upload(upload.Destination(REPO), tmp_path, [], None)
+    assert api.preupload_lfs_files.call_count == 1 and not api.create_commit.called
 
 
 @on_hub
