@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.interop import compressed
 from hf_lowbit.interop.pretrained import load_model
@@ -58,7 +57,7 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     run = LowBitConfig(compute_dtype=dtype, backend="reference")
     model = load_model(name, run, trust_remote_code=trust_remote_code, device_map=None)
     # Other runtimes expect the names and layout of the family's own checkpoints, which `None` stands for.
-    model._weight_conversions = None
+    set_weight_conversions(model, None)
     return model
 
 

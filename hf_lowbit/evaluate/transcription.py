@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from transformers import PreTrainedModel
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 

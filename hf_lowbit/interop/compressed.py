@@ -13,10 +13,9 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from hf_lowbit import backends
+from hf_lowbit.compat import WeightConverter, forget_initialized, get_model_conversion_mapping, revert_weight_conversion
 from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import PackedWeight
@@ -198,7 +197,7 @@ def _loads_only_dequantized(model: PreTrainedModel, layout: ExportPlan) -> bool:
     for name in layout.linears:
         del skeleton.get_submodule(name.removesuffix(".weight")).weight
     for module in skeleton.modules():
-        vars(module).pop("_is_hf_initialized", None)
+        forget_initialized(module)
     try:
         skeleton.initialize_weights()
     except AttributeError:

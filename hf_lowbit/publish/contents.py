@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from hf_lowbit.compat import NAME_OR_PATH_KEY
 from hf_lowbit.config import QUANT_METHOD
 
 CARD = "README.md"
@@ -136,7 +137,7 @@ def _is_private(key: str, value: Any) -> bool:
     if key in ("token", "use_auth_token"):
         return value.startswith("hf_")
     is_path = "/" in value or "\\" in value
-    return key in ("_name_or_path", "name_or_path", "cache_dir") or (key.endswith("_file") and is_path)
+    return key in (NAME_OR_PATH_KEY, "name_or_path", "cache_dir") or (key.endswith("_file") and is_path)
 
 
 def _public(value: Any) -> Any:
