@@ -10,7 +10,7 @@ from hf_lowbit.calibration.source import CheckpointWeights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.recipe.assignment import Assignment
 
-__all__ = ["Calibration", "calibrate_loaded", "prepare_calibration"]
+__all__ = ["Calibration", "prepare_calibration"]
 
 
 RUINOUS_SHARE = 0.25
@@ -34,14 +34,3 @@ def prepare_calibration(model: nn.Module, config: LowBitConfig, assignment: Assi
         return Calibration(model, config, assignment)
     _warn_of_two_bits(assignment)
     return None
-
-
-def calibrate_loaded(model: Any, quantizer: Any) -> None:
-    """Improves a model just packed without data, reading its float weights again from `quantizer.source_files`."""
-    calibration: Calibration | None = vars(quantizer).pop("calibration", None)
-    if calibration is not None:
-        targets = calibration.assignment.targets.values()
-        source = CheckpointWeights(model, targets, quantizer.source_files, quantizer.source_conversions)
-        layers = calibration.run(model, source)
-        quantizer.notes |= layers.notes
-        quantizer.quantization_config.record.calibrated = bool(layers.calibrated)

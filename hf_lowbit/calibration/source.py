@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from hf_lowbit.formats.headers import read_headers
@@ -40,7 +41,9 @@ def _readers(files: list[str]) -> dict[str, Callable[[], torch.Tensor]]:
 class CheckpointWeights:
     """`FloatWeights` that follow the loader's renamings and conversions, such as the stacking of experts."""
 
-    def __init__(self, model: Any, targets: Iterable[Target], files: list[str], conversions: list[Any]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, targets: Iterable[Target], files: list[str], conversions: list[Any]
+    ) -> None:
         self.model, self.readers = model, _readers(files)
         known = dict.fromkeys([*model.state_dict(), *(name for target in targets for name in target.names)], True)
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]

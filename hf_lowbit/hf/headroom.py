@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit.hf.readiness import DeviceMap
 from hf_lowbit.machine.hardware import gpus_used, this_machine
 from hf_lowbit.planning.capacity import largest_on_any_rank
 from hf_lowbit.planning.inputs import example_inputs, longest_context
@@ -23,7 +24,7 @@ FIRST_TOKENS = 1000
 """Vocabularies start with their most frequent tokens, and those draw the largest activations."""
 
 
-def _probes(model: Any) -> list[dict[str, torch.Tensor]]:
+def _probes(model: PreTrainedModel) -> list[dict[str, torch.Tensor]]:
     """Seeded noise. The first token draws the largest values, so one probe starts as a text does and one does not."""
     generator, text = torch.Generator().manual_seed(0), model.config.get_text_config(decoder=True)
     length = min(PROBE_TOKENS, longest_context(model.config) or PROBE_TOKENS)
@@ -44,7 +45,7 @@ def _probes(model: Any) -> list[dict[str, torch.Tensor]]:
     return probes
 
 
-def largest_activation(model: Any) -> float:
+def largest_activation(model: PreTrainedModel) -> float:
     """The top float16 magnitude that any layer puts out on a fixed input; infinite if one overflows."""
     tops = [0.0]
 
@@ -66,7 +67,7 @@ def largest_activation(model: Any) -> float:
     return max(tops)
 
 
-def _widen(model: Any, dtype: torch.dtype) -> None:
+def _widen(model: PreTrainedModel, dtype: torch.dtype) -> None:
     # `to` would also narrow what the model keeps in float32, such as its rotary frequencies.
     model._apply(lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float16 else tensor)
     for module in model.modules():
@@ -74,17 +75,16 @@ def _widen(model: Any, dtype: torch.dtype) -> None:
             config.dtype = dtype
 
 
-def ensure_headroom(model: Any, quantizer: Any) -> None:
-    """Acts once, and only where float16 was our choice."""
-    if not quantizer.dtype_was_chosen or model.config.dtype != torch.float16:
+def ensure_headroom(model: PreTrainedModel, device_map: DeviceMap) -> None:
+    """For a model whose dtype was our choice. The user's own float16 is left alone."""
+    if model.config.dtype != torch.float16:
         return
-    quantizer.dtype_was_chosen = False
     try:
         top, unchecked = largest_activation(model), None
     except Exception as error:
         top, unchecked = 0.0, error
     if (top := largest_on_any_rank(model, top)) > LARGEST_SAFE:
-        dtype = wider_than_float16(this_machine(gpus_used(quantizer.device_map)))
+        dtype = wider_than_float16(this_machine(gpus_used(device_map)))
         _widen(model, dtype)
         reach = "overflow" if math.isinf(top) else f"reach {top:.0f} of the 65504 that fit in"
         logger.warning("hf_lowbit: this model's activations %s float16, so it runs in %s.", reach, dtype_name(dtype))

@@ -7,12 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging
 
-from hf_lowbit.calibration import Calibration, prepare_calibration
-from hf_lowbit.calibration.layers import Layers
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
-from hf_lowbit.formats.record import Record
+from hf_lowbit.hf.job import LoadJob
 from hf_lowbit.hf.loading import refuse_non_finite
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.methods.data_free import largest_magnitude
@@ -20,7 +17,7 @@ from hf_lowbit.model import modules
 from hf_lowbit.model.devices import prepare_backends
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.recipe.assignment import Assignment
-from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
+from hf_lowbit.recipe.packing import weight_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -76,15 +73,12 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         raise ValueError(f"the model is already quantized with {getattr(method, 'value', method)}")
     assignment = fit(model, config, None, loaded=True)
     _check(model, assignment)
-    layers = None
-    if (calibration := prepare_calibration(model, config, assignment)) is None:
-        _pack(model, config, assignment)
-    else:
-        layers = _pack_and_calibrate(model, config, assignment, calibration)
+    job = LoadJob(config)
+    job.pack_in_place(model, assignment)
     if isinstance(config.compute_dtype, torch.dtype):
         _cast_parameters(model, config.compute_dtype)
     if isinstance(model, PreTrainedModel):
-        _attach_quantizer(model, config, layers)
+        _attach_quantizer(model, job)
     else:
         prepare_backends(model, config)
     if _is_part_of_a_transformers_model(model):
@@ -96,28 +90,6 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
     return model
 
 
-def _pack(model: nn.Module, config: LowBitConfig, assignment: Assignment) -> None:
-    for name, target in logging.tqdm(assignment.targets.items(), desc="Quantizing"):
-        weight = weight_named(model, name)
-        packed = pack_tensor(weight, weight.tensor, target.scheme)
-        install_target(model, target, packed, config.run_options)
-
-
-def _pack_and_calibrate(
-    model: nn.Module, config: LowBitConfig, assignment: Assignment, calibration: Calibration
-) -> Layers:
-    """Holds on to the float weights until the end, so that a batch that fails leaves the model as it was."""
-    floats = {name: weight_named(model, name).tensor for t in assignment.targets.values() for name in t.names}
-    try:
-        _pack(model, config, assignment)
-        return calibration.run(model, lambda target: floats[target.names[0]].detach())
-    except BaseException:
-        for name, parameter in floats.items():
-            weight = weight_named(model, name)
-            setattr(weight.module, weight.attribute, parameter)
-        raise
-
-
 def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
     # Buffers such as rotary frequencies keep their precision, as they do under `from_pretrained`.
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
@@ -126,13 +98,11 @@ def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
         module._buffers.update({name: originals[name] for name in module._non_persistent_buffers_set})
 
 
-def _attach_quantizer(model: Any, config: LowBitConfig, layers: Layers | None) -> None:
+def _attach_quantizer(model: PreTrainedModel, job: LoadJob) -> None:
+    """What `from_pretrained` does for a quantizer."""
     if not hasattr(model, "hf_quantizer"):
         _own_config(model)
-    quantizer = LowBitQuantizer(config, pre_quantized=False)
-    model.hf_quantizer, model.is_quantized, model.quantization_method = quantizer, True, QUANT_METHOD
-    modules.keep_methods_truthful(model)
-    if layers is not None:
-        quantizer.notes = layers.notes
-        quantizer.quantization_config.record = Record([], calibrated=bool(layers.calibrated))
-    quantizer.adopt(model)
+    quantizer = LowBitQuantizer(job.config, pre_quantized=False)
+    vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=QUANT_METHOD)
+    modules.adapt_to_packed_layers(model)
+    quantizer.end_job(job.finish(model))

@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, WeightConverter
+from transformers import PreTrainedModel
+from transformers.core_model_loading import (
+    Concatenate,
+    ConversionOps,
+    MergeModulelist,
+    WeightConverter,
+    WeightTransform,
+)
 
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats.weight import PackedWeight
@@ -30,7 +37,7 @@ class QuantizeOnLoad(ConversionOps):
         self.missing: set[str] = set()
         self.error: Exception | None = None
 
-    def prepare(self, model: Any, shards: Shards) -> None:
+    def prepare(self, model: PreTrainedModel, shards: Shards) -> None:
         """The last step before Transformers plans the loading."""
         self.cuts = shards.cuts
         if not self.targets:
@@ -46,11 +53,13 @@ class QuantizeOnLoad(ConversionOps):
         # A cast to the compute dtype would copy each weight, round it twice, and overflow in float16.
         model._get_dtype_plan = plan_without_casts
 
-    def conversions(self, conversions: list[Any]) -> list[Any]:
+    def conversions(self, conversions: list[WeightTransform]) -> list[WeightTransform]:
         """The model's own conversions, with those that stack experts made to take one at a time."""
         return [ExpertwiseConverter.like(entry) if _stacks_experts(entry) else entry for entry in conversions]
 
-    def convert(self, input_dict: dict[str, Any], *, model: Any, missing_keys: set[str], **kwargs: Any) -> Any:
+    def convert(
+        self, input_dict: dict[str, Any], *, model: PreTrainedModel, missing_keys: set[str], **kwargs: Any
+    ) -> Any:
         converted: dict[str, torch.Tensor] = {}
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
@@ -60,12 +69,12 @@ class QuantizeOnLoad(ConversionOps):
                 converted[name] = tensor.to(loaded_dtype(model, name, model.get_parameter_or_buffer(name)))
         return converted
 
-    def _receive_tensor(self, model: Any, name: str, tensor: torch.Tensor, missing: set[str]) -> Any:
+    def _receive_tensor(self, model: PreTrainedModel, name: str, tensor: torch.Tensor, missing: set[str]) -> Any:
         scheme = self.targets[name].scheme
         return self.receive(model, name, lambda: pack_tensor(weight_named(model, name), tensor, scheme), missing)
 
     def receive(
-        self, model: Any, name: str, pack: Callable[[], PackedWeight], missing: set[str]
+        self, model: PreTrainedModel, name: str, pack: Callable[[], PackedWeight], missing: set[str]
     ) -> dict[str, torch.Tensor]:
         """Makes the layer a packed one, and returns its tensors for the loader to put in place or on disk."""
         self.missing = missing
@@ -91,7 +100,7 @@ class QuantizeOnLoad(ConversionOps):
     def _share(self, name: str, packed: PackedWeight) -> PackedWeight:
         return self.cuts[name].of(packed) if name in self.cuts else packed
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: PreTrainedModel) -> None:
         """Raises what went wrong while loading, and packs any weight that a conversion carried past `convert`."""
         if self.error is not None:
             raise self.error
@@ -127,7 +136,7 @@ class ExpertwiseConverter(WeightConverter):
         converter.__class__ = cls
         return converter
 
-    def convert(self, layer_name: str, *, model: Any, loading_info: Any, **kwargs: Any) -> Any:
+    def convert(self, layer_name: str, *, model: PreTrainedModel, loading_info: Any, **kwargs: Any) -> Any:
         loader = self.quantization_operation
         if not isinstance(loader, QuantizeOnLoad):
             return super().convert(layer_name, model=model, loading_info=loading_info, **kwargs)
@@ -152,7 +161,7 @@ class ExpertwiseConverter(WeightConverter):
             ((matrix,),) = tensors.values()
             yield matrix
 
-    def _pack(self, model: Any, name: str, target: Target) -> PackedWeight:
+    def _pack(self, model: PreTrainedModel, name: str, target: Target) -> PackedWeight:
         weight, scheme, stack = weight_named(model, name), target.scheme, None
         for index, matrix in enumerate(self._matrices(name, scheme.experts)):
             packed = pack_tensor(weight, matrix, scheme._replace(experts=0))

@@ -5,12 +5,15 @@ tensors are taken out of its hands: it would cut them by bytes, through tiles an
 """
 
 import functools
+import importlib.util
 import math
 from typing import Any, Literal, NamedTuple
 
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from hf_lowbit.config import LowBitConfig
@@ -131,10 +134,25 @@ class _CutOnLoad(ConversionOps):
         return {full_layer_name: tensor}
 
 
+def carries_parallelism() -> bool:
+    """Whether this Transformers resolves its parallel plans in a step that `Shards` can take over."""
+    has_styles = importlib.util.find_spec("transformers.distributed.parallel_utils") is not None
+    return has_styles and hasattr(PreTrainedModel, "_resolve_parallel_plans")
+
+
+def refuse_unsupported_parallelism(config: PreTrainedConfig) -> None:
+    """Left to itself, Transformers would cut the packed tensors by bytes."""
+    if getattr(config, "distributed_config", None) is not None and not carries_parallelism():
+        raise ValueError(
+            f"tensor parallelism (`distributed_config`) cannot carry a lowbit model in Transformers "
+            f"{transformers.__version__}. Use Transformers 5.27, or `device_map` in a single process."
+        )
+
+
 class Shards:
     """Steps in when Transformers resolves a model's parallel plans, and does nothing in a single process."""
 
-    def __init__(self, model: Any, config: LowBitConfig, assignment: Assignment | None) -> None:
+    def __init__(self, model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None) -> None:
         """With no assignment, the checkpoint is packed and so are the modules."""
         self.cuts: dict[str, Cut] = {}
         """By weight name."""
@@ -143,10 +161,12 @@ class Shards:
         # No hook of a quantizer sees the final plans, which include the user's own rules.
         model._resolve_parallel_plans = functools.partial(self._take_over, model, config, assignment)
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: PreTrainedModel) -> None:
         del model._resolve_parallel_plans
 
-    def _take_over(self, model: Any, config: LowBitConfig, assignment: Assignment | None, distributed: Any) -> Any:
+    def _take_over(
+        self, model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None, distributed: Any
+    ) -> Any:
         if distributed.dp_size > 1 or distributed.pp_size > 1:
             raise ValueError("lowbit supports tensor and expert parallelism, but not FSDP or pipeline parallelism")
         if assignment is not None and config.calibration is not None:
@@ -211,7 +231,9 @@ def _packed_targets(model: nn.Module) -> list[Target]:
     return [Target(first.packed.scheme, tuple(names)) for first, names in groups if first and first.is_packed]
 
 
-def _shard_floats(model: Any, path: str, module: nn.Module, tp_plan: dict[str, str], ep_plan: dict[str, str]) -> None:
+def _shard_floats(
+    model: PreTrainedModel, path: str, module: nn.Module, tp_plan: dict[str, str], ep_plan: dict[str, str]
+) -> None:
     """Applies the plans' rules for the module's parameters now, and takes those rules out of the plans."""
     from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
 

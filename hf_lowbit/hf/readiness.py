@@ -3,13 +3,14 @@
 import collections
 import itertools
 import logging
-from typing import Any
+from collections.abc import Iterable
+
+import torch
+from transformers import PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.formats.scheme import WIDTHS
-from hf_lowbit.hf.headroom import ensure_headroom
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.machine import containers, hardware
-from hf_lowbit.model.modules import packed_schemes
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
 from hf_lowbit.planning.fitting import OFFLOAD_ADVICE, default_run_bytes
 from hf_lowbit.planning.peak import peak_load_bytes
@@ -20,8 +21,11 @@ from hf_lowbit.text.sizes import format_size
 
 logger = logging.getLogger("hf_lowbit")
 
+DeviceMap = str | dict[str, int | str | torch.device] | None
+MaxMemory = dict[int | str, int]
 
-def _width_that_fits(model: Any, config: LowBitConfig, capacity: Capacity) -> str:
+
+def _width_that_fits(model: PreTrainedModel, config: LowBitConfig, capacity: Capacity) -> str:
     run_bytes, fitting = default_run_bytes(model), {}
     for bits in WIDTHS:
         assignment = assign(model, config, bits, warn=False)
@@ -34,15 +38,17 @@ def _width_that_fits(model: Any, config: LowBitConfig, capacity: Capacity) -> st
     return f"bits={bits} would fit, in {format_size(fitting[bits])}{'' if with_cache else ', with a short context'}. "
 
 
-def before_loading(model: Any, quantizer: Any, assignment: Assignment | None) -> None:
+def refuse_too_large(
+    model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None, device_map: DeviceMap
+) -> None:
     """Refuses a model that cannot fit where it is sent.
 
     The model is on the meta device. With no assignment, the checkpoint is packed and so are the modules.
     """
-    if isinstance(quantizer.device_map, str):
+    if isinstance(device_map, str):
         return  # an automatic map offloads what does not fit
-    config, sizes = quantizer.quantization_config, tensor_bytes(model, assignment or Assignment({}, {}))
-    capacity = capacity_for(model, sizes, quantizer.device_map)
+    sizes = tensor_bytes(model, assignment or Assignment({}, {}))
+    capacity = capacity_for(model, sizes, device_map)
     if capacity is None:
         return
     needed = sum(sizes.values()) if assignment is None else peak_load_bytes(model, config, assignment, capacity.is_gpu)
@@ -55,7 +61,7 @@ def before_loading(model: Any, quantizer: Any, assignment: Assignment | None) ->
         )
 
 
-def within_container(max_memory: dict[Any, Any]) -> dict[Any, Any]:
+def within_container(max_memory: MaxMemory) -> MaxMemory:
     """accelerate measures the host's memory, which a container may not have the use of."""
     left = containers.memory_left()
     if left is None or "cpu" not in max_memory:
@@ -63,28 +69,26 @@ def within_container(max_memory: dict[Any, Any]) -> dict[Any, Any]:
     return max_memory | {"cpu": min(max_memory["cpu"], int(USABLE_SHARE * left))}
 
 
-def _widths(model: Any) -> str:
+def _widths(schemes: Iterable[Scheme]) -> str:
     weights: collections.Counter[int] = collections.Counter()
-    for scheme in packed_schemes(model).values():
+    for scheme in schemes:
         weights[scheme.bits] += scheme.parameters
     shares = [f"{bits} bits ({count / weights.total():.0%})" for bits, count in weights.most_common()]
     return ", ".join(shares) or "no packed layer"
 
 
-def after_loading(model: Any, quantizer: Any) -> None:
-    """Settles the dtype and says what was chosen. The weights are packed and in place."""
-    ensure_headroom(model, quantizer)
+def log_outcome(model: PreTrainedModel, schemes: Iterable[Scheme], device_map: DeviceMap, chose_bits: bool) -> None:
+    """Says what was chosen. The weights are packed and in place."""
     size = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
     mapped = {str(hardware.device_named(place) or "disk") for place in getattr(model, "hf_device_map", {}).values()}
     places = sorted(mapped) or [str(model.device)]
-    offloaded = isinstance(quantizer.device_map, str) and ("disk" in places or ("cpu" in places and len(places) > 1))
-    chose_bits = quantizer.bits_were_chosen
+    offloaded = isinstance(device_map, str) and ("disk" in places or ("cpu" in places and len(places) > 1))
     logger.log(
         # Python shows warnings by default, and these two outcomes cannot be told from the call that was made.
         logging.WARNING if chose_bits or offloaded else logging.INFO,
         "hf_lowbit: %s%s, %s, computing in %s on %s%s",
         "bits='auto' chose " if chose_bits else "",
-        _widths(model),
+        _widths(schemes),
         format_size(size),
         dtype_name(model.dtype),
         ", ".join(places),

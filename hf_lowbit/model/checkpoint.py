@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 import re
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, apply_renamings
+from transformers.core_model_loading import PrefixChange
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.descriptor import VERSION_1_FIELDS, descriptor_of, scheme_from_descriptor
@@ -22,15 +24,15 @@ from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.view import WeightView
 from hf_lowbit.recipe.assignment import Target, assign_recorded, name_in_model
 from hf_lowbit.recipe.packing import install_target
-from hf_lowbit.recipe.weights import find_weights, tie_groups
+from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 
 SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16"}
 DESCRIPTOR = ("I32", (len(VERSION_1_FIELDS),))
 
 
-def stored_schemes(model: Any) -> dict[str, Scheme]:
+def stored_schemes(model: PreTrainedModel, weights: dict[str, LayerWeight] | None = None) -> dict[str, Scheme]:
     """The packed weights that a checkpoint holds. Loading remakes only declared ties, so other sharers get a copy."""
-    weights = find_weights(model)
+    weights = weights or find_weights(model)
     return {
         name: weights[name].packed.scheme
         for first, *others in tie_groups(model, weights, declared=False)
@@ -39,9 +41,11 @@ def stored_schemes(model: Any) -> dict[str, Scheme]:
     }
 
 
-def recorded(model: Any, config: LowBitConfig, tensor_count: int = 0) -> LowBitConfig:
+def recorded(
+    model: PreTrainedModel, config: LowBitConfig, weights: dict[str, LayerWeight], tensor_count: int = 0
+) -> LowBitConfig:
     """The config with a record of the model as it is now."""
-    schemes = stored_schemes(model)
+    schemes = stored_schemes(model, weights)
     changes: dict[str, Any] = {"portable": all(scheme.portable for scheme in schemes.values())} if schemes else {}
     for field in ("bits", "group_size"):
         if schemes and (getattr(config, field) == "auto" or (field == "bits" and config.max_size is not None)):
@@ -55,16 +59,16 @@ def recorded(model: Any, config: LowBitConfig, tensor_count: int = 0) -> LowBitC
     return config
 
 
-def tensors_to_save(model: Any) -> dict[str, torch.Tensor]:
+def tensors_to_save(model: PreTrainedModel, weights: dict[str, LayerWeight]) -> dict[str, torch.Tensor]:
     """The state dict with each tied weight once, and a descriptor under each packed weight's own name.
 
     No layer has a descriptor's shape, so Transformers without this plugin refuses the checkpoint. Were the name
     simply absent, it would load random weights.
     """
-    tensors, schemes = model.state_dict(), stored_schemes(model)
+    tensors, schemes = model.state_dict(), stored_schemes(model, weights)
     tensors.pop(DTYPE_MARKER, None)
     seen = set()
-    for name, weight in find_weights(model).items():
+    for name, weight in weights.items():
         if not weight.is_packed:
             continue
         packed = weight.packed
@@ -80,7 +84,7 @@ def tensors_to_save(model: Any) -> dict[str, torch.Tensor]:
     return {key: tensor.read() if isinstance(tensor, WeightView) else tensor for key, tensor in tensors.items()}
 
 
-def stored_count(model: Any, tensors: dict[str, torch.Tensor]) -> int:
+def stored_count(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> int:
     """The fewest of these that Transformers will write: it drops some by name, and all but one of those tied."""
     declared = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     repeated = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
@@ -123,34 +127,40 @@ def _check_target(
             )
 
 
-def _is_same_architecture(model: Any) -> bool:
+def _is_same_architecture(model: PreTrainedModel) -> bool:
     return type(model).__name__ in (model.config.architectures or ())
 
 
-def prefix_changes(model: Any) -> list[Any]:
+def prefix_changes(model: PreTrainedModel) -> list[Any]:
     """The renamings by which this class reads another's checkpoint, such as the text model of a vision-language one."""
     conversions = [] if _is_same_architecture(model) else get_model_conversion_mapping(model, add_legacy=False)
     return [conversion for conversion in conversions if isinstance(conversion, PrefixChange)]
 
 
-def _renamed(model: Any, config: LowBitConfig, headers: dict[str, StoredTensor]) -> tuple[LowBitConfig, Any]:
+def _apply_renamings(name: str, renamings: list[PrefixChange]) -> str:
+    return functools.reduce(lambda renamed, renaming: renaming.rename_source_key(renamed)[0], renamings, name)
+
+
+def _renamed(
+    model: PreTrainedModel, config: LowBitConfig, headers: dict[str, StoredTensor]
+) -> tuple[LowBitConfig, Any]:
     renamings = prefix_changes(model)
     if not renamings or config.record is None:
         return config, headers
     rows = [
-        row | {"names": [apply_renamings(name, renamings) for name in row["names"]]} for row in config.record.packed
+        row | {"names": [_apply_renamings(name, renamings) for name in row["names"]]} for row in config.record.packed
     ]
     config = config.replace(record=dataclasses.replace(config.record, packed=rows))
-    return config, {apply_renamings(key, renamings): tensor for key, tensor in headers.items()}
+    return config, {_apply_renamings(key, renamings): tensor for key, tensor in headers.items()}
 
 
-def _is_part_of_the_body(model: Any, key: str) -> bool:
+def _is_part_of_the_body(model: PreTrainedModel, key: str) -> bool:
     owner = model.get_submodule(key.rpartition(".")[0])
     in_a_block = any(map(str.isdigit, key.split("."))) and owner in set(model.base_model.modules())
     return in_a_block or isinstance(owner, torch.nn.Embedding)
 
 
-def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredTensor]) -> None:
+def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[str, StoredTensor]) -> None:
     """Checks the files against the config, and gives the model on the meta device its packed modules."""
     same_architecture = _is_same_architecture(model)
     config, headers = _renamed(model, config, headers)
@@ -198,7 +208,7 @@ def prepare_to_load(model: Any, config: LowBitConfig, headers: dict[str, StoredT
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *descriptors}
 
 
-def restore_ties(model: Any) -> None:
+def restore_ties(model: PreTrainedModel) -> None:
     """After loading, lists tied weights under their float names again, as the rest of Transformers expects."""
     ties = model.all_tied_weights_keys
     for target, source in list(ties.items()):

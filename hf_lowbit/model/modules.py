@@ -1,10 +1,11 @@
-"""Packs and unpacks the modules of a whole model, and keeps its own methods truthful."""
+"""Packs and unpacks the modules of a whole model, and adapts the model's own methods to them."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_device
 
 from hf_lowbit.formats.scheme import Scheme
@@ -13,14 +14,14 @@ from hf_lowbit.nn import PackedModule, stored_tensors
 from hf_lowbit.nn.slots import DATA_SUFFIX
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.recipe.assignment import adapter_modules
-from hf_lowbit.recipe.weights import find_weights, tie_groups
+from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 
 DTYPE_MARKER = "lowbit_dtype_marker"
 
 
-def packed_schemes(model: nn.Module) -> dict[str, Scheme]:
+def packed_schemes(model: nn.Module, weights: dict[str, LayerWeight] | None = None) -> dict[str, Scheme]:
     """The scheme of each distinct packed weight, by the name that a checkpoint stores it under."""
-    weights = find_weights(model)
+    weights = weights or find_weights(model)
     firsts = (weights.get(names[0]) for names in tie_groups(model, weights, declared=False))
     return {weight.name: weight.packed.scheme for weight in firsts if weight is not None and weight.is_packed}
 
@@ -42,7 +43,7 @@ def refuse_adapters(model: nn.Module) -> None:
         )
 
 
-def refuse_split_ties(model: Any, device_map: Any) -> None:
+def refuse_split_ties(model: PreTrainedModel, device_map: Any) -> None:
     """A packed checkpoint holds a tied weight once, and the offload index finds it only if both ends are on disk."""
     for pair in model.all_tied_weights_keys.items() if isinstance(device_map, dict) else ():
         if pair[0].endswith(DATA_SUFFIX) and len({get_device(device_map, key) == "disk" for key in pair}) > 1:
@@ -78,8 +79,8 @@ def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_emb
     return sum(counts.values())
 
 
-def keep_methods_truthful(model: Any) -> None:
-    """Set on the instance, so that the model's class stays as Transformers made it."""
+def adapt_to_packed_layers(model: PreTrainedModel) -> None:
+    """Keeps `num_parameters`, `dtype` and saving right. Set on the instance, so the model's class stays as it is."""
     model.num_parameters = functools.partial(count_parameters, model)
     # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
     model._weight_conversions = []

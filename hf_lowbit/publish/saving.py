@@ -17,7 +17,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedModel
 
-from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.record import Record
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents, refusals
 from hf_lowbit.publish.card import SOURCE_BYTES, describe, inherited_metadata
@@ -38,28 +38,29 @@ def _base_model(name: str, source_files: list[str]) -> str | None:
     return None
 
 
-def attach_publishing(model: Any, config: LowBitConfig, *, newly_packed: bool) -> None:
-    """Called once a model is packed or loaded. `config.record` is the one that will be saved."""
-    assert config.record is not None
-    if newly_packed:
-        source_files = getattr(getattr(model, "hf_quantizer", None), "source_files", [])
-        config.record.base_model = _base_model(str(model.config.name_or_path), source_files)
-        setattr(model, SOURCE_BYTES, sum(map(os.path.getsize, filter(os.path.isfile, source_files))) or None)
-    if not contents.is_hub_id(config.record.base_model):
-        config.record.base_model = None
+def note_origin(model: PreTrainedModel, record: Record, source_files: list[str]) -> None:
+    """Keeps what the card says of the float model that was just packed."""
+    record.base_model = _base_model(str(model.config.name_or_path), source_files)
+    setattr(model, SOURCE_BYTES, sum(map(os.path.getsize, filter(os.path.isfile, source_files))) or None)
+
+
+def attach_publishing(model: PreTrainedModel, record: Record) -> None:
+    """Called once a model is packed or loaded, with the record that will be saved."""
+    if not contents.is_hub_id(record.base_model):
+        record.base_model = None
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.push_to_hub = functools.partial(push_to_hub, model)
     refusals.guard_parts(model)
 
 
-def detach_publishing(model: Any) -> None:
+def detach_publishing(model: PreTrainedModel) -> None:
     """Called when the model is dequantized."""
     for name in (*refusals.SAVING_METHODS, SOURCE_BYTES):
         vars(model).pop(name, None)
     refusals.release_parts(model)
 
 
-def _saves_only_adapter(model: Any) -> bool:
+def _saves_only_adapter(model: PreTrainedModel) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
@@ -75,7 +76,7 @@ def _current_weight_files(folder: Path, changed: list[str], variant: str | None)
     return sharded if set(sharded) & set(changed) else single if set(single) & set(changed) else present
 
 
-def _save(model: Any, folder: Path, **options: Any) -> list[str]:
+def _save(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
     """Saves, removes what is left of an earlier checkpoint's weights, and returns the names of the new files."""
     refusals.check_save(model, folder, options)
     before, variant = _stamps(folder), options.get("variant")
@@ -95,7 +96,7 @@ def _save(model: Any, folder: Path, **options: Any) -> list[str]:
 
 
 def _write_card(
-    model: Any, folder: Path, tags: Iterable[str], token: str | bool | None, variant: str | None
+    model: PreTrainedModel, folder: Path, tags: Iterable[str], token: str | bool | None, variant: str | None
 ) -> CardMaker:
     """Brings the folder's card up to date, and returns a maker of the same card for a repository."""
     # A name that is neither a folder nor in the cache may be a local path, and is not sent to the Hub.
@@ -112,7 +113,7 @@ def _write_card(
 
 
 @pickled_by_name
-def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+def save_pretrained(model: PreTrainedModel, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
     """As `PreTrainedModel.save_pretrained`."""
     positional = list(inspect.signature(PreTrainedModel.save_pretrained).parameters)[2:]
     options = dict(zip(positional, args, strict=False)) | kwargs
@@ -143,7 +144,7 @@ def _as_list(tags: str | Iterable[str] | None) -> list[str]:
 
 @pickled_by_name
 def push_to_hub(
-    model: Any,
+    model: PreTrainedModel,
     repo_id: str,
     *,
     max_shard_size: int | str | None = "50GB",

@@ -4,14 +4,14 @@ from tiny import load, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.hf import quantizer
+from hf_lowbit.hf import job
 from hf_lowbit.machine import hardware
 
 
 @pytest.fixture(autouse=True)
 def float16_is_chosen(monkeypatch):
     """As on a GPU without bfloat16."""
-    monkeypatch.setattr(quantizer, "automatic_dtype", lambda *_: torch.float16)
+    monkeypatch.setattr(job, "automatic_dtype", lambda *_: torch.float16)
     monkeypatch.setattr(hardware, "instruction_sets", lambda: ("avx2",))
 
 

@@ -1,0 +1,182 @@
+"""One model's way to being packed and ready, for both `from_pretrained` and `quantize`."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightTransform
+from transformers.utils import logging
+
+from hf_lowbit.calibration import Calibration, prepare_calibration
+from hf_lowbit.calibration.layers import Layers
+from hf_lowbit.calibration.source import CheckpointWeights
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.decode import accelerate_on_cpu
+from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
+from hf_lowbit.hf.headroom import ensure_headroom
+from hf_lowbit.hf.loading import QuantizeOnLoad
+from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
+from hf_lowbit.hf.placeholders import Placeholders
+from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
+from hf_lowbit.model import checkpoint, modules
+from hf_lowbit.model.devices import prepare_backends
+from hf_lowbit.planning.fitting import fit
+from hf_lowbit.publish.saving import attach_publishing, note_origin
+from hf_lowbit.recipe.assignment import Assignment
+from hf_lowbit.recipe.heads import untie_own_head
+from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
+from hf_lowbit.recipe.precision import UNDECIDED, automatic_dtype
+from hf_lowbit.recipe.skeleton import check_limits
+from hf_lowbit.recipe.weights import find_weights
+
+
+class Outcome(NamedTuple):
+    """What outlives a job."""
+
+    config: LowBitConfig
+    notes: dict[str, str]
+    offload_folders: set[Path]
+
+
+@dataclasses.dataclass
+class LoadJob:
+    """All that is known only while a model is loaded or packed. The methods stand in the order of their calls.
+
+    `from_pretrained` goes from `defer_dtype` to `finish_loading`, and `quantize` through `pack_in_place`. Both end
+    in `finish`.
+    """
+
+    config: LowBitConfig
+    pre_quantized: bool = False
+    device_map: DeviceMap = None
+    dtype_for_auto: torch.dtype | None = None
+    dtype_was_chosen: bool = False
+    source_files: list[str] = dataclasses.field(default_factory=list)
+    source_conversions: list[WeightTransform] = dataclasses.field(default_factory=list)
+    model: PreTrainedModel | None = None
+    """The one that Transformers is filling."""
+    placeholders: Placeholders | None = None
+    shards: Shards | None = None
+    loader: QuantizeOnLoad | None = None
+    """Holds the assignment. A packed checkpoint needs none."""
+    calibration: Calibration | None = None
+    calibrated: Layers | None = None
+
+    @property
+    def chooses_bits(self) -> bool:
+        return not self.pre_quantized and self.config.bits == "auto"
+
+    def defer_dtype(self, model_config: PreTrainedConfig) -> None:
+        """Marks the config, so that `choose_dtype` can tell "auto" from a `dtype=` equal to the checkpoint's."""
+        check_limits(model_config.to_dict())
+        refuse_unsupported_parallelism(model_config)
+        if self.config.compute_dtype == "auto" and self.dtype_for_auto is None:
+            self.dtype_for_auto = automatic_dtype(model_config, self.config, self.device_map)
+            model_config.dtype = UNDECIDED
+
+    def choose_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if isinstance(self.config.compute_dtype, torch.dtype):
+            return self.config.compute_dtype
+        if dtype != UNDECIDED or self.dtype_for_auto is None:
+            return dtype
+        self.dtype_was_chosen = True
+        return self.dtype_for_auto
+
+    def prepare(self, model: PreTrainedModel, files: Iterable[str | Path]) -> None:
+        """Checks all that can be checked before a weight is read, and readies the model on the meta device."""
+        self.model, self.source_files = model, [str(file) for file in files]
+        config, headers = self.config, read_headers(self.source_files)
+        if self.pre_quantized:
+            checkpoint.prepare_to_load(model, config, headers)
+            modules.refuse_split_ties(model, self.device_map)
+            refuse_too_large(model, config, None, self.device_map)
+            self.shards = Shards(model, config, None)
+        else:
+            refuse_quantized_source(headers)
+            untie_own_head(model, headers)
+            assignment = fit(model, config, self.device_map)
+            refuse_too_large(model, config, assignment, self.device_map)
+            self.shards = Shards(model, config, assignment)
+            self.calibration = prepare_calibration(model, config, assignment)
+            self.loader = QuantizeOnLoad(assignment, config.run_options)
+            self.loader.prepare(model, self.shards)
+        self.placeholders = Placeholders(model)
+
+    def conversions(self, own: list[WeightTransform]) -> list[WeightTransform]:
+        """What Transformers does to the stored tensors, given what it would do for the float model."""
+        assert self.model is not None and self.shards is not None
+        if self.loader is not None:
+            self.source_conversions = own
+            return self.loader.conversions(own)
+        # A packed checkpoint has the model's own names and layout already. The shards add to this very list later.
+        self.shards.conversions += checkpoint.prefix_changes(self.model)
+        return self.shards.conversions
+
+    def limit_memory(self, max_memory: MaxMemory) -> MaxMemory:
+        """`max_memory` is known only now, so automatic widths are settled again."""
+        max_memory = within_container(max_memory)
+        if self.chooses_bits and self.model is not None:
+            assignment = fit(self.model, self.config, self.device_map, max_memory=max_memory)
+            self.loader = QuantizeOnLoad(assignment, self.config.run_options)
+        return max_memory
+
+    def finish_loading(self, model: PreTrainedModel) -> Outcome:
+        """Transformers has read every tensor."""
+        assert self.shards is not None and self.placeholders is not None
+        self.shards.finish(model)
+        if self.loader is None:
+            checkpoint.restore_ties(model)
+        else:
+            self.loader.finish(model)
+        self.placeholders.enforce(model)
+        modules.adapt_to_packed_layers(model)
+        if self.dtype_was_chosen:
+            ensure_headroom(model, self.device_map)
+        if self.calibration is not None:
+            targets = self.calibration.assignment.targets.values()
+            source = CheckpointWeights(model, targets, self.source_files, self.source_conversions)
+            self.calibrated = self.calibration.run(model, source)
+        return self.finish(model)
+
+    def pack_in_place(self, model: nn.Module, assignment: Assignment) -> None:
+        """Packs a model whose float weights are in memory."""
+        self.calibration = prepare_calibration(model, self.config, assignment)
+        if self.calibration is None:
+            self._pack(model, assignment)
+            return
+        # Held until the end, so that a batch that fails leaves the model as it was.
+        floats = {name: weight_named(model, name).tensor for t in assignment.targets.values() for name in t.names}
+        try:
+            self._pack(model, assignment)
+            self.calibrated = self.calibration.run(model, lambda target: floats[target.names[0]].detach())
+        except BaseException:
+            for name, parameter in floats.items():
+                weight = weight_named(model, name)
+                setattr(weight.module, weight.attribute, parameter)
+            raise
+
+    def _pack(self, model: nn.Module, assignment: Assignment) -> None:
+        for name, target in logging.tqdm(assignment.targets.items(), desc="Quantizing"):
+            weight = weight_named(model, name)
+            install_target(model, target, pack_tensor(weight, weight.tensor, target.scheme), self.config.run_options)
+
+    def finish(self, model: PreTrainedModel) -> Outcome:
+        """The last steps for a model whose weights are packed and in place."""
+        weights = find_weights(model)
+        config = model.config.quantization_config = checkpoint.recorded(model, self.config, weights)
+        assert config.record is not None
+        if self.calibrated is not None:
+            config.record.calibrated = bool(self.calibrated.calibrated)
+        log_outcome(model, modules.packed_schemes(model, weights).values(), self.device_map, self.chooses_bits)
+        prepare_backends(model, config)
+        accelerate_on_cpu(model, config)
+        if not self.pre_quantized:
+            note_origin(model, config.record, self.source_files)
+        attach_publishing(model, config.record)
+        on_disk = "disk" in getattr(model, "hf_device_map", {}).values()
+        folders = {Path(file).parent.resolve() for file in self.source_files if on_disk}
+        return Outcome(config, {} if self.calibrated is None else self.calibrated.notes, folders)

@@ -1,0 +1,43 @@
+"""What loading must get right on every supported Transformers."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny import load, saved, tiny_model
+from transformers import AutoModel, AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.hf import parallel
+from hf_lowbit.hf.job import LoadJob
+
+
+def test_the_job_ends_with_the_loading(tmp_path):
+    for model in (load(saved(tiny_model(), tmp_path)), quantize(tiny_model())):
+        assert model.hf_quantizer.job is None
+        assert model.hf_quantizer.quantization_config is model.config.quantization_config
+
+
+def test_parallelism_is_refused_by_name_where_transformers_cannot_carry_it(monkeypatch):
+    monkeypatch.setattr(parallel, "carries_parallelism", lambda: False)
+    config = tiny_model().config
+    config.distributed_config = DistributedConfig(tp_size=2)
+    with pytest.raises(ValueError, match=f"tensor parallelism.*{re.escape(transformers.__version__)}"):
+        LoadJob(LowBitConfig()).defer_dtype(config)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_float_tensor_of_the_wrong_shape_is_refused(tmp_path, packed):
+    file = saved(quantize(tiny_model()) if packed else tiny_model(), tmp_path) / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(tensors | {"model.norm.weight": torch.ones(1)}, file, {"format": "pt"})  # it would broadcast
+    with pytest.raises((ValueError, RuntimeError), match=r"model\.norm\.weight|mismatched_sizes"):
+        AutoModelForCausalLM.from_pretrained(tmp_path) if packed else load(tmp_path)
+
+
+def test_renamed_float_tensors_get_the_compute_dtype(tmp_path):
+    model = AutoModel.from_pretrained(saved(quantize(tiny_model()), tmp_path), dtype=torch.bfloat16)
+    assert {p.dtype for p in model.parameters() if p.is_floating_point()} == {torch.bfloat16}
