@@ -1,12 +1,10 @@
 """Calibration inside `from_pretrained` and `quantize`: pack without data first, then improve layer by layer."""
 
 import warnings
-from typing import Any
 
 from torch import nn
 
 from hf_lowbit.calibration.job import Calibration
-from hf_lowbit.calibration.source import CheckpointWeights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.recipe.assignment import Assignment
 

@@ -3,16 +3,18 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from hf_lowbit.compat import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from hf_lowbit.formats.headers import read_headers
 from hf_lowbit.recipe.assignment import Target
 
+Conversion: TypeAlias = WeightRenaming | WeightConverter
+"""A step from the tensors of a file to those of a model."""
 FloatWeights = Callable[[Target], torch.Tensor | None]
 """Gives a target's float weight as its module would keep it, or `None` if that cannot be had."""
 
@@ -42,7 +44,7 @@ class CheckpointWeights:
     """`FloatWeights` that follow the loader's renamings and conversions, such as the stacking of experts."""
 
     def __init__(
-        self, model: PreTrainedModel, targets: Iterable[Target], files: list[str], conversions: list[Any]
+        self, model: PreTrainedModel, targets: Iterable[Target], files: list[str], conversions: list[Conversion]
     ) -> None:
         self.model, self.readers = model, _readers(files)
         known = dict.fromkeys([*model.state_dict(), *(name for target in targets for name in target.names)], True)

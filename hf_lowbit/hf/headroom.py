@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.hf.readiness import DeviceMap
 from hf_lowbit.machine.hardware import gpus_used, this_machine
 from hf_lowbit.planning.capacity import largest_on_any_rank
@@ -52,7 +53,7 @@ def largest_activation(model: PreTrainedModel) -> float:
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
         # Only the first output: the others may be masks or biases, which hold the dtype's minimum on purpose.
         first = next(tensors_in(output), None)
-        first = getattr(first, "_local_tensor", first)
+        first = compat.local_tensor(first)
         if first is not None and first.dtype == torch.float16 and first.numel():
             tops.append(float(first.abs().nan_to_num(math.inf, math.inf).max()))
 

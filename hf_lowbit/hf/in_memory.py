@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.hf.job import LoadJob
 from hf_lowbit.hf.loading import refuse_non_finite
@@ -95,7 +96,7 @@ def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     model.to(dtype)
     for module, originals in buffers:
-        module._buffers.update({name: originals[name] for name in module._non_persistent_buffers_set})
+        module._buffers.update({name: originals[name] for name in compat.non_persistent_buffers(module)})
 
 
 def _attach_quantizer(model: PreTrainedModel, job: LoadJob) -> None:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightTransform
 from transformers.utils import logging
 
 from hf_lowbit.calibration import Calibration, prepare_calibration
 from hf_lowbit.calibration.layers import Layers
-from hf_lowbit.calibration.source import CheckpointWeights
+from hf_lowbit.calibration.source import CheckpointWeights, Conversion
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
@@ -56,7 +55,7 @@ class LoadJob:
     dtype_for_auto: torch.dtype | None = None
     dtype_was_chosen: bool = False
     source_files: list[str] = dataclasses.field(default_factory=list)
-    source_conversions: list[WeightTransform] = dataclasses.field(default_factory=list)
+    source_conversions: list[Conversion] = dataclasses.field(default_factory=list)
     model: PreTrainedModel | None = None
     """The one that Transformers is filling."""
     placeholders: Placeholders | None = None
@@ -94,19 +93,18 @@ class LoadJob:
             checkpoint.prepare_to_load(model, config, headers)
             modules.refuse_split_ties(model, self.device_map)
             refuse_too_large(model, config, None, self.device_map)
-            self.shards = Shards(model, config, None)
+            self.placeholders, self.shards = Placeholders(model), Shards(model, config, None)
         else:
             refuse_quantized_source(headers)
             untie_own_head(model, headers)
             assignment = fit(model, config, self.device_map)
             refuse_too_large(model, config, assignment, self.device_map)
-            self.shards = Shards(model, config, assignment)
+            self.placeholders, self.shards = Placeholders(model), Shards(model, config, assignment)
             self.calibration = prepare_calibration(model, config, assignment)
             self.loader = QuantizeOnLoad(assignment, config.run_options)
             self.loader.prepare(model, self.shards)
-        self.placeholders = Placeholders(model)
 
-    def conversions(self, own: list[WeightTransform]) -> list[WeightTransform]:
+    def conversions(self, own: list[Conversion]) -> list[Conversion]:
         """What Transformers does to the stored tensors, given what it would do for the float model."""
         assert self.model is not None and self.shards is not None
         if self.loader is not None:

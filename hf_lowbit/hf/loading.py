@@ -9,15 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import (
-    Concatenate,
-    ConversionOps,
-    MergeModulelist,
-    WeightConverter,
-    WeightTransform,
-)
 
+from hf_lowbit import compat
 from hf_lowbit.backends import RunOptions
+from hf_lowbit.calibration.source import Conversion
+from hf_lowbit.compat import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.hf.parallel import Cut, Shards
 from hf_lowbit.nn import stored_tensors
@@ -46,14 +42,10 @@ class QuantizeOnLoad(ConversionOps):
             )
             return
 
-        def plan_without_casts(dtype: torch.dtype) -> dict[str, torch.dtype | None]:
-            del model._get_dtype_plan
-            return {f"^(?:{'|'.join(map(re.escape, self.targets))})$": None, **model._get_dtype_plan(dtype)}
-
         # A cast to the compute dtype would copy each weight, round it twice, and overflow in float16.
-        model._get_dtype_plan = plan_without_casts
+        compat.extend_next_dtype_plan(model, lambda: {f"^(?:{'|'.join(map(re.escape, self.targets))})$": None})
 
-    def conversions(self, conversions: list[WeightTransform]) -> list[WeightTransform]:
+    def conversions(self, conversions: list[Conversion]) -> list[Conversion]:
         """The model's own conversions, with those that stack experts made to take one at a time."""
         return [ExpertwiseConverter.like(entry) if _stacks_experts(entry) else entry for entry in conversions]
 
@@ -174,7 +166,7 @@ class ExpertwiseConverter(WeightConverter):
 
 def refuse_non_finite(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        local = getattr(parameter, "_local_tensor", parameter).detach()
+        local = compat.local_tensor(parameter).detach()
         has_values = local.is_floating_point() and local.numel() and not local.is_meta
         if has_values and not torch.stack(torch.aminmax(local)).isfinite().all():
             raise ValueError(f"cannot quantize the model: {name} holds NaN or infinite values")

@@ -4,24 +4,23 @@ Transformers' plan still decides what each rank holds and wraps each `forward` i
 tensors are taken out of its hands: it would cut them by bytes, through tiles and groups.
 """
 
+import contextlib
 import functools
-import importlib.util
 import math
 from typing import Any, Literal, NamedTuple
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightConverter
 
+from hf_lowbit import compat
+from hf_lowbit.compat import ConversionOps, WeightConverter
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme, round_up
 from hf_lowbit.formats.tiles import gather_rows
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule, stored_tensors
-from hf_lowbit.nn.experts import follows_experts_protocol
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.recipe.assignment import Assignment, Target
 from hf_lowbit.recipe.packing import weight_named
@@ -81,15 +80,13 @@ class Cut(NamedTuple):
 
 def _cut_like(sharded: Any, weight: LayerWeight, scheme: Scheme) -> Cut | None:
     """The cut that matches the way Transformers shards the float weight."""
-    from transformers.distributed.sharding_utils import DtensorShardOperation
-
     placements = getattr(sharded, "placements", ())
     dimension = next((placement.dim % sharded.ndim for placement in placements if hasattr(placement, "dim")), None)
     if dimension is None:
         return None
     shape = [size if index == dimension else 1 for index, size in enumerate(sharded.shape)]
     positions = torch.arange(sharded.shape[dimension], device="cpu").reshape(shape)
-    indices = tuple(DtensorShardOperation(sharded).shard_tensor(positions).flatten().tolist())
+    indices = tuple(compat.shard_like(sharded, positions).flatten().tolist())
     axes: list[Axis] = ["experts", "columns", "rows"] if weight.transposed else ["experts", "rows", "columns"]
     return Cut(scheme, axes[dimension - sharded.ndim], indices)
 
@@ -102,7 +99,7 @@ def _obstacle(cut: Cut, module: nn.Module, is_wrapped: bool) -> str | None:
     in_one_run = cut.indices[-1] - cut.indices[0] + 1 == len(cut.indices)
     if not in_one_run and (cut.axis == "columns" or isinstance(module, nn.Embedding)):
         return "a rank would get scattered parts of it"
-    if any(cut.margins) and cut.whole.experts and not follows_experts_protocol(type(module)):
+    if any(cut.margins) and cut.whole.experts and not compat.follows_experts_protocol(type(module)):
         return "a shard would end inside a group"
     return None
 
@@ -134,19 +131,10 @@ class _CutOnLoad(ConversionOps):
         return {full_layer_name: tensor}
 
 
-def carries_parallelism() -> bool:
-    """Whether this Transformers resolves its parallel plans in a step that `Shards` can take over."""
-    has_styles = importlib.util.find_spec("transformers.distributed.parallel_utils") is not None
-    return has_styles and hasattr(PreTrainedModel, "_resolve_parallel_plans")
-
-
 def refuse_unsupported_parallelism(config: PreTrainedConfig) -> None:
-    """Left to itself, Transformers would cut the packed tensors by bytes."""
-    if getattr(config, "distributed_config", None) is not None and not carries_parallelism():
-        raise ValueError(
-            f"tensor parallelism (`distributed_config`) cannot carry a lowbit model in Transformers "
-            f"{transformers.__version__}. Use Transformers 5.27, or `device_map` in a single process."
-        )
+    """Where `Shards` cannot step in, Transformers would cut the packed tensors by bytes."""
+    if getattr(config, "distributed_config", None) is not None:
+        compat.require_tensor_parallelism()
 
 
 class Shards:
@@ -159,10 +147,11 @@ class Shards:
         self.conversions: list[Any] = []
         """For a packed checkpoint. The loader is given the list before the plans are known."""
         # No hook of a quantizer sees the final plans, which include the user's own rules.
-        model._resolve_parallel_plans = functools.partial(self._take_over, model, config, assignment)
+        with contextlib.suppress(compat.UnsupportedVersion):  # then parallelism was refused already
+            compat.override_parallel_plans(model, functools.partial(self._take_over, model, config, assignment))
 
     def finish(self, model: PreTrainedModel) -> None:
-        del model._resolve_parallel_plans
+        compat.restore_parallel_plans(model)
 
     def _take_over(
         self, model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None, distributed: Any
@@ -179,7 +168,7 @@ class Shards:
             stand_in = torch.empty(weight.tensor.shape, dtype=weight.tensor.dtype, device="meta")
             weight.module._parameters[weight.attribute] = nn.Parameter(stand_in)
 
-        tp_plan, ep_plan, fsdp_plan = type(model)._resolve_parallel_plans(model, distributed)
+        tp_plan, ep_plan, fsdp_plan = compat.resolve_parallel_plans(model, distributed)
         for path, module in {name.rpartition(".")[0]: weight.module for name, weight in weights.items()}.items():
             _shard_floats(model, path, module, tp_plan, ep_plan)
         for name, weight in weights.items():
@@ -214,7 +203,7 @@ class Shards:
                 )
             if cut is None:
                 continue
-            vars(module)["_hf_quantized_needs_local_tp"] = True
+            compat.mark_sharded(module)
             if any(cut.margins) and cut.whole.experts:
                 vars(module)["margins"] = (*getattr(module, "margins", ()), (weight.attribute, cut.margins))
             elif any(cut.margins) or isinstance(module, nn.Embedding):
@@ -235,12 +224,10 @@ def _shard_floats(
     model: PreTrainedModel, path: str, module: nn.Module, tp_plan: dict[str, str], ep_plan: dict[str, str]
 ) -> None:
     """Applies the plans' rules for the module's parameters now, and takes those rules out of the plans."""
-    from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
-
-    meshes = model._mesh_manager
+    meshes = compat.mesh_manager(model)
     tp_options = {"config": model.config.get_text_config(), "mesh_manager": meshes}
     for key, parameter in list(module._parameters.items()):
         for kind, plan, options in (("tp", tp_plan, tp_options), ("ep", ep_plan, {})):
             style = plan.pop(f"{path}.{key}", None)
             if style is not None and parameter is not None and parameter.is_floating_point():
-                ALL_PARALLEL_STYLES[style].shard_param(module, key, meshes.get_mesh(kind), **options)
+                compat.parallel_style(style).shard_param(module, key, meshes.get_mesh(kind), **options)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightTransform
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from hf_lowbit import compat
+from hf_lowbit.calibration.source import Conversion
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.decode import remove_acceleration
 from hf_lowbit.hf.job import LoadJob, Outcome
@@ -69,8 +70,8 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         return model
 
     def update_weight_conversions(
-        self, weight_conversions: list[WeightTransform], model: PreTrainedModel | None = None
-    ) -> list[WeightTransform]:
+        self, weight_conversions: list[Conversion], model: PreTrainedModel | None = None
+    ) -> list[Conversion]:
         # Up to Transformers 5.20 there is no `model`. Loading an adapter comes here too, with no job.
         if self.job is not None:
             return self.job.conversions(weight_conversions)
@@ -100,7 +101,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
     ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
+        if compat.has_adapter(model):
             return None, {}
         modules.refuse_sharded(model, "save")
         weights = find_weights(model)
@@ -116,7 +117,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         detach_publishing(model)
         remove_acceleration(model)
         for module in model.modules():
-            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+            compat.forget_quantized(getattr(module, "config", module))
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:

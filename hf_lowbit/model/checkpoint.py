@@ -2,16 +2,15 @@
 
 import collections
 import dataclasses
-import functools
 import re
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange
 
+from hf_lowbit import compat
+from hf_lowbit.compat import PrefixChange, get_model_conversion_mapping
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.descriptor import VERSION_1_FIELDS, descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.headers import StoredTensor
@@ -86,7 +85,7 @@ def tensors_to_save(model: PreTrainedModel, weights: dict[str, LayerWeight]) -> 
 
 def stored_count(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> int:
     """The fewest of these that Transformers will write: it drops some by name, and all but one of those tied."""
-    declared = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    declared = {*model.all_tied_weights_keys, *compat.keys_ignored_on_save(model)}
     repeated = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     is_float = {key for key, tensor in tensors.items() if tensor.is_floating_point()}
     return len(tensors.keys() - ((declared | repeated) & is_float))
@@ -137,10 +136,6 @@ def prefix_changes(model: PreTrainedModel) -> list[Any]:
     return [conversion for conversion in conversions if isinstance(conversion, PrefixChange)]
 
 
-def _apply_renamings(name: str, renamings: list[PrefixChange]) -> str:
-    return functools.reduce(lambda renamed, renaming: renaming.rename_source_key(renamed)[0], renamings, name)
-
-
 def _renamed(
     model: PreTrainedModel, config: LowBitConfig, headers: dict[str, StoredTensor]
 ) -> tuple[LowBitConfig, Any]:
@@ -148,10 +143,11 @@ def _renamed(
     if not renamings or config.record is None:
         return config, headers
     rows = [
-        row | {"names": [_apply_renamings(name, renamings) for name in row["names"]]} for row in config.record.packed
+        row | {"names": [compat.apply_renamings(name, renamings) for name in row["names"]]}
+        for row in config.record.packed
     ]
     config = config.replace(record=dataclasses.replace(config.record, packed=rows))
-    return config, {_apply_renamings(key, renamings): tensor for key, tensor in headers.items()}
+    return config, {compat.apply_renamings(key, renamings): tensor for key, tensor in headers.items()}
 
 
 def _is_part_of_the_body(model: PreTrainedModel, key: str) -> bool:
@@ -196,7 +192,7 @@ def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[
         if found is not None and found not in expected and found not in targets:
             raise ValueError(f"{key} in {tensor.file} disagrees with config.json, which does not list it as packed")
     supplied = {*stored, *(source for key, source in ties.items() if key in stored)}
-    supplied |= {*ties, *(model._keys_to_ignore_on_save or ())}
+    supplied |= {*ties, *compat.keys_ignored_on_save(model)}
     absent = [key for key in expected if key not in supplied]
     # Under another head, absent tensors are that head's, unless the files hold fewer than were saved.
     if not same_architecture and len(headers) >= config.record.tensor_count:
@@ -205,7 +201,7 @@ def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[
         hint = "" if same_architecture else f", or was saved from a class that {type(model).__name__} cannot read"
         raise ValueError(f"the checkpoint {where} lacks the tensor {', '.join(absent[:5])}{hint}")
     descriptors = {f"^{re.escape(key)}$" for name in targets for key in (name, stored[name].key)}
-    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *descriptors}
+    compat.ignore_unexpected_keys(model, descriptors)
 
 
 def restore_ties(model: PreTrainedModel) -> None:

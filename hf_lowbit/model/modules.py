@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import get_device
 
+from hf_lowbit import compat
+from hf_lowbit.compat import get_device
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.model import features
 from hf_lowbit.nn import PackedModule, stored_tensors
@@ -83,7 +84,7 @@ def adapt_to_packed_layers(model: PreTrainedModel) -> None:
     """Keeps `num_parameters`, `dtype` and saving right. Set on the instance, so the model's class stays as it is."""
     model.num_parameters = functools.partial(count_parameters, model)
     # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
-    model._weight_conversions = []
+    compat.set_weight_conversions(model, [])
     packed = _packed_modules(model)
     if packed and not any(parameter.is_floating_point() for parameter in model.parameters()):
         # `model.dtype` is that of the first float parameter, and a model without learned norms has none left.

@@ -17,6 +17,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.formats.record import Record
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents, refusals
@@ -58,10 +59,6 @@ def detach_publishing(model: PreTrainedModel) -> None:
     for name in (*refusals.SAVING_METHODS, SOURCE_BYTES):
         vars(model).pop(name, None)
     refusals.release_parts(model)
-
-
-def _saves_only_adapter(model: PreTrainedModel) -> bool:
-    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
@@ -117,7 +114,7 @@ def save_pretrained(model: PreTrainedModel, save_directory: str | os.PathLike[st
     """As `PreTrainedModel.save_pretrained`."""
     positional = list(inspect.signature(PreTrainedModel.save_pretrained).parameters)[2:]
     options = dict(zip(positional, args, strict=False)) | kwargs
-    if _saves_only_adapter(model) or options.get("distributed_checkpoint"):
+    if compat.has_adapter(model) or options.get("distributed_checkpoint"):
         type(model).save_pretrained(model, save_directory, *args, **kwargs)
         return
     folder, variant = Path(save_directory), options.get("variant")
@@ -152,7 +149,7 @@ def push_to_hub(
     **settings: Any,
 ) -> Any:
     """As `PreTrainedModel.push_to_hub`, with a card that describes the quantized model."""
-    if _saves_only_adapter(model):
+    if compat.has_adapter(model):
         return type(model).push_to_hub(model, repo_id, max_shard_size=max_shard_size, tags=_as_list(tags), **settings)
     to = Destination(repo_id, **settings)
     to.check()

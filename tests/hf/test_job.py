@@ -10,8 +10,7 @@ from tiny import load, saved, tiny_model
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.hf import parallel
+from hf_lowbit import LowBitConfig, compat, quantize
 from hf_lowbit.hf.job import LoadJob
 
 
@@ -22,10 +21,10 @@ def test_the_job_ends_with_the_loading(tmp_path):
 
 
 def test_parallelism_is_refused_by_name_where_transformers_cannot_carry_it(monkeypatch):
-    monkeypatch.setattr(parallel, "carries_parallelism", lambda: False)
+    monkeypatch.delattr("transformers.distributed.mixin.DistributedMixin._resolve_parallel_plans", raising=False)
     config = tiny_model().config
     config.distributed_config = DistributedConfig(tp_size=2)
-    with pytest.raises(ValueError, match=f"tensor parallelism.*{re.escape(transformers.__version__)}"):
+    with pytest.raises(compat.UnsupportedVersion, match=f"tensor parallelism.*{re.escape(transformers.__version__)}"):
         LoadJob(LowBitConfig()).defer_dtype(config)
 
 
@@ -41,3 +40,10 @@ def test_a_float_tensor_of_the_wrong_shape_is_refused(tmp_path, packed):
 def test_renamed_float_tensors_get_the_compute_dtype(tmp_path):
     model = AutoModel.from_pretrained(saved(quantize(tiny_model()), tmp_path), dtype=torch.bfloat16)
     assert {p.dtype for p in model.parameters() if p.is_floating_point()} == {torch.bfloat16}
+
+
+def test_a_weight_is_packed_before_any_cast_to_the_compute_dtype(tmp_path):
+    folder = saved(tiny_model(), tmp_path)
+    narrow, wide = (load(folder, compute_dtype=dtype).state_dict() for dtype in ("bfloat16", "float32"))
+    packed = [key for key, tensor in wide.items() if not tensor.is_floating_point()]
+    assert packed and all(torch.equal(narrow[key], wide[key]) for key in packed)

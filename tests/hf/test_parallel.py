@@ -12,10 +12,10 @@ import torch
 from architectures import build
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 
-from hf_lowbit import summary
+from hf_lowbit import compat, summary
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import dequantize
-from hf_lowbit.hf.parallel import Cut, carries_parallelism
+from hf_lowbit.hf.parallel import Cut
 from hf_lowbit.methods import quantize_weight
 
 TENSOR = {"tp_size": 2}
@@ -50,8 +50,10 @@ REFUSALS = {
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    if not carries_parallelism():
-        pytest.skip("this Transformers cannot carry tensor parallelism")
+    try:
+        compat.require_tensor_parallelism()
+    except compat.UnsupportedVersion as error:
+        pytest.skip(str(error))
     root, cases = tmp_path_factory.mktemp("parallel"), dict(REFUSALS)
     for name, make in MODELS.items():
         saved(make(), root / name)
