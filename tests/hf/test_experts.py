@@ -65,6 +65,7 @@ def test_only_the_experts_that_got_the_token_are_multiplied(mixture, monkeypatch
 
     monkeypatch.setattr(backends, "dequantize", lambda *_: pytest.fail("a weight was dequantized"))
     monkeypatch.setattr(backends.ops, "matmul", noting)
+    monkeypatch.setattr(backends, "matmul", noting)
     outputs(model, {"input_ids": inputs["input_ids"][:1, :1]})
     assert sum(expert.data.data_ptr() in used for expert in stack.matrices()) == 2 < stack.scheme.experts
 
