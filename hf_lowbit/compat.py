@@ -103,6 +103,11 @@ def dtype_plan(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dt
     return _read(model, "_get_dtype_plan")(dtype)
 
 
+def float32_modules(model: nn.Module) -> Iterable[str]:
+    """The names of those that the model requires in float32, whatever its dtype."""
+    return (_read(model, "_keep_in_fp32_modules_strict") or ()) if isinstance(model, PreTrainedModel) else ()
+
+
 def extend_next_dtype_plan(model: PreTrainedModel, first: Callable[[], Mapping[str, torch.dtype | None]]) -> None:
     """Puts these rules before the model's own, the one time that the loader asks."""
     _read(model, "_get_dtype_plan")
@@ -295,7 +300,6 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
 
 # torch: tensors
 
-TORCH_EXTENSION = _find("torch._C", "__file__")
 make_wrapper_subclass = _find("torch", "Tensor._make_wrapper_subclass")
 DisableTorchFunctionSubclass = _find("torch._C", "DisableTorchFunctionSubclass")
 set_requires_grad = _find("torch", "Tensor.requires_grad.__set__")
@@ -328,6 +332,10 @@ def written_arguments(operation: Any, args: Iterable[Any], kwargs: Mapping[str, 
     arguments = _read(operation, "_schema", "torch").arguments
     given = {**dict(zip((argument.name for argument in arguments), args, strict=False)), **kwargs}
     return tree_leaves([given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write])
+
+
+def torch_extension_file() -> str:
+    return _read(_read(torch, "_C", "torch"), "__file__", "torch")
 
 
 def write_count(tensor: Tensor) -> int:

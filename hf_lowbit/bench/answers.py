@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
 from hf_lowbit.bench.generation import timed_generate
 from hf_lowbit.text.sizes import format_size
@@ -24,7 +24,13 @@ class Answer:
 
 
 def answer(
-    model: Any, tokenizer: Any, tokens: torch.Tensor, *, stream: bool, max_new_tokens: int, temperature: float
+    model: PreTrainedModel,
+    tokenizer: Any,
+    tokens: torch.Tensor,
+    *,
+    stream: bool,
+    max_new_tokens: int,
+    temperature: float,
 ) -> Answer:
     """Greedy at a temperature of 0."""
     if not temperature >= 0:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.generation.streamers import BaseStreamer
 
 
@@ -50,7 +51,9 @@ def prompt_tokens(tokenizer: Any, prompt: str, *, chat: bool = True) -> torch.Te
     return tokenizer(prompt, return_tensors="pt")["input_ids"]
 
 
-def timed_generate(model: Any, tokens: torch.Tensor, streamer: Any = None, **options: Any) -> tuple[list[int], Timing]:
+def timed_generate(
+    model: PreTrainedModel, tokens: torch.Tensor, streamer: Any = None, **options: Any
+) -> tuple[list[int], Timing]:
     """The new tokens for one prompt `[1, length]`, and how long they took."""
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub.utils import tqdm
 from torch import Tensor
 
-from hf_lowbit import backends, native
+from hf_lowbit import backends, compat, native
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.backends.triton.checks import probe_inputs, reference_product
@@ -42,7 +42,7 @@ def default_dtype(device: torch.device) -> torch.dtype:
     """float16 on a GPU. Most CPUs emulate it, which would flatter the ratios, so they get their own fastest type."""
     if device.type == "cuda":
         return torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if compat.has_avx512_bf16() else torch.float32
 
 
 def on_device(device: torch.device) -> AbstractContextManager[None]:
@@ -91,12 +91,11 @@ class TorchInt4(NamedTuple):
         # It computes (code - 8) * scale + offset.
         offsets = (8 - zero_points(scales, scheme)) * scales
         grids = torch.stack([scales.float(), offsets], dim=2).transpose(0, 1).bfloat16().contiguous()
+        tile, multiply = compat.int4_operators(data.is_cuda)
         if data.is_cuda:
-            multiply = torch.ops.aten._weight_int4pack_mm
-            tiled = torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+            tiled = tile((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
         else:
-            multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
-            tiled = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+            tiled = tile(codes.int().contiguous(), 1)
         copies = rotation(tiled)
         found = cls(
             lambda inputs, a, b: multiply(inputs, a, scheme.group_size, b), copies, [grids.clone() for _ in copies]

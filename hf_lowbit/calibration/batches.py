@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.calibration.texts import cleaned, read_texts
 from hf_lowbit.planning.calibration_cost import SEQUENCES, SEQUENCES_PER_BATCH, sequence_tokens
 
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
         def place(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
-        return Batch(*tree_map_only(torch.Tensor, place, (self.args, self.kwargs)))
+        return Batch(*compat.tree_map_only(torch.Tensor, place, (self.args, self.kwargs)))
 
     def run(self, model: nn.Module) -> Any:
         takes_cache = hasattr(model, "config") and "use_cache" in inspect.signature(model.forward).parameters
@@ -51,7 +51,7 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def token_batches(model: Any, sequences: torch.Tensor) -> list[Batch]:
+def token_batches(model: PreTrainedModel, sequences: torch.Tensor) -> list[Batch]:
     batches = []
     for tokens in sequences.split(SEQUENCES_PER_BATCH):
         kwargs = {"input_ids": tokens}
@@ -61,11 +61,11 @@ def token_batches(model: Any, sequences: torch.Tensor) -> list[Batch]:
     return batches
 
 
-def _tokenizer(model: Any) -> Any:
+def _tokenizer(model: PreTrainedModel) -> Any:
     name = model.config.name_or_path
     advice = 'Pass token batches instead: calibration=[tokenizer(text, return_tensors="pt") for text in texts]'
     try:
-        revision = getattr(model.config, "_commit_hash", None)
+        revision = compat.commit_hash(model.config)
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False) if name else None
     except Exception as error:
         raise ValueError(f"calibration texts need a tokenizer, and that of {name} does not load. {advice}") from error
@@ -75,7 +75,7 @@ def _tokenizer(model: Any) -> Any:
     return tokenizer
 
 
-def _windows(model: Any, texts: list[str], origin: str) -> torch.Tensor:
+def _windows(model: PreTrainedModel, texts: list[str], origin: str) -> torch.Tensor:
     tokenizer, length = _tokenizer(model), sequence_tokens(model)
     pieces = [text[at : at + PIECE_CHARACTERS] for text in texts for at in range(0, len(text), PIECE_CHARACTERS)]
     # Far more characters than the windows can hold, yet few enough to tokenize at once.
@@ -110,11 +110,11 @@ def _as_batch(item: Any, index: int) -> Batch:
     return Batch(args, {})
 
 
-def _reads_tokens(model: Any) -> bool:
+def _reads_tokens(model: PreTrainedModel) -> bool:
     return hasattr(model, "config") and getattr(model, "main_input_name", None) == "input_ids"
 
 
-def given_batches(model: Any, calibration: Any) -> list[Batch] | None:
+def given_batches(model: PreTrainedModel, calibration: Any) -> list[Batch] | None:
     """The checked batches for a config's `calibration`, or `None` if the model is to write its own."""
     name, own_inputs = type(model).__name__, "a list of its input batches, such as its processor makes"
     if calibration == "self":
@@ -133,7 +133,7 @@ def given_batches(model: Any, calibration: Any) -> list[Batch] | None:
     return token_batches(model, _windows(model, texts, "the list of calibration texts"))
 
 
-def with_decoder_inputs(model: Any, batch: Batch) -> Batch:
+def with_decoder_inputs(model: PreTrainedModel, batch: Batch) -> Batch:
     """An encoder-decoder's batch with the model's own answer for its decoder to read, unless it has one."""
     is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     has_answer = len(batch.args) > 1 or batch.kwargs.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}

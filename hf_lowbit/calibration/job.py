@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_lowbit.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
 from hf_lowbit.calibration.heap import release_freed_memory
@@ -53,7 +53,7 @@ class Calibration:
         with torch.device("cpu"):  # while loading, the default device is meta
             self.given = given_batches(model, config.calibration)
 
-    def run(self, model: Any, source: FloatWeights) -> Layers:
+    def run(self, model: PreTrainedModel, source: FloatWeights) -> Layers:
         """Improves a model whose targets are packed without data."""
         present = self._packed_targets(model)
         layers = Layers(model, present, source, self.config.run_options)

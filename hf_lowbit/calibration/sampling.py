@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 from transformers.utils import logging
 
 from hf_lowbit.planning.calibration_cost import SEQUENCES, sequence_tokens
@@ -42,7 +42,7 @@ def _openings(config: Any, generator: torch.Generator) -> tuple[torch.Tensor, to
 
 
 @torch.no_grad()
-def sample_sequences(model: Any, at_once: int) -> torch.Tensor:
+def sample_sequences(model: PreTrainedModel, at_once: int) -> torch.Tensor:
     """`[SEQUENCES, length]` tokens. It needs no tokenizer, so nothing is downloaded."""
     generator, length = torch.Generator().manual_seed(SEED), sequence_tokens(model)
     first, second = _openings(model.config.get_text_config(), generator)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from transformers.utils import logging
 
+from hf_lowbit import compat
 from hf_lowbit.calibration.batches import Batch, spread
 from hf_lowbit.calibration.heap import release_freed_memory
 from hf_lowbit.calibration.layers import Layers
@@ -38,7 +38,7 @@ def _probes(batches: list[Batch]) -> list[Batch]:
 def _random_loss(outputs: Any, generator: torch.Generator) -> torch.Tensor:
     """A loss whose squared gradient is, on average, the curvature of the KL divergence or of the squared error."""
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
-    tensors = (leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf.requires_grad)
+    tensors = (leaf for leaf in compat.tree_leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf.requires_grad)
     values = (next(tensors) if logits is None else logits).float()
     noise = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(values.device)
     if logits is None or values.shape[-1] == 1:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
+from hf_lowbit import compat
 from hf_lowbit.calibration.batches import Batch
 from hf_lowbit.calibration.heap import release_freed_memory
 from hf_lowbit.calibration.layers import Layers
@@ -35,7 +36,7 @@ class _Arrival(NamedTuple):
 
 
 def _identity(tensor: torch.Tensor) -> tuple[int, int]:
-    return id(tensor), 0 if tensor.is_inference() else tensor._version
+    return id(tensor), compat.write_count(tensor)
 
 
 class Walk:

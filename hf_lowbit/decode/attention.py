@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_lowbit import native
+from hf_lowbit import compat, native
+from hf_lowbit.compat import ALL_ATTENTION_FUNCTIONS, is_plain_inference, sdpa_attention_forward
 from hf_lowbit.native import abi
 from hf_lowbit.pickles import PickledByName, pickled_by_name
 
@@ -20,18 +19,6 @@ MOST_MASKED_QUERIES = 16
 IGNORED_BY_SDPA = frozenset(
     {"position_ids", "use_cache", "sliding_window", "output_hidden_states", "num_items_in_batch", "return_dict"}
 )
-
-
-def is_plain_inference() -> bool:
-    """Whether nothing is recording torch's operations, so that they can be bypassed."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch.jit.is_tracing()
-        or torch.is_autocast_enabled("cpu")
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 def is_neutral(options: dict[str, Any]) -> bool:
@@ -116,20 +103,19 @@ def attend(
 AttentionInterface.register(IMPLEMENTATION, attend)
 
 
-class AttentionConfig(PickledByName):
+class AttentionConfig(compat.ChoosesAttention, PickledByName):
     """The model's config as its attention modules see it: the same, but naming our function where it names `sdpa`.
 
     The model's own config must go on saying `sdpa`, since continuous batching and some models test for that name.
     """
 
-    original: Any
+    original: PreTrainedConfig
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: PreTrainedConfig) -> None:
         vars(self)["original"] = original
 
-    @property
-    def _attn_implementation(self) -> str:
-        name = self.original._attn_implementation
+    def chosen_attention(self) -> str | None:
+        name = compat.attention_implementation(self.original)
         if name != "sdpa" or torch.compiler.is_compiling():
             return name
         return IMPLEMENTATION if ALL_ATTENTION_FUNCTIONS[name] is sdpa_attention_forward else name
@@ -145,7 +131,7 @@ class AttentionConfig(PickledByName):
 
 
 @pickled_by_name
-def _attention_config(original: Any) -> AttentionConfig:
+def _attention_config(original: PreTrainedConfig) -> AttentionConfig:
     return AttentionConfig(original)
 
 
@@ -161,6 +147,8 @@ def _only_looks_up_its_function(module_class: type) -> bool:
 
 
 def attach(model: nn.Module) -> None:
+    if not compat.can_choose_attention():
+        return
     for module in model.modules():
         module_class: type = type(module)
         if isinstance(vars(module).get("config"), PreTrainedConfig) and _only_looks_up_its_function(module_class):

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import SiLUActivation
 
-from hf_lowbit import native
+from hf_lowbit import compat, native
 from hf_lowbit.decode.attention import takes_head_size
 from hf_lowbit.native import abi
 from hf_lowbit.nn.classes import packed_class
@@ -55,8 +54,9 @@ class LayerBinding:
         code = vars(sys.modules[layer.stock_class.__module__])
         is_patched = not all(map(_is_from_a_library, [*self._forwards, code["apply_rotary_pos_emb"]]))
         self.layer = None if is_patched else _describe(layer)
-        parts = [vars(module) for module in layer.modules() if module is not layer]
-        self._hooks = [part[kind] for part in parts for kind in ("_forward_hooks", "_forward_pre_hooks")]
+        modules = [module for module in layer.modules() if module is not layer]
+        parts = [*map(vars, modules)]
+        self._hooks = [table for module in modules for table in compat.forward_hook_tables(module)]
         # A part gains an attribute when it is given a `forward` of its own, and loses some when it turns float.
         self._sized = parts
         self._sizes = [*map(len, parts)]
@@ -103,7 +103,9 @@ def _describe(layer: Any) -> abi.DecoderLayer | None:
     if any("forward" in vars(module) for module in layer.modules() if module is not layer):
         return None
     if not (
-        is_stock(attention, "Attention") and is_stock(mlp, "MLP") and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
+        is_stock(attention, "Attention")
+        and is_stock(mlp, "MLP")
+        and type(mlp.act_fn) in (nn.SiLU, compat.SiLUActivation)
     ):
         return None
     linears = [getattr(attention, f"{name}_proj") for name in "qkvo"] + [mlp.gate_proj, mlp.up_proj, mlp.down_proj]

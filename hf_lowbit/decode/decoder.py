@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer
 
-from hf_lowbit import native
-from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, is_plain_inference, takes_mask
+from hf_lowbit import compat, native
+from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, takes_mask
 from hf_lowbit.decode.binding import LayerBinding, is_stock
 from hf_lowbit.decode.cache import buffer_for
 from hf_lowbit.native import abi
@@ -41,7 +40,7 @@ class FusedLayer(nn.Module):
     stock_class: type[nn.Module]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_plain_inference() and len(args) == 1 and (outputs := self._fused(*args, **kwargs)) is not None:
+        if compat.is_plain_inference() and len(args) == 1 and (outputs := self._fused(*args, **kwargs)) is not None:
             return outputs
         return super().forward(*args, **kwargs)
 
@@ -53,8 +52,7 @@ class FusedLayer(nn.Module):
         binding = _bindings.get(self)
         if binding is None or not binding.is_current():
             binding = _bindings[self] = LayerBinding(self)
-        hooked = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-        return None if hooked or self.training or binding.is_hooked() else binding.layer
+        return None if compat.may_have_global_hooks() or self.training or binding.is_hooked() else binding.layer
 
     def _fused(
         self,
@@ -68,6 +66,8 @@ class FusedLayer(nn.Module):
         if not (type(inputs) is Tensor and inputs.is_cpu and inputs.ndim == 3 and inputs.dtype in native.DTYPES):
             _bindings.pop(self, None)  # or it would keep the CPU memory of a model that has moved
             return None
+        if cache is None:
+            cache = others.pop("past_key_values", None)  # its name before Transformers 5.27
         if (
             type(cache) is not DynamicCache
             or cache not in _callers_caches
@@ -78,7 +78,7 @@ class FusedLayer(nn.Module):
         if position_embeddings is None or native.load_error() or (layer := self._described()) is None:
             return None
         attention: Any = self._modules["self_attn"]
-        if attention.config._attn_implementation != IMPLEMENTATION or not attention.is_causal:
+        if compat.attention_implementation(attention.config) != IMPLEMENTATION or not attention.is_causal:
             return None
         while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= attention.layer_idx:
             cache.layers.append(DynamicLayer())
@@ -136,7 +136,7 @@ def attach(model: nn.Module) -> None:
             if "forward" not in vars(layer):  # as it is under offloading
                 stock: type = type(layer)
                 layer.__class__ = _fused_class(stock)
-        if found and _note_cache not in owner._forward_pre_hooks.values():
+        if found and _note_cache not in compat.forward_pre_hooks(owner).values():
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
@@ -151,5 +151,4 @@ def detach(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FusedLayer):
             change_class(module, module.stock_class)
-        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _note_cache]:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+        compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)

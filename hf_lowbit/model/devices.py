@@ -1,11 +1,12 @@
 """Readies the back ends of a packed model, and says which one each layer has."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from hf_lowbit import compat
 from hf_lowbit.backends import Backend, choose, named
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.config import LowBitConfig
@@ -22,10 +23,9 @@ class Service(NamedTuple):
 
 def execution_device(module: PackedModule, name: str) -> torch.device:
     """Where the weight is when it is multiplied, which for an offloaded one is not where it is now."""
-    hook: Any = getattr(module, "_hf_hook", None)
-    for one in getattr(hook, "hooks", [hook]):
-        if getattr(one, "offload", False) and one.execution_device is not None:
-            return torch.device(one.execution_device)
+    for hook in compat.offload_hooks(module):
+        if hook.execution_device is not None:
+            return torch.device(hook.execution_device)
     return module.packed(name).data.device
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.pickles import PickledByName
 
 FEATURE_NAMES = ("input_features", "input_values", "pixel_values")
@@ -23,7 +24,7 @@ class _CastFeatures(PickledByName):
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = arguments
 
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, module: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def cast(name: str, value: Any) -> Any:
             is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
             return value.to(module.dtype) if is_float and _is_feature(name) else value
@@ -34,8 +35,7 @@ class _CastFeatures(PickledByName):
 
 def stop_casting(model: nn.Module) -> None:
     for module in model.modules():
-        for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _CastFeatures)]:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+        compat.remove_forward_pre_hooks(module, lambda hook: isinstance(hook, _CastFeatures))
 
 
 def cast_to_model_dtype(model: nn.Module) -> None:

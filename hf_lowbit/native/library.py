@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from hf_lowbit import compat
 from hf_lowbit.native import abi
 from hf_lowbit.native.abi import Floats
 
@@ -40,7 +41,7 @@ def _torch_executor() -> c_void_p:
     for path in (Path(torch.__file__).parent / "lib" / name for name in TORCH_LIBRARY_NAMES):
         if path.exists():
             return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, c_void_p)
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c_void_p)
+    return ctypes.cast(ctypes.CDLL(compat.torch_extension_file()).torch_parallel_for, c_void_p)
 
 
 @functools.cache

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_lowbit import compat
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn.embedding import LowBitEmbedding
-from hf_lowbit.nn.experts import LowBitExperts, follows_experts_protocol
+from hf_lowbit.nn.experts import LowBitExperts
 from hf_lowbit.nn.linear import LowBitLinear
 from hf_lowbit.nn.packed import PackedModule, change_class
 from hf_lowbit.pickles import pickled_by_name
@@ -32,7 +33,7 @@ def packed_class(float_class: Any) -> type[PackedModule]:
         # The subclass comes first, so its own `forward` runs and its `super().forward` is the packed one.
         bases = (float_class, packed_class(nn.Linear if issubclass(float_class, nn.Linear) else nn.Embedding))
     else:
-        bases = (LowBitExperts if follows_experts_protocol(float_class) else PackedModule, float_class)
+        bases = (LowBitExperts if compat.follows_experts_protocol(float_class) else PackedModule, float_class)
     return type(name, bases, {"float_class": float_class, "__module__": __name__, "__reduce_ex__": _reduce})
 
 

@@ -5,13 +5,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from hf_lowbit import compat
 from hf_lowbit.backends.grouped import grouped_matmul
+from hf_lowbit.compat import follows_experts_protocol as follows_experts_protocol
 from hf_lowbit.nn.packed import PackedModule
-
-
-def follows_experts_protocol(float_class: type) -> bool:
-    """Whether Transformers' `use_experts_implementation` describes the class, as it does for most mixtures."""
-    return hasattr(float_class, "_apply_gate")
 
 
 class LowBitExperts(PackedModule):
@@ -40,13 +37,13 @@ class LowBitExperts(PackedModule):
         experts, order = top_k_index.flatten().sort(stable=True)
         tokens = hidden_states[order // top_k_index.shape[-1]]
         if self.has_gate:
-            inner = self._apply_gate(self._project("gate_up_proj", tokens, experts))
+            inner = compat.apply_gate(self, self._project("gate_up_proj", tokens, experts))
         else:
             inner = self.act_fn(self._project("up_proj", tokens, experts))
         outputs = self._project("down_proj", inner, experts)
-        if self.has_post_expert_norm:
-            outputs = self._apply_post_expert_norm(outputs, experts.clamp(max=self.num_experts - 1))
-        if self._is_expert_parallel:  # an index past the last marks an expert that lives on another rank
+        if compat.has_post_expert_norm(self):
+            outputs = compat.apply_post_expert_norm(self, outputs, experts.clamp(max=self.num_experts - 1))
+        if compat.may_be_expert_parallel(self):  # an index past the last marks an expert that lives on another rank
             outputs = outputs.masked_fill((experts >= self.num_experts)[:, None], 0.0)
         weighted = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
         return weighted.sum(-2).to(hidden_states.dtype)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from hf_lowbit import backends
+from hf_lowbit import backends, compat
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats.scheme import CODES, Scheme
 from hf_lowbit.formats.weight import STORED, PackedWeight, column_factors
@@ -71,13 +71,11 @@ class SlotHolder(nn.Module):
     @property
     def is_offloaded(self) -> bool:
         # While a hook has the tensors loaded for a call, they are still not the module's to change.
-        hook = getattr(self, "_hf_hook", None)
-        hooks = getattr(hook, "hooks", [hook])
-        return any(getattr(h, "offload", False) for h in hooks) or any(self.packed(n).data.is_meta for n in self.slots)
+        return bool(compat.offload_hooks(self)) or any(self.packed(n).data.is_meta for n in self.slots)
 
     @property
     def is_sharded(self) -> bool:
-        return "_hf_quantized_needs_local_tp" in vars(self)
+        return compat.is_sharded(self)
 
     def rescale(self, name: str, factor: float) -> bool:
         """Multiplies the weight by a number if its column scales can take that exactly, and says whether it did."""

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hf_lowbit import backends
+from hf_lowbit import backends, compat
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn.slots import SlotHolder
 
 aten = torch.ops.aten
 ViewStep = Callable[[torch.Tensor], torch.Tensor]
 NEED_REAL_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
-ASK_FOR_GRADIENTS = (torch.Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__)
+ASK_FOR_GRADIENTS = (torch.Tensor.requires_grad_, compat.set_requires_grad)
 
 
 class Operand(NamedTuple):
@@ -27,7 +26,7 @@ class Operand(NamedTuple):
     """The view is `[..., in, out]`."""
 
 
-class WeightView(torch.Tensor):
+class WeightView(compat.LoadedParameter, torch.Tensor):
     """A tensor with the float weight's shape, dtype and values, and no memory of its own.
 
     Model code reads `.weight` freely, so reading has to be right: products and lookups run on the packed kernels,
@@ -40,15 +39,11 @@ class WeightView(torch.Tensor):
     steps: tuple[ViewStep, ...]
     """The view operations that lead here from the whole weight."""
 
-    # `isinstance(view, Parameter)` holds, and Transformers does not initialise it again.
-    _is_param = True
-    _is_hf_initialized = True
-
     @staticmethod
     def __new__(
         cls: Any, module: SlotHolder, name: str, like: torch.Tensor | None = None, steps: tuple[ViewStep, ...] = ()
     ) -> "WeightView":
-        view: Any = torch.Tensor._make_wrapper_subclass(
+        view: Any = compat.make_wrapper_subclass(
             cls,
             module.slots[name].float_shape if like is None else like.shape,
             strides=None if like is None else like.stride(),
@@ -142,7 +137,7 @@ class WeightView(torch.Tensor):
             return getattr(args[0].module, args[0].weight_name).requires_grad_()
         if func in PACKED_FORMS and (result := PACKED_FORMS[func](*args, **kwargs)) is not NotImplemented:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     @classmethod
@@ -157,13 +152,10 @@ class WeightView(torch.Tensor):
             only_scales = func in SCALINGS and not view.steps and _is_power_of_two(args[1])
             if only_scales and view.module.rescale(view.weight_name, args[1] ** SCALINGS[func]):
                 return view
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        for argument in func._schema.arguments:
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                for target in tree_leaves(given.get(argument.name)):
-                    if isinstance(target, cls):
-                        target._writable()
-        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+        for target in compat.written_arguments(func, args, kwargs):
+            if isinstance(target, cls):
+                target._writable()
+        args, kwargs = compat.tree_map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs)
 
     __torch_dispatch__: Any = _dispatch

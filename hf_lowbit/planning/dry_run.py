@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
@@ -31,7 +32,7 @@ LARGEST_BATCH = 1 << 20
 class _Setting:
     """What every width of one plan has in common."""
 
-    model: Any
+    model: PreTrainedModel
     hardware: Hardware
     workload: Workload
     batch_size: int

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 DEFAULT_CONTEXT = 4096
 LONGEST_CONTEXT = 1 << 24
@@ -37,7 +38,7 @@ def _feature_shape(config: Any, seconds: int) -> tuple[int, ...]:
     return seconds * FRAMES_A_SECOND, bins
 
 
-def example_inputs(model: Any, length: int, seconds: int = AUDIO_SECONDS) -> dict[str, torch.Tensor]:
+def example_inputs(model: PreTrainedModel, length: int, seconds: int = AUDIO_SECONDS) -> dict[str, torch.Tensor]:
     """Zeros for one example: `length` tokens, and an image or audio where the model cannot run without."""
     accepted, config, main = inspect.signature(model.forward).parameters, model.config, model.main_input_name
     shapes: dict[str, tuple[int, ...]] = {}

@@ -1,7 +1,9 @@
 """Where a model of a known size runs on a machine."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
 
 from hf_lowbit.machine.hardware import Hardware
 from hf_lowbit.planning.capacity import USABLE_SHARE, share_per_rank
@@ -27,14 +29,19 @@ def total_room(hardware: Hardware) -> int:
     return int(USABLE_SHARE * (sum(gpu.memory for gpu in hardware.gpus) or hardware.memory))
 
 
-def _splits_evenly(model: Any, ranks: int) -> bool:
+def _splits_evenly(model: PreTrainedModel, ranks: int) -> bool:
     text = model.config.get_text_config(decoder=True)
     heads = layer_values(text, "num_attention_heads") + layer_values(text, "num_key_value_heads")
     return bool(model.tp_plan) and all(count % ranks == 0 for count in heads)
 
 
 def place(
-    model: Any, hardware: Hardware, sizes: Mapping[str, int], load_peak: int, workload: Workload, batch_size: int
+    model: PreTrainedModel,
+    hardware: Hardware,
+    sizes: Mapping[str, int],
+    load_peak: int,
+    workload: Workload,
+    batch_size: int,
 ) -> Placement:
     """The simplest arrangement that holds the weights and this batch."""
     weights, count = sum(sizes.values()), len(hardware.gpus)

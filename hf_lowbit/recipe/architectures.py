@@ -4,6 +4,8 @@ from typing import Any
 
 import transformers
 
+from hf_lowbit import compat
+
 AUTO_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForSpeechSeq2Seq",
@@ -24,4 +26,4 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
     fitting = (getattr(transformers, name) for name in AUTO_CLASSES)
-    return next((auto for auto in fitting if type(config) in auto._model_mapping), transformers.AutoModel)
+    return next((auto for auto in fitting if compat.auto_class_takes(auto, config)), transformers.AutoModel)

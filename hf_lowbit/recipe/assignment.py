@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
 from hf_lowbit.formats.scheme import Scheme
@@ -72,7 +74,7 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
 class _Roles:
     """What each weight does in its model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.is_transformers_model = hasattr(model, "get_input_embeddings")
         self.heads = _modules_named_by(model, "get_output_embeddings")
@@ -93,7 +95,7 @@ class _Roles:
             return "part of an adapter"
         if not weight.tensor.is_floating_point():
             return "not a float weight"
-        if any(matches(weight.name, name) for name in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()):
+        if any(matches(weight.name, name) for name in compat.float32_modules(self.model)):
             return "the model requires float32 here"
         if isinstance(module, nn.Embedding) and module.max_norm is not None:
             return "max_norm rewrites it at every call"

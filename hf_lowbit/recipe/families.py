@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from hf_lowbit import compat
 from hf_lowbit.text.files import read_text
 
 
@@ -85,7 +86,7 @@ def family_of(name_or_config: Any) -> Family | None:
     if isinstance(name_or_config, PreTrainedConfig):
         return _by_config(name_or_config.to_dict(), str(name_or_config.name_or_path))
     if isinstance(name_or_config, Mapping):
-        return _by_config(name_or_config, str(name_or_config.get("_name_or_path", "")))
+        return _by_config(name_or_config, str(name_or_config.get(compat.NAME_OR_PATH_KEY, "")))
     name = checked_name(name_or_config)
     file = os.path.join(name, "config.json") if os.path.isdir(name) else name
     if not (file.endswith(".json") and os.path.isfile(file)):

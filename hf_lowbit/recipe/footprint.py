@@ -6,15 +6,17 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.formats.descriptor import descriptor_of
 from hf_lowbit.recipe.assignment import Assignment
 
 
 def loaded_dtype(model: nn.Module, name: str, tensor: torch.Tensor) -> torch.dtype:
     """The dtype that a parameter of a model on the meta device will have: some models keep a few in float32."""
-    if tensor.is_meta and tensor.is_floating_point() and hasattr(model, "_get_dtype_plan"):
-        for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():  # type: ignore[operator]
+    if tensor.is_meta and tensor.is_floating_point() and isinstance(model, PreTrainedModel):
+        for pattern, dtype in compat.dtype_plan(model, model.config.dtype).items():
             if re.search(pattern.replace("*", ".*"), name):
                 return dtype
     return tensor.dtype
@@ -68,6 +70,6 @@ def weight_bytes(model: nn.Module, assignment: Assignment) -> int:
 
 def checkpoint_bytes(model: nn.Module, assignment: Assignment) -> int:
     """Of the tensors in the saved files. Their headers add about 100 bytes a tensor."""
-    saved = model.state_dict().keys() - set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    saved = model.state_dict().keys() - compat.keys_ignored_on_save(model)
     tensors = sum(size for name, size in tensor_bytes(model, assignment).items() if name in saved)
     return tensors + sum(4 * len(descriptor_of(target.scheme)) for target in assignment.targets.values())

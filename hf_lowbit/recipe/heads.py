@@ -10,11 +10,12 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers import PreTrainedModel
 
 HEAD = "lm_head.weight"
 
 
-def untie_own_head(model: Any, stored: Container[str] | None) -> None:
+def untie_own_head(model: PreTrainedModel, stored: Container[str] | None) -> None:
     """For a model on the meta device. `stored` holds the names in its checkpoint, where they are known."""
     has_own = getattr(model.config, "scale_decoder_outputs", None) is False or model.config.model_type == "mt5"
     ties = model.all_tied_weights_keys

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, initialization
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.scheme import MAX_FEATURES
 from hf_lowbit.recipe.architectures import model_class
@@ -96,9 +97,9 @@ def build(model_config: Any, dtype: torch.dtype, trust_remote_code: bool = False
     config = copy.deepcopy(model_config)
     architecture = architecture or model_class(config, trust_remote_code)
     try:
-        with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
-            if hasattr(architecture, "_from_config"):
-                return architecture._from_config(config, dtype=dtype).eval()
+        with torch.device("meta"), compat.no_tie_weights(), compat.meta_device_safe_creation_ops():
+            if issubclass(architecture, PreTrainedModel):
+                return compat.model_from_config(architecture, config, dtype).eval()
             return architecture.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).eval()
     except Exception as error:
         raise ValueError(f"Transformers cannot build a model from this config: {_first_line(error)}") from error
