@@ -6,14 +6,26 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
 # Two workers share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Most of what is installed is never imported, so compiling it ahead is wasted.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+TORCH ?= torch==2.13.0
+OLDEST := transformers==5.17.0 huggingface_hub==1.33.0
+CORE_SAMPLE := tests/test_compat.py tests/hf/test_quantizer.py tests/hf/test_experts.py tests/model/test_checkpoint.py \
+	tests/checkpoints
 
-.PHONY: demo test test-slow test-gpu lint architectures model-cards
+.PHONY: demo test test-oldest test-floors test-slow test-gpu lint architectures model-cards
 
 demo: $(VENV)/.package
 	$(BIN)/hf-lowbit generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 96 --compare
 
 test: $(VENV)/.tools $(VENV)/.package
 	$(PYTEST)
+
+test-oldest: $(VENV)/.tools $(VENV)/.package $(VENV)/.oldest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) $(CORE_SAMPLE)
+
+test-floors:
+	$(MAKE) test VENV=.venv-floors PYTHON=python3.12 TORCH=torch==2.11.0 PINS="$(OLDEST)"
 
 test-slow: $(VENV)/.tools $(VENV)/.package
 	$(PYTEST) -m slow
@@ -36,13 +48,17 @@ lint: $(VENV)/.tools $(VENV)/.package
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(INSTALL) $(TORCH)
 	touch $@
 
 $(VENV)/.package: $(VENV)/.torch pyproject.toml $(CORE)
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) $(PINS) --editable .
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.torch pyproject.toml
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) $(PINS) --editable ".[dev]"
 	touch $@ $(VENV)/.package
+
+$(VENV)/.oldest: $(VENV)/.torch
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest $(OLDEST) httpx httpcore
+	touch $@

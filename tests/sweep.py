@@ -1,7 +1,9 @@
 """Checks every architecture. `python tests/sweep.py docs/architectures.md` writes the table."""
 
+import collections
 import copy
 import dataclasses
+import re
 import sys
 import tempfile
 import traceback
@@ -165,6 +167,13 @@ def table(rows):
     return "\n".join(lines)
 
 
+def lost_types(page, rows):
+    """Those that the page lists as checked, and that this Transformers has, but that no longer build."""
+    listed = collections.Counter(re.findall(r"^\| `(\S+)` \|", page, re.MULTILINE))
+    built = collections.Counter(case[0] for case, cells in rows.items() if cells)
+    return sorted(name for name in listed - built if name in transformers.CONFIG_MAPPING)
+
+
 def main(page):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -173,6 +182,8 @@ def main(page):
     for case in CASES:
         rows[case] = _row(case)
         print(case[0], *(rows[case] or ["does not build"]), flush=True)
+    if lost := lost_types(Path(page).read_text(), rows):
+        return f"fewer types build than {page} lists, so it is left as it is: {', '.join(lost)}"
     Path(page).write_text(table(rows))
     return any(cells and cells[0] == FAILED for cells in rows.values())
 

@@ -1,12 +1,15 @@
 """The main job from an installed copy, outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from tiny import saved, tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +45,14 @@ def test_the_sdist_has_all_that_the_build_needs(tmp_path):
     sources = {str(path.relative_to(ROOT)) for path in (ROOT / "hf_lowbit/native/csrc").iterdir()}
     assert {"CMakeLists.txt", "LICENSE", "hf_lowbit/py.typed", *sources} <= names
     assert not any(name.endswith(".so") or ".venv" in name for name in names)
+
+
+def test_the_requirements_admit_vllms_pins_and_the_versions_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = {one.name: one.specifier for one in map(Requirement, project["dependencies"])}
+    beside_vllm = [("transformers", "5.25.1"), ("torch", "2.14.0")]  # what vLLM 0.35.0 resolves to
+    oldest = re.findall(r"(torch|transformers|huggingface_hub)==([\d.]+)", (ROOT / "Makefile").read_text())
+    assert len(oldest) == 4 and all(version in ranges[name] for name, version in beside_vllm + oldest)
 
 
 @pytest.mark.slow

@@ -1,12 +1,13 @@
 """A sample of the sweep, the rest of it as slow tests, and real models that are not causal."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from architectures import build, outputs
-from sweep import CASES, check
+from sweep import CASES, check, lost_types
 from tiny import load, relative_error, saved
 
 from hf_lowbit import LowBitConfig, summary
@@ -18,6 +19,7 @@ SAMPLE = {
     *[("t5", "sequence to sequence"), ("bert", "encoder"), ("siglip", "vision-language")],
     *[("llava", "vision-language"), ("whisper", "speech")],
 }
+PAGE = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text("utf-8")
 QUICK = [case for case in CASES if (case[0], case[2]) in SAMPLE]
 
 
@@ -36,8 +38,15 @@ def test_every_other_architecture(case, tmp_path):
     try:
         source, inputs = build(*case)
     except LookupError as error:
+        siblings = {other: other != case for other in CASES if other[0] == case[0]}
+        assert case[0] not in lost_types(PAGE, siblings), f"it used to build: {error}"
         pytest.skip(str(error))
     check(source, inputs, tmp_path)
+
+
+def test_the_sweep_notices_a_type_that_no_longer_builds():
+    page = "| `llama` | passes |\n| `gpt2` | passes |\n| `of_a_later_version` | passes |"
+    assert lost_types(page, {("llama",): ["passes"], ("gpt2",): None, ("bert",): None}) == ["gpt2"]
 
 
 def test_a_model_with_nothing_to_pack_says_so(tmp_path):

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "lowbit.h"
+#include "lowbit_decode.h"
 
 namespace {
 

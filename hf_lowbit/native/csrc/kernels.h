@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "lowbit.h"
+#include "lowbit_decode.h"
 
 namespace lowbit {
 

@@ -47,47 +47,6 @@ typedef struct {
   int64_t int8_activations;
 } lowbit_linear;
 
-/* Attention heads as [batch, head, token, head_size], with strides in items and the last dimension contiguous. */
-typedef struct {
-  void* data;
-  int64_t dtype, batch_stride, head_stride, token_stride;
-} lowbit_heads;
-
-enum { LOWBIT_HEAD_MULTIPLE = 16 };
-
-typedef struct {
-  lowbit_heads queries, keys, values, outputs;
-  int64_t batch, heads, key_heads, head_size, query_count, key_count;
-  double scale;
-  int64_t causal;      /* the last query sees every key, and each one before it sees one fewer */
-  const uint8_t* mask; /* null, or [batch, query, key] and non-zero where the query sees the key */
-  int64_t mask_batch_stride, mask_query_stride;
-} lowbit_attention;
-
-typedef struct {
-  lowbit_floats weight;
-  double epsilon;
-} lowbit_norm;
-
-/* A pre-norm decoder layer with RMS norms, rotary attention and a gated SiLU. The two head norms may be absent. */
-typedef struct {
-  lowbit_linear query, key, value, output, gate, up, down;
-  lowbit_norm attention_norm, mlp_norm, query_norm, key_norm;
-  int64_t heads, key_heads, head_size;
-  double scale;
-} lowbit_decoder_layer;
-
-typedef struct {
-  int64_t dtype, batch, tokens, width, past, capacity;
-  const void* inputs; /* [batch, tokens, width], as are the outputs */
-  void* outputs;
-  const void *cos, *sin; /* [batch, tokens, head_size] */
-  int64_t angle_batch_stride;
-  void *keys, *values; /* [batch, key_heads, capacity, head_size]; the step's are written after the `past` ones */
-  const uint8_t* mask; /* [batch, tokens, past + tokens]; null is the causal mask */
-  int64_t mask_batch_stride;
-} lowbit_decoder_step;
-
 /* The signature of torch_parallel_for. With none set, the core runs on the calling thread. */
 typedef void (*lowbit_task)(int64_t begin, int64_t end, void* context);
 typedef int32_t (*lowbit_executor)(int64_t begin, int64_t end, int64_t grain, lowbit_task task, void* context);
@@ -103,9 +62,6 @@ LOWBIT_API int lowbit_active_instruction_set(void);
 /* outputs[rows, out] = inputs[rows, in] @ weight.T + bias. The caller sizes both buffers by `rows` and `dtype`. */
 LOWBIT_API int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs, int64_t rows,
                              int64_t dtype);
-
-LOWBIT_API int lowbit_attend(const lowbit_attention* attention);
-LOWBIT_API int lowbit_decode(const lowbit_decoder_layer* layer, const lowbit_decoder_step* step);
 
 /* Dequantizes `count` rows. With null `indices`, they are all the rows in order. */
 LOWBIT_API int lowbit_dequantize(const lowbit_weight* weight, const int64_t* indices, int64_t count,

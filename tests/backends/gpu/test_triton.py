@@ -12,7 +12,7 @@ from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from hf_lowbit import backends, formats, summary
 from hf_lowbit.backends import RunOptions, selection
 from hf_lowbit.backends.base import BackendFailure
-from hf_lowbit.backends.bitblas.layout import repack
+from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.selection import TRITON
 from hf_lowbit.backends.triton import backend as triton_backend
 from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE, possible_routes
@@ -134,7 +134,7 @@ def test_strided_and_empty_arguments():
 
 def test_arguments_that_disagree_with_the_scheme_reach_no_kernel():
     inputs, weight, bias = build(Case(4, 32, False, torch.float16, 1, 20, 96))
-    for held in (weight, repack(weight)):
+    for held in (weight, LAYOUT.repack(weight)):
         for broken in (held._replace(data=held.data[:1]), held._replace(column_scale=held.columns[:5])):
             with pytest.raises(ValueError, match="needs"):
                 backends.matmul(inputs, broken, bias, RUN)
