@@ -94,7 +94,7 @@ def attend(
             visible = (None, 0, 0) if mask is None else (mask.data_ptr(), queries * keys * (len(mask) > 1), keys)
             tensors = map(_heads, (query, key, value, output.transpose(1, 2)))
             sizes, scale = (batch, heads, key.shape[1], size, queries, keys), size**-0.5 if scaling is None else scaling
-            native.check(native.core().lowbit_attend(abi.Attention(*tensors, *sizes, scale, causal, *visible)))
+            native.check(native.core().lowbit_attend(decode_abi.Attention(*tensors, *sizes, scale, causal, *visible)))
             return output, None
     options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **kwargs}
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)

@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_lowbit import compat, native
 from hf_lowbit.decode.attention import takes_head_size
-from hf_lowbit.native import abi
+from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.nn.classes import packed_class
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -98,7 +98,7 @@ def _is_native_linear(module: Any) -> bool:
     return type(module) is packed_class(nn.Linear) and module.run_options.backend in ("auto", "cpu")
 
 
-def _describe(layer: Any) -> abi.DecoderLayer | None:
+def _describe(layer: Any) -> decode_abi.DecoderLayer | None:
     attention, mlp = layer.self_attn, layer.mlp
     if any("forward" in vars(module) for module in layer.modules() if module is not layer):
         return None
@@ -122,6 +122,6 @@ def _describe(layer: Any) -> abi.DecoderLayer | None:
         abi.Linear(native.describe(m.packed()), native.floats(m.bias), m.run_options.int8_activations) for m in linears
     ]
     heads = (linear.weight.out_features // attention.head_dim for linear in described[:2])
-    gains = [abi.Norm(native.floats(norm.weight), norm.variance_epsilon) for norm in norms]
-    gains += [abi.Norm()] * (4 - len(gains))
-    return abi.DecoderLayer(*described, *gains, *heads, attention.head_dim, attention.scaling)
+    gains = [decode_abi.Norm(native.floats(norm.weight), norm.variance_epsilon) for norm in norms]
+    gains += [decode_abi.Norm()] * (4 - len(gains))
+    return decode_abi.DecoderLayer(*described, *gains, *heads, attention.head_dim, attention.scaling)

@@ -17,7 +17,7 @@ from hf_lowbit import compat, native
 from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, takes_mask
 from hf_lowbit.decode.binding import LayerBinding, is_stock
 from hf_lowbit.decode.cache import buffer_for
-from hf_lowbit.native import abi
+from hf_lowbit.native import decode_abi
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
 
@@ -48,7 +48,7 @@ class FusedLayer(nn.Module):
         # The class is made at run time, so pickle cannot find it by name.
         return _blank_layer, (self.stock_class,), self.__getstate__()
 
-    def _described(self) -> abi.DecoderLayer | None:
+    def _described(self) -> decode_abi.DecoderLayer | None:
         binding = _bindings.get(self)
         if binding is None or not binding.is_current():
             binding = _bindings[self] = LayerBinding(self)
@@ -99,7 +99,9 @@ def _blank_layer(stock: type) -> nn.Module:
     return object.__new__(_fused_class(stock))
 
 
-def _step(layer: abi.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any) -> Tensor | None:
+def _step(
+    layer: decode_abi.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any
+) -> Tensor | None:
     (batch, tokens, width), dtype, past, size = inputs.shape, inputs.dtype, cached.get_seq_length(), layer.head_size
     if not (
         batch * tokens
@@ -114,7 +116,7 @@ def _step(layer: abi.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mas
         return None
     cos, sin, outputs = cos.contiguous(), sin.contiguous(), torch.empty_like(inputs)
     mask = None if mask is None else mask.contiguous()
-    step = abi.DecoderStep(
+    step = decode_abi.DecoderStep(
         *(native.DTYPES[dtype], batch, tokens, width, past, buffer.shape[2]),
         *map(native.address, (inputs, outputs, cos, sin)),
         tokens * size * (cos.shape[0] > 1),

@@ -50,7 +50,7 @@ def _load() -> ctypes.CDLL | str:
         loaded = ctypes.CDLL(str(_library_path()))
         if loaded.lowbit_abi_version() != abi.VERSION:
             return "it was built from other sources"
-        for name, arguments in abi.SIGNATURES.items():
+        for name, arguments in (abi.SIGNATURES | decode_abi.SIGNATURES).items():
             getattr(loaded, name).argtypes = arguments
         loaded.lowbit_instruction_set.restype = c_char_p
         loaded.lowbit_set_executor(_torch_executor())

@@ -8,11 +8,11 @@ from ctypes import byref
 import torch
 
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.native.abi import Weight
+from hf_lowbit.native.abi import Linear, Weight, flat_format
 from hf_lowbit.native.library import DTYPES, address, check, core, float_fields, floats
 
 # A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
-_pack_linear = struct.Struct("5qPqPqPqqq").pack
+_pack_linear = struct.Struct(flat_format(Linear)).pack
 
 
 def _weight_fields(weight: PackedWeight) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Tells the generated parts of a model card from what a person wrote, and replaces only the former.
 
-The generated text stands between two comments. The second holds a checksum of it and of each generated metadata entry,
-which shows whether a person has changed them.
+The generated text stands between two comments. The second holds a short hash of each generated paragraph and
+metadata entry, so that anything a person added or changed, even between the comments, is known to be theirs.
 """
 
 import dataclasses
@@ -11,7 +11,6 @@ import io
 import json
 import re
 import textwrap
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +21,16 @@ from ruamel.yaml import YAML, YAMLError
 from hf_lowbit.text.files import read_text
 
 BEGIN = "<!-- hf_lowbit: generated from here. What you write in this card is kept when it is generated again. -->"
-END = "<!-- hf_lowbit: generated up to here. text={} metadata={} -->"
-SET_ASIDE = "<!-- An earlier generated part that was edited. Its figures may be out of date.\n\n{}\n-->"
+END = "<!-- hf_lowbit: generated up to here. paragraphs={} metadata={} -->"
 OPENING = r"<!--\shf_lowbit:\sgenerated\sfrom\shere[^>]*-->"
-CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\s(text|lines)=([0-9a-f:]*)\smetadata=([0-9a-f]*)\s-->"
+CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\s(paragraphs|lines)=([0-9a-f]*)\smetadata=([0-9a-f]*)\s-->"
 BLOCK = re.compile(rf"{OPENING}[^\S\n]*\n((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
 HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 MODEL_LOCATION = re.compile(
     r'^model = \w+\.from_pretrained(\("(?:[^"\\]|\\.)*"(?:, revision="(?:[^"\\]|\\.)*")?)', re.M
 )
+UNITS = {"paragraphs": r"(?:.*\S.*\n)+(?:[^\S\n]*\n)*", "lines": r".*\n"}
+"""What each hash is of. Cards of the first release have one for every line."""
 HASH_DIGITS = 6
 LINEAGE = ("base_model", "base_model_relation")
 """A card from before quantizing has the float model's. They give way to ours, and stay as a comment."""
@@ -99,32 +99,6 @@ def _edit_header(header: str, metadata: dict[str, Any]) -> str:
     return edited.getvalue() + "".join(f"{comment}\n" for comment in lost)
 
 
-def _checksum(lines: list[str]) -> str:
-    return f"{sum(1 for line in lines if line.strip())}:{_text_hash(' '.join(lines))}"
-
-
-def _split_by_checksum(lines: list[str], checksum: str) -> tuple[list[str], list[str]] | None:
-    """The generated lines and a passage added among them; None after any other edit."""
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    extra = len(filled) - int(checksum.partition(":")[0] or 0)
-    if extra <= 0:
-        return (lines, []) if _checksum(lines) == checksum else None
-    spans = [(first, last + 1) for first, last in zip(filled, filled[extra - 1 :], strict=False)]
-    # Where a repeated line lets several spans fit, the passage is the one that starts a paragraph.
-    for start, stop in sorted(spans, key=lambda span: bool(lines[span[0] - 1].strip())):
-        if _checksum(rest := lines[:start] + lines[stop:]) == checksum:
-            return rest, ["\n".join(lines[start:stop])]
-    return None
-
-
-def _split_by_line_hashes(lines: list[str], digits: str) -> tuple[list[str], list[str]]:
-    """The same for a card of the first release, which has a hash for each line."""
-    matcher = difflib.SequenceMatcher(None, _hashes(digits), [*map(_text_hash, lines)], autojunk=False)
-    runs = [(change == "equal", lines[start:stop]) for change, _, _, start, stop in matcher.get_opcodes()]
-    generated = [line for same, run in runs if same for line in run]
-    return generated, ["\n".join(run).strip("\n") for same, run in runs if not same]
-
-
 @dataclasses.dataclass(frozen=True)
 class Card:
     """A card in parts. `str` puts them together."""
@@ -151,24 +125,20 @@ class Card:
         if block is None:
             return cls({}, "", metadata, "" if _is_placeholder(text) else text, "", header)
 
-        lines = block[1].splitlines()
-        parts = (_split_by_checksum if block[2] == "text" else _split_by_line_hashes)(lines, block[3])
-        if parts is None:
-            warnings.warn(
-                f"The generated part of {where or path} was edited, so it is kept in a comment below the new one. "
-                "Move what should show out of that comment.",
-                stacklevel=2,
-            )
-            parts = lines, [SET_ASIDE.format(block[1].strip("\n").replace("-->", "--&gt;"))]
-        generated, added = parts[0], [f"\n\n{passage}" for passage in parts[1] if passage]
+        units, generated, added = re.findall(UNITS[block[2]], block[1]), "", ""
+        matcher = difflib.SequenceMatcher(None, _hashes(block[3]), [*map(_text_hash, units)], autojunk=False)
+        for change, _, _, start, stop in matcher.get_opcodes():
+            run = "".join(units[start:stop])
+            if change == "equal":
+                generated += run
+            elif run.strip():
+                added += "\n\n" + run.strip("\n")
         ours: dict[str, Any] = {}
         theirs: dict[str, Any] = {}
         for key, value in _entries(metadata):
             owner = ours if _hash((key, value)) in _hashes(block[4]) else theirs
             owner[key] = [*_tags(owner), value] if key == "tags" else value
-        return cls(
-            ours, "\n".join(generated), theirs, text[: block.start()], "".join(added) + text[block.end() :], header
-        )
+        return cls(ours, generated, theirs, text[: block.start()], added + text[block.end() :], header)
 
     @property
     def own_text(self) -> str:
@@ -207,8 +177,8 @@ class Card:
         metadata["tags"] = [tag for index, tag in enumerate(tags) if tag not in tags[:index]]
         # An entry that a person also wrote stays theirs, and so outlives a change of base model.
         entries = [entry for entry in _entries(ours) if entry not in _entries(theirs)]
-        lines = self.generated_text.splitlines()
-        end = END.format(_checksum(lines), "".join(map(_hash, entries)))
-        block = "\n".join([BEGIN, *lines, end])
+        generated = self.generated_text.strip("\n") + "\n"
+        paragraphs = map(_text_hash, re.findall(UNITS["paragraphs"], generated))
+        block = f"{BEGIN}\n{generated}{END.format(''.join(paragraphs), ''.join(map(_hash, entries)))}"
         text = "\n\n".join(part.strip("\n") for part in (self.before, block, self.after) if part.strip())
         return f"---\n{_edit_header(self.header, metadata)}---\n\n{text}\n"

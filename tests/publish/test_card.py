@@ -48,19 +48,11 @@ def test_whatever_a_person_wrote_survives(over):
     text = str(OLD).replace("license: mit", "license: cc-by-4.0 # asked legal\nlanguage: no\ndate: 2025-01-02")
     text = text.replace("- 4-bit", "- 4-bit\n- mine # keep").replace("---\n\n", "---\n\nAbove.\n\n") + "\nBelow.\n"
     inside = "Inside.\n\n```\nmine\n```\n\nMore."
-    once = over(text.replace("KL 0.1\n", f"KL 0.1\n\n{inside}\n"))
-    for words in ("cc-by-4.0 # asked legal", "language: no", "date: 2025-01-02", "# keep", inside):
+    once = over(text.replace("KL 0.1\n", f"KL 0.1\n\n{inside}\n").replace("End", "End, edited"))
+    for words in ("cc-by-4.0 # asked legal", "language: no", "date: 2025-01-02", "# keep", inside, "End, edited"):
         assert words in once
     assert once.index("Above.") < once.index("# New") < once.index("Below.") and "KL 0.1" not in once
     assert metadata(once).items() >= {"base_model": "a/new", "license": "cc-by-4.0", "tags": ["mine", "3-bit"]}.items()
-    assert over(once) == once
-
-
-def test_other_edits_to_the_generated_part_are_kept_in_a_comment(over):
-    with pytest.warns(UserWarning, match="kept in a comment"):
-        once = over(str(OLD).replace("End", "End, edited --> here").replace("# Old", "# Old\n\nMine."))
-    shown = " ".join(token.content for token in MarkdownIt().parse(split_header(once)[1]) if token.type == "inline")
-    assert "End, edited" in once and "Mine." in once and shown == "New KL 0.2"
     assert over(once) == once
 
 

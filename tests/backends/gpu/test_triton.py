@@ -15,7 +15,8 @@ from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.selection import TRITON
 from hf_lowbit.backends.triton import backend as triton_backend
-from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE, possible_routes
+from hf_lowbit.backends.triton.backend import INTERPRETER, triton_routes
+from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
 
@@ -61,7 +62,7 @@ def quantized(*shape, bits=4, portable=False, deviation=0.05):
 def test_conformance_sample(bits):
     # A stride that shares no factor with the number of shapes, dtypes, forms or group sizes meets them all.
     for case in [case for case in FEW_ROWS[::23] if case.bits == bits][:: 2 if bits != 4 else 1]:
-        run_case(case, possible_routes(case.dtype, False))
+        run_case(case, triton_routes(INTERPRETER, case.dtype).possible)
     run_case(Case(bits, 32, False, torch.float16, 2, 20, 256, extreme=True), (DECODE, BATCH))
 
 
