@@ -22,7 +22,7 @@ test: $(VENV)/.tools $(VENV)/.package
 	$(PYTEST)
 
 test-oldest: $(VENV)/.tools $(VENV)/.package $(VENV)/.oldest
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) $(CORE_SAMPLE)
+	PYTHONPATH=$(abspath $(VENV)/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist $(CORE_SAMPLE)
 
 test-floors:
 	$(MAKE) test VENV=.venv-floors PYTHON=python3.12 TORCH=torch==2.11.0 PINS="$(OLDEST)"

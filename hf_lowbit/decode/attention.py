@@ -10,7 +10,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from hf_lowbit import compat, native
 from hf_lowbit.compat import ALL_ATTENTION_FUNCTIONS, is_plain_inference, sdpa_attention_forward
-from hf_lowbit.native import abi
+from hf_lowbit.native import decode_abi
 from hf_lowbit.pickles import PickledByName, pickled_by_name
 
 IMPLEMENTATION = "lowbit_sdpa"

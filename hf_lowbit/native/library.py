@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from hf_lowbit import compat
-from hf_lowbit.native import abi
+from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.native.abi import Floats
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}

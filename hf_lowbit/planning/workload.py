@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import logging
 
-from hf_lowbit.nn.experts import follows_experts_protocol
+from hf_lowbit.compat import follows_experts_protocol
 from hf_lowbit.planning.inputs import example_inputs
 from hf_lowbit.recipe.weights import find_weights
 
