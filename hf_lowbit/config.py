@@ -28,7 +28,7 @@ WEIGHT_FIELDS = (
     "calibration",
     "portable",
 )
-RUN_FIELDS = ("compute_dtype", "backend", "int8_activations")
+RUN_FIELDS = ("compute_dtype", "backend", "int8_activations", "kv_bits")
 COMPUTE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -79,10 +79,13 @@ class LowBitConfig(PickledByName, MetalConfig):
         compute_dtype: The dtype of activations and float layers.
         backend: `"auto"`, or a name that `hf-lowbit doctor` lists, such as `"triton"` or `"reference"`.
         int8_activations: On a CPU, round activations to int8 for speed. `False` is strictly weight-only.
+        kv_bits: 8 or 16 for the KV cache, or `None` for the compute dtype. `"auto"` is 8 where activations are int8.
 
-    The last three describe a run. A checkpoint does not store them, and they are the only ones that count when a
+    The last four describe a run. A checkpoint does not store them, and they are the only ones that count when a
     packed checkpoint is loaded.
     """
+
+    kv_bits: int | str | None = "auto"  # also for a pickle from before this field
 
     def __init__(
         self,
@@ -98,6 +101,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         compute_dtype: str | torch.dtype = "auto",
         backend: str = "auto",
         int8_activations: bool | str = "auto",
+        kv_bits: int | str | None = "auto",
         **unknown: Any,
     ) -> None:
         self.quant_method = unknown.pop("quant_method", QUANT_METHOD)
@@ -114,6 +118,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         self.compute_dtype = compute_dtype
         self.backend = backend
         self.int8_activations = int8_activations
+        self.kv_bits = kv_bits
         self.record: Record | None = None
         self.post_init()
 
@@ -126,6 +131,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         _one_of("portable", self.portable, [False, True])
         _one_of("backend", self.backend, ["auto", *BACKEND_NAMES])
         _one_of("int8_activations", self.int8_activations, ["auto", True, False])
+        _one_of("kv_bits", self.kv_bits, ["auto", 8, 16, None])
         if isinstance(self.compute_dtype, str):
             self.compute_dtype = COMPUTE_DTYPES.get(self.compute_dtype.removeprefix("torch."), self.compute_dtype)
         _one_of("compute_dtype", self.compute_dtype, ["auto", *COMPUTE_DTYPES.values()])

@@ -39,6 +39,8 @@ class CpuBackend(Backend):
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":
             return f"the layer is on {device.type}"
+        if scheme.code not in ("grid", "symmetric"):
+            return f"it has no kernel for the {scheme.code} code"
         if dtype not in native.DTYPES:
             return f"it takes float32, bfloat16 and float16, not {dtype}"
         if error := native.load_error():

@@ -17,7 +17,8 @@ class Record(PickledByName):
     """Every packed weight is listed, so a checkpoint does not depend on which layers a release would choose."""
 
     packed: list[dict[str, Any]]
-    """Rows of `names` and `rotation`, with `bits` and `group_size` where they differ from the config's."""
+    """Rows of `names` and `rotation`, with `bits` and `group_size` where they differ from the config's, and from
+    version 2 on with a `code`."""
     tensor_count: int = 0
     calibrated: bool = False
     base_model: str | None = None
@@ -25,9 +26,11 @@ class Record(PickledByName):
 
     @staticmethod
     def rows(schemes: Mapping[str, Scheme], bits: int | str, group_size: int | str) -> list[dict[str, Any]]:
-        names: dict[tuple[tuple[str, int], ...], list[str]] = {}
+        names: dict[tuple[tuple[str, int | str], ...], list[str]] = {}
         for name, scheme in schemes.items():
-            settings = {"rotation": scheme.rotation}
+            settings: dict[str, int | str] = {"rotation": scheme.rotation}
+            if scheme.code != version_1_code(scheme.rotation):
+                settings["code"] = scheme.code
             if scheme.bits != bits:
                 settings["bits"] = scheme.bits
             if scheme.group_size != _resolved(group_size, scheme.in_features):
@@ -40,7 +43,7 @@ class Record(PickledByName):
         return {name: {"bits": bits, "group_size": group_size} | row for row in self.packed for name in row["names"]}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return {"format_version": 2 if any("code" in row for row in self.packed) else 1, **dataclasses.asdict(self)}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Record":
@@ -62,7 +65,7 @@ class Record(PickledByName):
 def scheme_from_settings(settings: Mapping[str, Any], shape: tuple[int, ...]) -> Scheme:
     """The scheme that one entry of `Record.settings` gives a weight of `[out, in]` or `[experts, out, in]`."""
     group_size = _resolved(settings["group_size"], shape[-1])
-    experts, code = shape[0] if len(shape) == 3 else 0, version_1_code(settings["rotation"])
+    experts, code = shape[0] if len(shape) == 3 else 0, settings.get("code", version_1_code(settings["rotation"]))
     return Scheme(settings["bits"], group_size, settings["rotation"], shape[-2], shape[-1], experts, code).checked()
 
 
@@ -73,7 +76,7 @@ def _resolved(group_size: Any, in_features: int) -> Any:
 def _is_row(row: Any) -> bool:
     return (
         isinstance(row, dict)
-        and {"names", "rotation"} <= row.keys() <= {"names", "rotation", "bits", "group_size"}
+        and {"names", "rotation"} <= row.keys() <= {"names", "rotation", "bits", "group_size", "code"}
         and isinstance(row["names"], list)
         and all(isinstance(name, str) for name in row["names"])
     )

@@ -12,8 +12,11 @@ def planes(bits: int) -> list[tuple[int, int]]:
     return [(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
 
-def pack(codes: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    """The data of one matrix, from uint8 `codes [out, padded_in]` and float16 `scales [out, groups]`."""
+def pack(codes: torch.Tensor, heads: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """The data of one matrix, from uint8 `codes [out, padded_in]` and float16 `heads [out, groups]`.
+
+    Where a code has more than a scale in its heads, they are `[out, groups, head_values]`.
+    """
     tiles, groups = scheme.tiles, scheme.groups
     spare_rows = (0, 0, 0, tiles * TILE_ROWS - scheme.out_features)
     # [tile, group, block, quad, row, 4]: four neighbouring weights of a row share a 32-bit word.
@@ -25,23 +28,28 @@ def pack(codes: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.Ten
         for index, field in enumerate(fields[1:], start=1):
             word |= field << (index * width)
         words.append(word)
-    heads = pad(scales, spare_rows).reshape(tiles, TILE_ROWS, groups).transpose(1, 2).contiguous().view(torch.uint8)
+    by_lane = pad(heads.flatten(1), spare_rows).reshape(tiles, TILE_ROWS, -1).transpose(1, 2).contiguous()
     body = torch.cat(words, dim=3).reshape(tiles, groups, -1)
-    return torch.cat([heads, body], dim=2).reshape(tiles, -1).view(torch.int8)
+    return (
+        torch.cat([by_lane.view(torch.uint8).reshape(tiles, groups, -1), body], dim=2)
+        .reshape(tiles, -1)
+        .view(torch.int8)
+    )
 
 
 def unpack(data: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inverse of `pack`: the codes and scales of one matrix."""
+    """The inverse of `pack`: the codes and heads of one matrix."""
     tiles, groups = scheme.tiles, scheme.groups
     records = data.view(torch.uint8).reshape(tiles, groups, scheme.group_bytes)
-    scales = records[..., : scheme.head_bytes].contiguous().view(torch.float16).transpose(1, 2).reshape(-1, groups)
+    by_lane = records[..., : scheme.head_bytes].contiguous().view(torch.float16).reshape(tiles, -1, TILE_ROWS)
+    heads = by_lane.transpose(1, 2).reshape(tiles * TILE_ROWS, groups, -1).squeeze(2)
     words = records[..., scheme.head_bytes :].reshape(tiles, groups, -1, scheme.bits, TILE_ROWS, 4)
     quads = words.new_zeros(*words.shape[:3], BLOCK // 4, TILE_ROWS, 4)
     for width, position in planes(scheme.bits):
         plane = words[:, :, :, position : position + width]
         quads |= torch.cat([(plane >> shift) & (2**width - 1) for shift in range(0, 8, width)], dim=3) << position
     codes = quads.permute(0, 4, 1, 2, 3, 5).reshape(-1, scheme.padded_in)
-    return codes[: scheme.out_features], scales[: scheme.out_features]
+    return codes[: scheme.out_features], heads[: scheme.out_features]
 
 
 def gather_rows(data: torch.Tensor, scheme: Scheme, rows: torch.Tensor) -> tuple[torch.Tensor, Scheme]:

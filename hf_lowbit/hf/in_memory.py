@@ -46,7 +46,7 @@ def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
         return config or LowBitConfig()
     if config is None:
         return earlier.replace(calibration=None, max_size=None, compute_dtype="auto")
-    left_open = [field for field in ("backend", "int8_activations") if getattr(config, field) == "auto"]
+    left_open = [field for field in ("backend", "int8_activations", "kv_bits") if getattr(config, field) == "auto"]
     return config.replace(**{field: getattr(earlier, field) for field in left_open})
 
 

@@ -96,6 +96,8 @@ def _obstacle(cut: Cut, module: nn.Module, is_wrapped: bool) -> str | None:
         return "a rank would get none of it"
     if not is_wrapped:
         return "the plan shards its weight and has no rule for the module itself"
+    if cut.axis == "columns" and cut.whole.code == "ordered_affine":
+        return "its columns are stored in another order"
     in_one_run = cut.indices[-1] - cut.indices[0] + 1 == len(cut.indices)
     if not in_one_run and (cut.axis == "columns" or isinstance(module, nn.Embedding)):
         return "a rank would get scattered parts of it"

@@ -25,8 +25,8 @@ from hf_lowbit.recipe.assignment import Target, assign_recorded, name_in_model
 from hf_lowbit.recipe.packing import install_target
 from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 
-SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16"}
-DESCRIPTOR = ("I32", (len(VERSION_1_FIELDS),))
+SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16", torch.int32: "I32"}
+DESCRIPTOR_FORMS = [("I32", (len(VERSION_1_FIELDS) + added,)) for added in (0, 1)]
 
 
 def stored_schemes(model: PreTrainedModel, weights: dict[str, LayerWeight] | None = None) -> dict[str, Scheme]:
@@ -93,7 +93,7 @@ def stored_count(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> in
 
 def _read_descriptors(stored: dict[str, StoredTensor]) -> dict[StoredTensor, Scheme]:
     """Of every tensor that has a descriptor's form. Opening a file parses its whole header, so each is opened once."""
-    tensors = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) == DESCRIPTOR]
+    tensors = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) in DESCRIPTOR_FORMS]
     described: dict[StoredTensor, Scheme] = {}
     for file in {tensor.file for tensor in tensors}:
         with safe_open(file, "pt") as opened, torch.device("cpu"):
@@ -108,7 +108,7 @@ def _check_target(
 ) -> None:
     name = target.names[0]
     placeholders = stored_tensors(name, PackedWeight.empty(target.scheme, "meta"))
-    expected: dict[str, tuple[str, tuple[int, ...]]] = {name: DESCRIPTOR}
+    expected: dict[str, tuple[str, tuple[int, ...]]] = {name: ("I32", (len(descriptor_of(target.scheme)),))}
     expected |= {key: (SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)) for key, tensor in placeholders.items()}
     for key, (dtype, shape) in expected.items():
         if key not in stored:
@@ -165,8 +165,8 @@ def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[
         raise ValueError("a packed checkpoint loads only from its safetensors files, and none were found")
     assert config.record is not None
     where = str(model.config.name_or_path)
-    rotations = [row["rotation"] for row in config.record.packed]
-    if rotations and config.portable == any(rotations):
+    are_portable = [not row["rotation"] and "code" not in row for row in config.record.packed]
+    if are_portable and config.portable != all(are_portable):
         raise ValueError(f"config.json in {where} says portable={config.portable}, which disagrees with its layers")
 
     weights = find_weights(model)

@@ -8,7 +8,16 @@ from hf_lowbit.planning.placement import PARALLELISMS
 from hf_lowbit.planning.report import PLAN_VERSION
 from hf_lowbit.text.documents import known_fields, plain_name, read_document
 
-WORD_FIELDS = ("bits", "group_size", "embedding_bits", "compute_dtype", "backend", "int8_activations", "overrides")
+WORD_FIELDS = (
+    "bits",
+    "group_size",
+    "embedding_bits",
+    "compute_dtype",
+    "backend",
+    "int8_activations",
+    "kv_bits",
+    "overrides",
+)
 
 
 class SavedPlan(NamedTuple):
