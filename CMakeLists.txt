@@ -54,7 +54,8 @@ install(FILES hf_lowbit/cli/optimum_command.py DESTINATION optimum/commands/regi
 
 if(LOWBIT_CONFORMANCE)
   find_package(Threads REQUIRED)
-  add_executable(conformance tests/native/conformance.cpp $<TARGET_OBJECTS:objects>)
+  add_executable(conformance tests/native/conformance.cpp tests/native/conformance_decode.cpp
+    $<TARGET_OBJECTS:objects>)
   target_include_directories(conformance PRIVATE ${CORE})
   target_link_libraries(conformance PRIVATE Threads::Threads)
 endif()

@@ -1,0 +1,53 @@
+// A packed matrix and a product with it, as the kernels see them.
+#pragma once
+
+#include <cstdint>
+
+#include "lowbit.h"
+
+namespace lowbit {
+
+constexpr int kTileRows = 16;
+constexpr int kBlock = 32;
+constexpr int kWordBytes = 4 * kTileRows;  // the same 32-bit word of every row of a tile
+constexpr int kScaleBytes = 2 * kTileRows;
+constexpr int kZeroMask = 31;
+constexpr int kMaxRotation = 1024;
+
+// A checked lowbit_weight, with the sizes that follow from it.
+struct Matrix {
+  int bits, rotation;
+  int64_t rows, columns, padded_columns, group_size, groups, group_bytes, tiles, tile_bytes;
+  int64_t chunk;     // the fewest columns that hold whole groups and whole rotations
+  int span_blocks;   // blocks of activations that share an int8 scale
+  float zero_base, zero_step;
+  uint8_t* data;
+  const uint16_t* column_scale;
+};
+
+// Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.
+struct Int8Block {
+  int8_t codes[kBlock];
+  // These three are of the whole span, and valid in its first block.
+  float scale;
+  float sum;         // of the codes, which takes the zero point out of the inner loop
+  int32_t centring;  // where a sum starts if the zero point is folded into the weight's codes instead
+};
+
+struct FloatBlock {
+  float values[kBlock];
+};
+
+struct Product {
+  Matrix matrix;
+  lowbit_floats bias;
+  bool int8;
+  bool streaming;  // the weights are read once, and need not displace anything from the caches
+  int dtype;
+  int64_t rows;
+  const void* inputs;
+  void* panels;
+  void* outputs;
+};
+
+}  // namespace lowbit

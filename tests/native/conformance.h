@@ -1,0 +1,118 @@
+// What the parts of the conformance program share. Buffers have exactly their size, which lets AddressSanitizer see
+// overruns.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "lowbit.h"
+
+using Doubles = std::vector<double>;
+
+inline std::mt19937 generator(0);
+inline int checks = 0, failures = 0;
+inline char current[160];
+
+inline void expect(bool condition, const char* what) {
+  ++checks;
+  if (!condition && ++failures <= 20) std::printf("FAILED %s: %s\n", what, current);
+}
+
+inline double uniform() { return static_cast<double>(generator()) / 2147483648.0 - 1.0; }
+
+inline double from_half(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  return (bits >> 15 ? -1 : 1) * (exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24));
+}
+
+// Floats of any dtype. They start as multiples of 1/64 below 2, which all three hold exactly.
+struct Floats {
+  int64_t dtype;
+  std::vector<uint8_t> bytes;
+
+  Floats(int64_t count, int64_t kind) : dtype(kind), bytes(count * size()) {
+    for (int64_t i = 0; i < count; ++i) set(i, static_cast<float>(std::round(uniform() * 127) / 64));
+  }
+  int64_t size() const { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
+  double epsilon() const { return dtype == LOWBIT_FLOAT32 ? 0x1p-23 : dtype == LOWBIT_FLOAT16 ? 0x1p-10 : 0x1p-7; }
+  lowbit_floats view() { return {bytes.data(), static_cast<int64_t>(bytes.size()), dtype}; }
+  void set(int64_t index, float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, 4);
+    if (dtype == LOWBIT_BFLOAT16) bits >>= 16;
+    if (dtype == LOWBIT_FLOAT16) bits = value == 0 ? 0 : (bits >> 16 & 0x8000) | ((bits & 0x7FFFFFFF) - (112u << 23)) >> 13;
+    std::memcpy(&bytes[index * size()], &bits, size());
+  }
+  double operator[](int64_t index) const {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &bytes[index * size()], size());
+    if (dtype == LOWBIT_FLOAT16) return from_half(static_cast<uint16_t>(bits));
+    if (dtype == LOWBIT_BFLOAT16) bits <<= 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    return value;
+  }
+};
+
+inline void rotate(Doubles& values, int64_t size) {
+  for (int64_t distance = 1; distance < size; distance *= 2) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (i & distance) continue;
+      const double a = values[i], b = values[i + distance];
+      values[i] = (a + b) * std::sqrt(0.5), values[i + distance] = (a - b) * std::sqrt(0.5);
+    }
+  }
+}
+
+struct Packed {
+  int64_t bits, group, rotation, rows, columns, padded, record_bytes;
+  std::vector<uint8_t> data;
+  Floats column_scale;
+
+  Packed(int64_t width, int64_t group_size, bool portable, int64_t out, int64_t in, bool extreme = false)
+      : bits(width), group(group_size < 0 ? (in + 31) / 32 * 32 : group_size), rows(out), columns(in),
+        padded((in + group - 1) / group * group), record_bytes(32 + 2 * bits * group),
+        data((out + 15) / 16 * (padded / group) * record_bytes), column_scale(in, LOWBIT_BFLOAT16) {
+    rotation = portable ? 0 : std::min<int64_t>(128, padded & -padded);
+    for (size_t i = 0; i < data.size(); ++i) {
+      const bool is_scale = i % record_bytes < 32;
+      data[i] = static_cast<uint8_t>(is_scale && i % 2 ? (generator() & 0x87) | 0x18 : extreme && !is_scale ? 0xFF : generator());
+    }
+    for (int64_t i = 0; i < in; ++i) column_scale.set(i, extreme ? 1.0f : (generator() % 2 ? 0.75f : -1.25f));
+  }
+  lowbit_weight view() {
+    return {bits, group, rotation, rows, columns, data.data(), static_cast<int64_t>(data.size()),
+            rotation ? column_scale.bytes.data() : nullptr, rotation ? 2 * columns : 0};
+  }
+  // A row as the transformed input meets it, read as docs/format.md says.
+  Doubles grid_row(int64_t row) const {
+    Doubles values(padded);
+    for (int64_t column = 0; column < padded; ++column) {
+      const uint8_t* record = &data[(row / 16 * (padded / group) + column / group) * record_bytes];
+      const uint8_t* block = record + 32 + column % group / 32 * 64 * bits;
+      const int64_t lane = row % 16, quad = column % 32 / 4;
+      int code = 0, start = 0;
+      for (int width = 8; width; width /= 2) {
+        if (!(bits & width)) continue;
+        code |= (block[64 * (start + quad % width) + 4 * lane + column % 4] >> quad / width * width) % (1 << width) << start;
+        start += width;
+      }
+      const uint16_t word = static_cast<uint16_t>(record[2 * lane] | record[2 * lane + 1] << 8);
+      values[column] = (code - ((1 << (bits - 1)) + (rotation ? word % 32 * (1 << bits) / 128.0 - 0.5 : 0))) * from_half(word);
+    }
+    return values;
+  }
+  Doubles transform(const Floats& inputs, int64_t row) const {
+    Doubles values(padded);
+    for (int64_t i = 0; i < columns; ++i) values[i] = inputs[row * columns + i] * (rotation ? column_scale[i] : 1);
+    rotate(values, rotation);
+    return values;
+  }
+};
+
+// Attention and whole layers, on the active instruction set.
+void check_decoding();
