@@ -50,7 +50,7 @@ add_library(lowbit_core MODULE $<TARGET_OBJECTS:objects>)
 set_target_properties(lowbit_core PROPERTIES PREFIX "lib")
 install(TARGETS lowbit_core DESTINATION hf_lowbit)
 # optimum-cli finds its commands in this namespace package.
-install(FILES hf_lowbit/cli/optimum_command.py DESTINATION optimum/commands/register RENAME lowbit.py)
+install(FILES hf_lowbit_cli/optimum_command.py DESTINATION optimum/commands/register RENAME lowbit.py)
 
 if(LOWBIT_CONFORMANCE)
   find_package(Threads REQUIRED)

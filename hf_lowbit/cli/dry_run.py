@@ -3,20 +3,10 @@
 import argparse
 import json
 
-from hf_lowbit.cli.options import config_from, positive_integer
+from hf_lowbit.cli.options import config_from
 from hf_lowbit.machine.described import on_device, resolve_hardware
 from hf_lowbit.planning.dry_run import plan
 from hf_lowbit.text.documents import check_extension, write_document
-
-
-def add_dry_run_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("dry run")
-    group.add_argument(
-        "--hardware", metavar="PRESET|FILE", help="such as T4, 2xA100 or machine.yaml (default: this one)"
-    )
-    group.add_argument("--context-length", type=positive_integer, help="tokens (default: the model's, up to 4096)")
-    group.add_argument("--batch-size", type=positive_integer, help="sequences at once (default: 1)")
-    group.add_argument("--output", dest="plan_output", metavar="FILE", help="write the plan as .yaml or .json")
 
 
 def print_plan(args: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from hf_lowbit import LowBitConfig, native, plan
 from hf_lowbit.cli import main, options
 from hf_lowbit.machine.described import resolve_hardware
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli.arguments import add_model_arguments
 
 REMOTE_CODE = """\
 from pathlib import Path
@@ -34,7 +35,7 @@ def folder(tmp_path_factory):
 
 def parsed(*arguments):
     parser = argparse.ArgumentParser()
-    options.add_model_arguments(parser)
+    add_model_arguments(parser)
     return parser.parse_args(arguments)
 
 

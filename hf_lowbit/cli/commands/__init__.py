@@ -1,1 +1,1 @@
-"""A module per command."""
+"""A module per command, each with `run(args)`."""

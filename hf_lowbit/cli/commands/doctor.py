@@ -2,12 +2,8 @@
 
 import argparse
 
-from hf_lowbit.cli.options import add_json_argument, print_report
+from hf_lowbit.cli.options import print_report
 from hf_lowbit.planning.checkup import check_this_machine
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,22 +13,6 @@ from hf_lowbit.evaluate.speech import measure_speech
 from hf_lowbit.interop.pretrained import load_model
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
-    count = options.positive_integer
-    parser.add_argument("data", metavar="TEXT|CLIPS", help="a text file, or a folder of clips with their transcripts")
-    parser.add_argument("--float-model", metavar="MODEL", help="what to compare with (default: the source model)")
-    text, speech = parser.add_argument_group("text"), parser.add_argument_group("speech")
-    text.add_argument("--windows", type=count, default=quality.DEFAULT_WINDOWS, help="(default: %(default)s)")
-    text.add_argument(
-        "--window-tokens", type=count, default=quality.DEFAULT_WINDOW_TOKENS, help="(default: %(default)s)"
-    )
-    speech.add_argument("--batch-size", type=count, default=1, help="(default: 1)")
-    speech.add_argument("--beams", type=count, default=1, help="(default: 1)")
-    speech.add_argument("--language", help="such as en (default: detected)")
-    options.add_json_argument(parser)
-
-
 def run(args: argparse.Namespace) -> None:
     config, loading, remote = options.config_from(args), options.loading_options(args), args.trust_remote_code
     float_name = quality.float_model_name(args.model, args.float_model, remote)

@@ -14,17 +14,6 @@ from hf_lowbit.evaluate.quality import float_model_name
 from hf_lowbit.interop.pretrained import load_model
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    parser.add_argument("--max-new-tokens", type=options.positive_integer, default=256, help="(default: 256)")
-    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
-    parser.add_argument("--no-chat", action="store_true", help="continue the text without the chat template")
-    parser.add_argument("--compare", action="store_true", help="also time the float model")
-    parser.add_argument("--float-model", metavar="MODEL", help="what to compare with (default: the source model)")
-    options.add_json_argument(parser)
-
-
 def run(args: argparse.Namespace) -> None:
     config, loading = options.config_from(args), options.loading_options(args)
     compared = args.compare or args.float_model

@@ -2,31 +2,11 @@
 
 import argparse
 
-from hf_lowbit.cli.dry_run import add_dry_run_arguments, print_plan
-from hf_lowbit.cli.options import add_json_argument, add_model_arguments, config_from, loading_options, print_report
+from hf_lowbit.cli.dry_run import print_plan
+from hf_lowbit.cli.options import config_from, loading_options, print_report
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.convert.exporting import SHARD_SIZE
 from hf_lowbit.convert.quantizing import push_folder, quantize_to_folder
 from hf_lowbit.publish.upload import Destination
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    out = parser.add_argument("out", metavar="OUT", help="the folder to write; omit it to push a packed MODEL")
-    out.required = False  # with nargs="?", Python 3.11 would not find an OUT that follows a flag
-    parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT")
-    parser.add_argument("--max-shard-size", default=SHARD_SIZE, metavar="SIZE", help="(default: %(default)s)")
-    parser.add_argument(
-        "--eval", metavar="TEXT", help="measure on a text file, or a speech model on a folder of clips, for the card"
-    )
-    hub = parser.add_argument_group("the Hub")
-    hub.add_argument("--push-to-hub", metavar="REPO", help="upload the result in one commit")
-    hub.add_argument("--private", action="store_true", help="create the repository as private")
-    hub.add_argument("--push-revision", metavar="BRANCH", help="a branch, made if need be, or refs/pr/N")
-    hub.add_argument("--create-pr", action="store_true", help="open a pull request")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan; fetch no weights and write no model")
-    add_dry_run_arguments(parser)
-    add_json_argument(parser)
 
 
 def _destination(args: argparse.Namespace) -> Destination | None:

@@ -10,16 +10,6 @@ from hf_lowbit.evaluate.transcription import Transcriber, audio_files
 from hf_lowbit.interop.pretrained import load_model
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
-    parser.add_argument("audio", metavar="AUDIO", nargs="+", help="audio files of any length, or folders of them")
-    parser.add_argument("--batch-size", type=options.positive_integer, default=1, help="clips at a time (default: 1)")
-    parser.add_argument("--beams", type=options.positive_integer, default=1, help="(default: 1)")
-    parser.add_argument("--language", help="such as en or french (default: detected, which takes longer)")
-    parser.add_argument("--timestamps", nargs="?", const="segment", choices=["segment", "word"], help="print times")
-    options.add_json_argument(parser)
-
-
 def run(args: argparse.Namespace) -> None:
     files = [file for path in args.audio for file in audio_files(path)]
     model = load_model(args.model, options.config_from(args), **options.loading_options(args))

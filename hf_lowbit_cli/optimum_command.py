@@ -13,12 +13,12 @@ class LowBitCommand(BaseOptimumCLICommand):
     def parse_args(parser: argparse.ArgumentParser) -> None:
         # Optimum builds the parser of every command at each start, and its others should not wait for our imports.
         if LowBitCommand.COMMAND.name in sys.argv[1:2]:
-            from hf_lowbit.cli import add_commands
+            from hf_lowbit_cli import add_commands
 
             add_commands(parser)
 
     def run(self) -> None:
-        from hf_lowbit.cli import run_command
+        from hf_lowbit_cli import run_command
 
         sys.exit(run_command(self.args))
 

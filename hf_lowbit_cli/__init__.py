@@ -1,0 +1,38 @@
+"""The start of the `hf-lowbit` command.
+
+It stands beside `hf_lowbit`, since importing that takes seconds, and needs only the standard library until the
+arguments are parsed. A command's work is `run(args)` in its module of `hf_lowbit.cli.commands`.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from hf_lowbit_cli.commands import add_commands
+
+__all__ = ["add_commands", "main", "run_command"]
+
+TRACEBACK_VARIABLE = "HF_LOWBIT_TRACEBACK"
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Runs the parsed command and returns its exit status. An error is one message, with no traceback."""
+    try:
+        if "hf_lowbit" not in sys.modules:
+            print("hf-lowbit: starting PyTorch and Transformers...", file=sys.stderr)
+        return importlib.import_module(f"hf_lowbit.cli.commands.{args.command}").run(args) or 0
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        print(f"hf-lowbit: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="hf-lowbit", description="Run Transformers models in 2 to 8 bits.")
+    add_commands(parser)
+    return run_command(parser.parse_args(argv))

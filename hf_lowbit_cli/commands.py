@@ -1,0 +1,121 @@
+"""The arguments of each command. A function's docstring is its command's help."""
+
+import argparse
+from importlib import metadata
+
+from hf_lowbit_cli.arguments import (
+    EXPORT_FORMATS,
+    SHARD_SIZE,
+    WINDOW_TOKENS,
+    WINDOWS,
+    add_dry_run_arguments,
+    add_json_argument,
+    add_kernel_arguments,
+    add_model_arguments,
+    positive_integer,
+)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    """Stream a model's answer to a prompt, then print its size and speed."""
+    add_model_arguments(parser)
+    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
+    parser.add_argument("--max-new-tokens", type=positive_integer, default=256, help="(default: 256)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    parser.add_argument("--no-chat", action="store_true", help="continue the text without the chat template")
+    parser.add_argument("--compare", action="store_true", help="also time the float model")
+    parser.add_argument("--float-model", metavar="MODEL", help="what to compare with (default: the source model)")
+    add_json_argument(parser)
+
+
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    """Quantize a model into a folder, with its tokenizer and a model card, and optionally push it to the Hub."""
+    add_model_arguments(parser)
+    out = parser.add_argument("out", metavar="OUT", help="the folder to write; omit it to push a packed MODEL")
+    out.required = False  # with nargs="?", Python 3.11 would not find an OUT that follows a flag
+    parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT")
+    parser.add_argument("--max-shard-size", default=SHARD_SIZE, metavar="SIZE", help="(default: %(default)s)")
+    parser.add_argument(
+        "--eval", metavar="TEXT", help="measure on a text file, or a speech model on a folder of clips, for the card"
+    )
+    hub = parser.add_argument_group("the Hub")
+    hub.add_argument("--push-to-hub", metavar="REPO", help="upload the result in one commit")
+    hub.add_argument("--private", action="store_true", help="create the repository as private")
+    hub.add_argument("--push-revision", metavar="BRANCH", help="a branch, made if need be, or refs/pr/N")
+    hub.add_argument("--create-pr", action="store_true", help="open a pull request")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan; fetch no weights and write no model")
+    add_dry_run_arguments(parser)
+    add_json_argument(parser)
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    """Say whether a model fits and what to choose, from its config alone."""
+    add_model_arguments(parser)
+    add_dry_run_arguments(parser)
+    add_json_argument(parser)
+
+
+def _eval(parser: argparse.ArgumentParser) -> None:
+    """Compare with the float model: perplexity, KL divergence and agreement on text, or word error rate on speech."""
+    add_model_arguments(parser)
+    parser.add_argument("data", metavar="TEXT|CLIPS", help="a text file, or a folder of clips with their transcripts")
+    parser.add_argument("--float-model", metavar="MODEL", help="what to compare with (default: the source model)")
+    text, speech = parser.add_argument_group("text"), parser.add_argument_group("speech")
+    text.add_argument("--windows", type=positive_integer, default=WINDOWS, help="(default: %(default)s)")
+    text.add_argument("--window-tokens", type=positive_integer, default=WINDOW_TOKENS, help="(default: %(default)s)")
+    speech.add_argument("--batch-size", type=positive_integer, default=1, help="(default: 1)")
+    speech.add_argument("--beams", type=positive_integer, default=1, help="(default: 1)")
+    speech.add_argument("--language", help="such as en (default: detected)")
+    add_json_argument(parser)
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    """Time decode, prefill and loading beside the float model and llama.cpp, or time single kernels."""
+    add_model_arguments(parser, optional=True)
+    parser.add_argument("--float-model", metavar="MODEL|none", help="what to compare with (default: the source model)")
+    parser.add_argument("--gguf", action="append", default=[], metavar="FILE", help="also time llama.cpp on this file")
+    parser.add_argument("--prompt-tokens", type=positive_integer, default=256, help="(default: 256)")
+    parser.add_argument("--new-tokens", type=positive_integer, default=64, help="(default: 64)")
+    parser.add_argument("--rounds", type=positive_integer, default=5, help="(default: 5)")
+    parser.add_argument("--threads", type=positive_integer, help="(default: torch's)")
+    add_kernel_arguments(parser)
+    add_json_argument(parser)
+
+
+def _transcribe(parser: argparse.ArgumentParser) -> None:
+    """Transcribe audio files with a speech model such as Whisper."""
+    add_model_arguments(parser)
+    parser.add_argument("audio", metavar="AUDIO", nargs="+", help="audio files of any length, or folders of them")
+    parser.add_argument("--batch-size", type=positive_integer, default=1, help="clips at a time (default: 1)")
+    parser.add_argument("--beams", type=positive_integer, default=1, help="(default: 1)")
+    parser.add_argument("--language", help="such as en or french (default: detected, which takes longer)")
+    parser.add_argument("--timestamps", nargs="?", const="segment", choices=["segment", "word"], help="print times")
+    add_json_argument(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    """Write a packed checkpoint in a format that needs no plugin."""
+    parser.add_argument("packed", metavar="PACKED", help="a packed checkpoint: a folder or a Hub id")
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=EXPORT_FORMATS,
+        help="compressed-tensors for vLLM and stock Transformers (needs a portable checkpoint), or an ordinary model",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add_json_argument(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    """Show this machine's profile and which back ends work on it."""
+    add_json_argument(parser)
+
+
+def add_commands(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action="version", version=f"hf-lowbit {metadata.version('hf_lowbit')}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for define in (_generate, _quantize, _plan, _eval, _bench, _transcribe, _export, _doctor):
+        name, summary = define.__name__.removeprefix("_"), define.__doc__
+        define(subparsers.add_parser(name, help=summary, description=summary))

@@ -1,0 +1,42 @@
+"""What the command does before it imports the library."""
+
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from hf_lowbit import config
+from hf_lowbit.cli import commands
+from hf_lowbit.convert import exporting
+from hf_lowbit.evaluate import quality
+from hf_lowbit_cli import arguments
+
+COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[!_]*.py"))
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from hf_lowbit_cli import main; sys.exit(main())"
+
+
+def without_torch(*words):
+    return subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *words], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [(["--help"], COMMANDS), (["quantize", "-h"], ["--kv-bits"]), (["--version"], [metadata.version("hf_lowbit")])],
+)
+def test_help_and_version_wait_for_no_import(words, expected):
+    result = without_torch(*words)
+    assert result.returncode == 0 and all(text in result.stdout for text in expected)
+
+
+def test_a_sign_of_life_comes_before_the_imports():
+    result = without_torch("doctor")
+    first, *_, last = result.stderr.splitlines()
+    assert "starting" in first and "error" in last and not result.stdout
+
+
+def test_the_choices_and_defaults_are_the_librarys():
+    assert (config.BACKEND_NAMES, (*config.COMPUTE_DTYPES,)) == (arguments.BACKEND_NAMES, arguments.COMPUTE_DTYPES)
+    assert (arguments.EXPORT_FORMATS, arguments.SHARD_SIZE) == (exporting.FORMATS, exporting.SHARD_SIZE)
+    assert (arguments.WINDOWS, arguments.WINDOW_TOKENS) == (quality.DEFAULT_WINDOWS, quality.DEFAULT_WINDOW_TOKENS)
