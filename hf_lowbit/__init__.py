@@ -1,6 +1,7 @@
 """Load any Transformers model in 2 to 8 bits. Importing this package registers the `lowbit` method."""
 
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit.decode.drafting import speculate
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.model.summary import summary
@@ -17,5 +18,6 @@ __all__ = [
     "pick_precision",
     "plan",
     "quantize",
+    "speculate",
     "summary",
 ]

@@ -5,6 +5,7 @@ anything else raises `UnsupportedVersion` when it is used.
 """
 
 import importlib
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ import transformers
 from packaging.version import Version
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
 
 
 class UnsupportedVersion(RuntimeError):
@@ -174,6 +176,61 @@ class ChoosesAttention:
     @property
     def _attn_implementation(self) -> str | None:
         return self.chosen_attention()
+
+
+# Transformers: generating
+
+CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+def take_generate_arguments(model_kwargs: dict[str, Any]) -> tuple[Any, PreTrainedModel | None, bool]:
+    """The `streamer`, `assistant_model` and `synced_gpus` of the `generate` call that this one runs in.
+
+    `generate` hands none of them to a `custom_generate` function, though it does give the streamer the prompt.
+    """
+    code, frame = inspect.unwrap(transformers.GenerationMixin.generate).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    names = ("streamer", "assistant_model", "synced_gpus")
+    if frame is None or not frame.f_locals.keys() >= set(names):
+        raise _lacks("transformers", f"generate({', '.join(names)})", "speculate, which runs only inside `generate`,")
+    streamer, assistant, synced_gpus = (model_kwargs.pop(name, frame.f_locals[name]) for name in names)
+    return streamer, assistant, bool(synced_gpus)
+
+
+def plain_decoding(
+    model: PreTrainedModel, input_ids: Tensor, processors: Any, criteria: Any, config: Any, *rest: Any
+) -> Any:
+    """Transformers' own loop. `rest` is `synced_gpus`, the streamer and the model's arguments."""
+    synced_gpus, streamer, model_kwargs = rest
+    if config.num_beams > 1:
+        if streamer is not None:
+            raise ValueError("`streamer` cannot be used with beam search")
+        return _read(model, "_beam_search")(input_ids, processors, criteria, config, synced_gpus, **model_kwargs)
+    return _read(model, "_sample")(input_ids, processors, criteria, config, synced_gpus, streamer, **model_kwargs)
+
+
+def prefill(model: PreTrainedModel, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """The outputs for the part of the prompt that the cache does not hold."""
+    return _read(model, "_prefill")(input_ids, config, model_kwargs, is_first_iteration=True)
+
+
+def advance_model_kwargs(model: PreTrainedModel, outputs: Any, kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """Makes the mask, the positions and the like longer, in place."""
+    for _ in range(tokens):  # not every model honours `num_new_tokens`
+        kwargs = _read(model, "_update_model_kwargs_for_generation")(outputs, kwargs)
+    return kwargs
+
+
+def last_logits_on(model: PreTrainedModel, cache: Any) -> dict[str, Any]:
+    """The arguments of a pass on top of this cache that needs only its last logits."""
+    return {CACHE_ARGUMENT: cache} | ({"logits_to_keep": 1} if _read(model, "_supports_logits_to_keep")() else {})
+
+
+def is_stateful(model: PreTrainedModel) -> bool:
+    """Whether it has a recurrent state. Later versions keep every such state in a layer of the cache."""
+    layers = transformers.DynamicCache(config=model.config).layers
+    return getattr(model, "_is_stateful", False) or any(hasattr(layer, "conv_states") for layer in layers)
 
 
 # Transformers: experts

@@ -54,6 +54,7 @@ class TransformersContender:
 class LlamaCppContender:
     label: str
     path: str
+    flash_attention: bool = False
 
     def import_code(self) -> None:
         try:
@@ -66,7 +67,7 @@ class LlamaCppContender:
     def load(self, context_length: int) -> int:
         threads = torch.get_num_threads()
         options = {"n_ctx": context_length, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
-        self.model = self.library.Llama(self.path, **options)
+        self.model = self.library.Llama(self.path, flash_attn=self.flash_attention, **options)
         return os.path.getsize(self.path)
 
     def _next_token(self, tokens: list[int]) -> int:
@@ -74,11 +75,12 @@ class LlamaCppContender:
         logits = self.library.llama_get_logits_ith(self.model.ctx, -1)
         return int(numpy.ctypeslib.as_array(logits, (self.model.n_vocab(),)).argmax())
 
-    def generate(self, prompt: list[int], new_tokens: int) -> Timing:
-        self.model.reset()
+    def generate(self, prompt: list[int], new_tokens: int, kept: int = 0) -> Timing:
+        """The cache holds the first `kept` tokens of the prompt already."""
+        self.model.n_tokens = kept
         start = time.perf_counter()
-        token = self._next_token(prompt)
+        token = self._next_token(prompt[kept:])
         first = time.perf_counter()
         for _ in range(new_tokens - 1):
             token = self._next_token([token])
-        return Timing(len(prompt), new_tokens, first - start, time.perf_counter() - first)
+        return Timing(len(prompt) - kept, new_tokens, first - start, time.perf_counter() - first)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -88,7 +89,8 @@ def _load(contender: Contender, threads: int, context_length: int) -> tuple[int,
         weight_bytes = contender.load(context_length)
         seconds = time.perf_counter() - start
     _loaded.append(contender)
-    return weight_bytes, seconds, memory.bytes
+    # Mapped weights are not the process's own memory, but running needs them all the same.
+    return weight_bytes, seconds, max(memory.bytes, weight_bytes)
 
 
 def _generate(prompt: list[int], new_tokens: int) -> Timing:
@@ -127,10 +129,11 @@ def standard_contenders(
         dtype = automatic_dtype(read_config(float_name, remote), config, options.get("device_map", "auto"))
         label = f"Transformers {str(dtype).removeprefix('torch.')}"
         contenders.append(TransformersContender(label, float_name, None, options | {"dtype": dtype}))
-    for path in gguf_files:
+    # Which attention is the faster depends on the processor and on the length of the text.
+    for flash, path in itertools.product((False, True), gguf_files):
         if not Path(path).is_file():
             raise ValueError(f"there is no GGUF file at {path}")
-        contenders.append(LlamaCppContender(f"llama.cpp {Path(path).stem}", path))
+        contenders.append(LlamaCppContender(f"llama.cpp {Path(path).stem}{', flash attention' * flash}", path, flash))
     return contenders
 
 

@@ -1,0 +1,89 @@
+"""Where drafts come from: the text so far, and a smaller model."""
+
+import time
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from hf_lowbit import compat
+from hf_lowbit.decode.drafting.payoff import HitRate, PassCosts
+
+INDEXED_LENGTHS = (6, 3, 2, 1)
+BELIEFS = (0.0, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.82, 0.85, 0.88, 0.92)
+"""That a repetition goes on for one more token, by how long it has lasted."""
+
+
+class TextDrafter:
+    """Guesses that what followed the last tokens before will follow them again, as in Saxena's prompt lookup (2023)."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens: list[int] = []
+        self._followers: dict[tuple[int, ...], int] = {}
+        """Where the token is that last followed each run."""
+        self._rates = [HitRate(belief) for belief in BELIEFS]
+        for token in tokens:
+            self._index(token)
+        self._match()
+
+    def _index(self, token: int) -> None:
+        for length in INDEXED_LENGTHS:
+            self._followers[tuple(self.tokens[-length:])] = len(self.tokens)
+        self.tokens.append(token)
+
+    def _match(self) -> None:
+        tokens, found = self.tokens, (self._followers.get(tuple(self.tokens[-n:])) for n in INDEXED_LENGTHS)
+        self._source, self._matched = next(filter(None, found), 0), 0
+        longest = min(self._source, len(BELIEFS) - 1)
+        while self._matched < longest and tokens[self._source - 1 - self._matched] == tokens[-1 - self._matched]:
+            self._matched += 1
+
+    def append(self, token: int) -> None:
+        """Every token shows whether the guess was right, drafted or not, so the rates are learnt for free."""
+        if self._matched:
+            self._rates[self._matched].note(self.tokens[self._source] == token)
+        self._index(token)
+        self._match()
+
+    def draft(self, most: int, costs: PassCosts) -> list[int]:
+        if not self._matched:
+            return []
+        rates = [self._rates[min(self._matched + ahead, len(BELIEFS) - 1)].value for ahead in range(most)]
+        period = len(self.tokens) - self._source
+        return [self.tokens[self._source + ahead % period] for ahead in range(costs.best_length(rates))]
+
+
+class AssistantDrafter:
+    """A smaller model's greedy tokens, for as long as they save more time than they take."""
+
+    def __init__(self, assistant: PreTrainedModel, vocabulary: int) -> None:
+        self.assistant = assistant
+        self.vocabulary = min(vocabulary, assistant.get_input_embeddings().num_embeddings)
+        self._cache = DynamicCache()
+        self._read: list[int] = []
+        self._rate = HitRate(0.7)
+        self._step_seconds: float | None = None
+
+    def note(self, was_right: bool) -> None:
+        self._rate.note(was_right)
+
+    def _next_token(self, tokens: list[int]) -> int:
+        shared = next((at for at, pair in enumerate(zip(self._read, tokens, strict=False)) if pair[0] != pair[1]), None)
+        kept = min(len(self._read) if shared is None else shared, len(tokens) - 1)
+        if kept < len(self._read):
+            self._cache.crop(kept - len(self._read))
+        start, new = time.perf_counter(), torch.tensor([tokens[kept:]], device=self.assistant.device)
+        outputs = self.assistant(new, use_cache=True, **compat.last_logits_on(self.assistant, self._cache))
+        token, self._read = int(outputs.logits[0, -1, : self.vocabulary].argmax()), tokens
+        if new.numel() <= 2:
+            self._step_seconds = min(time.perf_counter() - start, self._step_seconds or float("inf"))
+        return token
+
+    def draft(self, tokens: list[int], most: int, costs: PassCosts) -> list[int]:
+        positions = getattr(self.assistant.config.get_text_config(), "max_position_embeddings", None)
+        most = min(most, positions - len(tokens)) if positions else most
+        if (plain_seconds := costs.plain_seconds) is None or max(tokens) >= self.vocabulary:
+            return []
+        draft: list[int] = []
+        for _ in range(costs.best_length([self._rate.value] * most, (self._step_seconds or 0) / plain_seconds)):
+            draft.append(self._next_token(tokens + draft))
+        return draft
