@@ -11,6 +11,7 @@ from hf_lowbit.formats.weight import PackedWeight, coded_values, transform_input
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 GROUP_SIZES = (32, 64, 128, 256, -1)
+AFFINE_CODES = ("affine", "ordered_affine")
 # (rows, outputs, inputs): edges of tiles, panels, blocks and rotations.
 SHAPES = ((1, 5, 7), (2, 16, 64), (3, 33, 288), (7, 47, 576), (13, 17, 1100), (25, 64, 256), (4, 31, 96))
 
@@ -24,12 +25,14 @@ class Case(NamedTuple):
     out_features: int
     in_features: int
     extreme: bool = False
+    affine: str | None = None
+    """One of `AFFINE_CODES`, in place of the code that `portable` chooses."""
 
     @property
     def scheme(self):
-        return Scheme.for_shape(
-            (self.out_features, self.in_features), self.bits, self.group_size, portable=self.portable
-        )
+        shape = (self.out_features, self.in_features)
+        scheme = Scheme.for_shape(shape, self.bits, self.group_size, portable=self.portable)
+        return scheme._replace(rotation=0, code=self.affine) if self.affine else scheme
 
 
 def cases(widths=WIDTHS, dtypes=DTYPES):
@@ -40,6 +43,13 @@ def cases(widths=WIDTHS, dtypes=DTYPES):
         yield Case(bits, group_size, portable, dtype, *shape)
     for bits, group_size, portable, rows in itertools.product(widths, (32, 128, -1), (False, True), (2, 7)):
         yield Case(bits, group_size, portable, dtypes[0], rows, 20, 512, extreme=True)
+
+
+def affine_cases(widths=WIDTHS, dtypes=DTYPES):
+    """The portable cases' sizes and extremes, which take the affine codes and the dtypes in turn."""
+    portable = (case for case in cases(widths, dtypes[:1]) if case.portable)
+    for case, code, dtype in zip(portable, itertools.cycle(AFFINE_CODES), itertools.cycle(dtypes)):
+        yield case._replace(affine=code, dtype=case.dtype if case.extreme else dtype)
 
 
 def build(case, device="cpu"):
@@ -57,7 +67,14 @@ def build(case, device="cpu"):
         inputs[1::2] *= -1
     columns = None if case.portable else factors.view(torch.int16).to(device)
     bias = torch.randn(scheme.out_features, generator=generator).to(device, case.dtype) if case.rows % 2 else None
-    return inputs.to(device, case.dtype), PackedWeight(scheme, pack(codes, scales, scheme).to(device), columns), bias
+    heads = scales
+    if case.affine:
+        # Zero points are fractions, and GGUF's and MLX's can lie outside the codes' range.
+        zeros = (torch.rand(scales.shape, generator=generator) * 2 - 0.5) * 2**case.bits
+        heads = torch.stack([scales, zeros.half()], dim=2)
+        order = torch.randperm(scheme.in_features, generator=generator, dtype=torch.int32)
+        columns = order.to(device) if scheme.rules.columns else None
+    return inputs.to(device, case.dtype), PackedWeight(scheme, pack(codes, heads, scheme).to(device), columns), bias
 
 
 def check(actual, inputs, weight, bias, *, int8_activations=False, operand_dtype=torch.float32):

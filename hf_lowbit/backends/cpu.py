@@ -10,6 +10,7 @@ from hf_lowbit.backends.base import Backend, Obstacle
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.machine.gpus import Gpu
+from hf_lowbit.native.abi import CODES
 
 
 @functools.cache
@@ -39,7 +40,7 @@ class CpuBackend(Backend):
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":
             return f"the layer is on {device.type}"
-        if scheme.code not in ("grid", "symmetric"):
+        if scheme.code not in CODES:
             return f"it has no kernel for the {scheme.code} code"
         if dtype not in native.DTYPES:
             return f"it takes float32, bfloat16 and float16, not {dtype}"

@@ -1,10 +1,11 @@
 """The structures and functions of `csrc/lowbit.h`, for ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 VERSION = 1
+CODES = {"grid": 0, "symmetric": 1, "affine": 2, "ordered_affine": 3}
 
 
 def integers(names: str) -> list[tuple[str, Any]]:
@@ -17,11 +18,13 @@ class Floats(ctypes.Structure):
 
 class Weight(ctypes.Structure):
     _fields_ = (
-        *integers("bits group_size rotation out_features in_features"),
+        ("bits", c_int32),
+        ("code", c_int32),
+        *integers("group_size rotation out_features in_features"),
         ("data", c_void_p),
         ("data_bytes", c_int64),
-        ("column_scale", c_void_p),
-        ("column_scale_bytes", c_int64),
+        ("columns", c_void_p),
+        ("columns_bytes", c_int64),
     )
 
 

@@ -23,6 +23,7 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
     2: (ValueError, "the CPU core was given a tensor whose size disagrees with the layer"),
     3: (IndexError, "index out of range in the embedding"),
     4: (MemoryError, "the CPU core ran out of memory"),
+    5: (ValueError, "a packed weight's column order names a column that it does not have"),
 }
 
 

@@ -8,7 +8,7 @@ from ctypes import byref
 import torch
 
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.native.abi import Linear, Weight, flat_format
+from hf_lowbit.native.abi import CODES, Linear, Weight, flat_format
 from hf_lowbit.native.library import DTYPES, address, check, core, float_fields, floats
 
 # A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
@@ -17,10 +17,11 @@ _pack_linear = struct.Struct(flat_format(Linear)).pack
 
 def _weight_fields(weight: PackedWeight) -> tuple[int, ...]:
     scheme, data, columns, _ = weight
-    if data.dtype != torch.int8 or (columns is not None and columns.dtype != torch.int16):
+    kind = scheme.rules.columns
+    if data.dtype != torch.int8 or (columns is not None and (kind is None or columns.dtype != kind.dtype)):
         weight.check()
     column_fields = (0, 0) if columns is None else (address(columns), columns.nbytes)
-    return (*scheme[:5], address(data), data.nbytes, *column_fields)
+    return (scheme.bits, CODES[scheme.code], *scheme[1:5], address(data), data.nbytes, *column_fields)
 
 
 def describe(weight: PackedWeight) -> Weight:

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from conformance import DTYPES, Case, build, cases, check
+from conformance import AFFINE_CODES, DTYPES, Case, affine_cases, build, cases, check
 from tiny import relative_error
 
 from hf_lowbit import backends, formats, native
@@ -12,6 +12,7 @@ from hf_lowbit.backends import cpu
 from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.formats.tiles import pack, unpack
 from hf_lowbit.formats.weight import column_factors
 
 CPU = cpu.CpuBackend()
@@ -19,14 +20,14 @@ CPU = cpu.CpuBackend()
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_reference_conforms(bits):
-    for case in cases([bits]):
+    for case in [*cases([bits]), *affine_cases([bits])]:
         inputs, weight, bias = build(case)
         check(ReferenceBackend().matmul(inputs, weight, bias, True), inputs, weight, bias)
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_kernels_conform(instruction_set, bits):
-    for case in cases([bits]):
+    for case in [*cases([bits]), *affine_cases([bits])]:
         inputs, weight, bias = build(case)
         for int8 in (False, True):
             # Extreme inputs round exactly, so they get no allowance for rounding.
@@ -42,6 +43,45 @@ def test_int8_kernels_are_exact_on_inputs_that_need_no_rounding(instruction_set,
         levels[:, ::32] = 127
         inputs = rotate(levels, weight.scheme.rotation) / (1 if portable else column_factors(weight))
         check(CPU.matmul(inputs.float(), weight, bias, True), inputs.float(), weight, bias)
+
+
+@pytest.mark.parametrize("code", AFFINE_CODES)
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_without_a_rotation_an_outlier_coarsens_only_its_own_32_inputs(instruction_set, bits, code):
+    inputs, weight, bias = build(Case(bits, 128, True, torch.float32, 5, 20, 256, affine=code))
+    levels = torch.randint(-127, 128, inputs.shape, generator=torch.Generator().manual_seed(0)).float()
+    levels[:, ::32] = 127
+    levels[:, 32:64] *= 1024
+    inputs[:, slice(None) if weight.columns is None else weight.columns] = levels
+    codes, heads = unpack(weight.data, weight.scheme)
+    codes[:, 32:64], heads[:, 0, 1] = 1, 1  # weights of zero, so the outliers add nothing to the sums or the bound
+    weight = weight._replace(data=pack(codes, heads, weight.scheme))
+    check(CPU.matmul(inputs, weight, bias, True), inputs, weight, bias)
+
+
+@pytest.mark.parametrize("index", [-1, 100, 127, 2**31 - 1, -(2**31)])
+def test_a_column_order_outside_the_weight_is_an_error(index):
+    inputs, weight, _ = build(Case(4, 32, True, torch.float32, 1, 20, 100, affine="ordered_affine"))
+    weight.columns[99] = index
+    with pytest.raises(ValueError, match="column order"):
+        CPU.matmul(inputs, weight, None, True)
+    with pytest.raises(ValueError, match="column order"):
+        CPU.dequantize(weight, torch.float32)
+
+
+def test_a_code_must_come_with_its_own_tensors():
+    inputs, weight, _ = build(Case(4, 32, True, torch.float32, 1, 20, 100, affine="ordered_affine"))
+    for code, columns in [
+        ("ordered_affine", None),
+        ("ordered_affine", weight.columns[:-1]),
+        ("ordered_affine", weight.columns.view(torch.int16)),
+        ("affine", weight.columns),
+        ("symmetric", None),
+    ]:
+        with pytest.raises(ValueError):
+            CPU.matmul(
+                inputs, formats.PackedWeight(weight.scheme._replace(code=code), weight.data, columns), None, True
+            )
 
 
 def test_the_check_notices_one_wrong_code():
@@ -62,8 +102,9 @@ def test_every_row_count_and_several_slabs(instruction_set, int8):
             check(outputs, inputs, weight, bias, int8_activations=int8)
 
 
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set):
-    inputs, weight, _ = build(Case(4, 32, False, torch.float32, 20, 600, 512))
+@pytest.mark.parametrize(("bits", "affine"), [(4, None), (8, None), (3, "affine"), (6, "ordered_affine")])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set, bits, affine):
+    inputs, weight, _ = build(Case(bits, 64, False, torch.float32, 43, 200, 512, affine=affine))
     together, threads = CPU.matmul(inputs, weight, None, True), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -74,7 +115,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set):
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_dequantize_and_lookup_match_the_reference(instruction_set, bits):
-    for case in cases([bits], [torch.float32]):
+    for case in [*cases([bits], [torch.float32]), *affine_cases([bits], [torch.float32])]:
         _, weight, _ = build(case)
         expected = formats.dequantize(weight, torch.float64)
         indices = torch.tensor([[case.out_features - 1, 0], [2, 2]], dtype=torch.int32)
@@ -119,9 +160,9 @@ def test_sizes_are_checked_before_memory_is_read():
     wrong_weights = [
         weight._replace(data=weight.data[:-1]),
         weight._replace(data=weight.data.to("meta")),
-        weight._replace(column_scale=weight.columns[:-1]),
-        weight._replace(column_scale=weight.columns.half()),
-        weight._replace(column_scale=None),
+        weight._replace(columns=weight.columns[:-1]),
+        weight._replace(columns=weight.columns.half()),
+        weight._replace(columns=None),
         *(weight._replace(scheme=scheme._replace(**{field: value})) for field, value in
           [("bits", 9), ("bits", 5), ("group_size", 0), ("group_size", 96), ("rotation", 64), ("rotation", 0)]),
     ]  # fmt: skip

@@ -4,11 +4,13 @@ import numpy
 import pytest
 import scipy.linalg
 import torch
-from conformance import Case, build
+from conformance import AFFINE_CODES, Case, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_lowbit import formats
+from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
+from hf_lowbit.formats.record import Record, scheme_from_settings
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.tiles import gather_rows, pack, unpack
 
@@ -54,32 +56,61 @@ def test_no_bit_is_wasted(bits):
     assert formats.PackedWeight.empty(scheme, "cpu").data.nbytes == scheme.nbytes == 256 * 512 * (bits + 16 / 64) / 8
 
 
-def read_as_documented(raw, column_scale, bits, group_size, rotation, rows, columns):
+def read_as_documented(descriptor, raw, column_tensor):
     """A reader written from docs/format.md alone."""
+    bits, group_size, rotation, rows, columns, _, *affine = descriptor
+    head_bytes = 64 if affine else 32
     padded = -(-columns // group_size) * group_size
-    record_bytes = 32 + 2 * bits * group_size
+    record_bytes = head_bytes + 2 * bits * group_size
     weight = numpy.zeros((rows, padded))
     for row, column in numpy.ndindex(rows, padded):
         lane, record = row % 16, (row // 16 * (padded // group_size) + column // group_size) * record_bytes
         (scale,), (word,) = (struct.unpack_from(kind, raw, record + 2 * lane) for kind in ("<e", "<H"))
-        block, quad, byte = record + 32 + column % group_size // 32 * 64 * bits, column % 32 // 4, column % 4
+        block, quad, byte = record + head_bytes + column % group_size // 32 * 64 * bits, column % 32 // 4, column % 4
         code = start = 0
         for width in (width for width in (8, 4, 2, 1) if bits & width):
             stored = raw[block + 64 * (start + quad % width) + 4 * lane + byte]
             code |= (stored >> quad // width * width) % 2**width << start
             start += width
         zero = 2 ** (bits - 1) - 0.5 + word % 32 * 2**bits / 128 if rotation else 2 ** (bits - 1)
+        if affine:
+            (zero,) = struct.unpack_from("<e", raw, record + 32 + 2 * lane)
         weight[row, column] = (code - zero) * scale
+    if affine == [2]:
+        return weight[:, numpy.argsort(column_tensor)]
     if not rotation:
         return weight[:, :columns]
     weight = (weight.reshape(-1, rotation) @ scipy.linalg.hadamard(rotation) / rotation**0.5).reshape(rows, padded)
-    return weight[:, :columns] * (column_scale.astype(numpy.int32) << 16).view(numpy.float32)
+    return weight[:, :columns] * (column_tensor.astype(numpy.int32) << 16).view(numpy.float32)
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(
+    ("portable", "affine"), [(False, None), (True, None), *((True, code) for code in AFFINE_CODES)]
+)
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_the_documented_format_is_the_real_one(bits, portable):
-    _, weight, _ = build(Case(bits, 64, portable, torch.float32, 1, 19, 100))
-    columns = None if portable else weight.columns.numpy()
-    documented = read_as_documented(weight.data.numpy().tobytes(), columns, *weight.scheme[:5])
+def test_the_documented_format_is_the_real_one(bits, portable, affine):
+    _, weight, _ = build(Case(bits, 64, portable, torch.float32, 1, 19, 100, affine=affine))
+    columns = None if weight.columns is None else weight.columns.numpy()
+    documented = read_as_documented(descriptor_of(weight.scheme), weight.data.numpy().tobytes(), columns)
     numpy.testing.assert_allclose(formats.dequantize(weight, torch.float64).numpy(), documented, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("code", "number", "version"), [("symmetric", [], 1), ("affine", [1], 2), ("ordered_affine", [2], 2)]
+)
+def test_only_an_affine_weight_needs_version_2(code, number, version):
+    scheme = Scheme(4, 32, 0, 19, 100, 0, code)
+    assert descriptor_of(scheme) == [4, 32, 0, 19, 100, 0, *number]
+    assert scheme_from_descriptor(descriptor_of(scheme)) == scheme
+    stored = Record(Record.rows({"weight": scheme}, 4, 32)).to_dict()
+    assert stored["format_version"] == version
+    assert stored["packed"] == [{"names": ["weight"], "rotation": 0} | ({"code": code} if number else {})]
+    assert scheme_from_settings(Record.from_dict(stored).settings(4, 32)["weight"], (19, 100)) == scheme
+
+
+@pytest.mark.parametrize("code", AFFINE_CODES)
+def test_affine_heads_survive_unpacking_and_gathering(code):
+    _, weight, _ = build(Case(3, 32, True, torch.float32, 1, 37, 100, affine=code))
+    (codes, heads), rows = unpack(weight.data, weight.scheme), torch.tensor([36, 0, 17, 17])
+    assert torch.equal(pack(codes, heads, weight.scheme), weight.data)
+    assert all(map(torch.equal, unpack(*gather_rows(weight.data, weight.scheme, rows)), (codes[rows], heads[rows])))

@@ -55,17 +55,43 @@ void check_round_trip(Packed& weight, int64_t dtype) {
   expect(!lowbit_powers(&from, &scale, &rows, &columns) && std::fabs(row_power[index] * weight.columns / last_energy - 1) < 1e-5, "powers");
 }
 
-void check_refusals() {
-  Packed weight(4, 32, false, 20, 96);
-  Floats inputs(96, LOWBIT_FLOAT32), outputs(20, LOWBIT_FLOAT32);
-  for (int64_t lowbit_weight::*field : {&lowbit_weight::bits, &lowbit_weight::group_size, &lowbit_weight::rotation,
-                                        &lowbit_weight::out_features, &lowbit_weight::in_features,
-                                        &lowbit_weight::data_bytes, &lowbit_weight::column_scale_bytes}) {
-    for (const int64_t value : {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{7}, int64_t{64}, int64_t{1} << 32, INT64_MAX}) {
-      lowbit_linear layer{weight.view(), {}, 1};
-      layer.weight.*field = value;
-      expect(lowbit_matmul(&layer, inputs.bytes.data(), outputs.bytes.data(), 1, LOWBIT_FLOAT32) != LOWBIT_OK, "refusal");
+void check_affine_rows(Packed& weight) {
+  Floats restored(weight.rows * weight.columns, LOWBIT_FLOAT32);
+  const lowbit_weight view = weight.view();
+  const lowbit_floats floats = restored.view();
+  bool right = lowbit_dequantize(&view, nullptr, weight.rows, &floats) == LOWBIT_OK;
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    const Doubles values = weight.grid_row(row);
+    for (int64_t i = 0; i < weight.columns; ++i) {
+      right &= std::fabs(restored[row * weight.columns + weight.order[i]] - values[i]) <= std::fabs(values[i]) * 0x1p-22;
     }
+  }
+  expect(right, "affine rows");
+  const float candidate[] = {0, 0};
+  expect(lowbit_quantize(&view, &floats, candidate, 1) == LOWBIT_BAD_SCHEME, "affine codes are only read");
+}
+
+void check_refusals(int32_t code) {
+  Packed weight(4, 32, code, 20, 96);
+  Floats inputs(96, LOWBIT_FLOAT32), outputs(20, LOWBIT_FLOAT32);
+  const auto status_with = [&](auto field, auto value) {
+    lowbit_linear layer{weight.view(), {}, 1};
+    layer.weight.*field = value;
+    return lowbit_matmul(&layer, inputs.bytes.data(), outputs.bytes.data(), 1, LOWBIT_FLOAT32);
+  };
+  for (const auto field : {&lowbit_weight::group_size, &lowbit_weight::rotation, &lowbit_weight::out_features,
+                           &lowbit_weight::in_features, &lowbit_weight::data_bytes, &lowbit_weight::columns_bytes}) {
+    for (const int64_t value : {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{7}, int64_t{64}, int64_t{1} << 32, INT64_MAX}) {
+      if (weight.view().*field != value) expect(status_with(field, value) != LOWBIT_OK, "refusal");
+    }
+  }
+  for (const int32_t value : {INT32_MIN, -1, 96, INT32_MAX}) {
+    expect(status_with(&lowbit_weight::bits, value) && status_with(&lowbit_weight::code, value), "refusal");
+  }
+  if (code != LOWBIT_ORDERED_AFFINE) return;
+  for (const int32_t column : {INT32_MIN, -1, 96, INT32_MAX}) {
+    weight.order.back() = column;
+    expect(status_with(&lowbit_weight::code, code) == LOWBIT_BAD_ORDER, "column out of range");
   }
 }
 
@@ -81,25 +107,26 @@ void check_instruction_set(const char* name) {
   int64_t turn = 0;
   for (int64_t bits = 2; bits <= 8; ++bits) {
     for (const int64_t group : {32, 64, 256, -1}) {
-      for (const bool portable : {false, true}) {
+      for (const int32_t code : {LOWBIT_GRID, LOWBIT_SYMMETRIC, turn % 2 ? LOWBIT_AFFINE : LOWBIT_ORDERED_AFFINE}) {
         for (const auto& [rows, out, in] : shapes) {
           const int64_t dtype = ++turn % 3;
-          std::snprintf(current, sizeof current, "%s, %d bits, group %d, portable %d, %d x %d x %d, dtype %d", name, int(bits),
-                        int(group), portable, int(rows), int(out), int(in), int(dtype));
-          Packed weight(bits, group, portable, out, in);
+          std::snprintf(current, sizeof current, "%s, %d bits, group %d, code %d, %d x %d x %d, dtype %d", name, int(bits),
+                        int(group), code, int(rows), int(out), int(in), int(dtype));
+          Packed weight(bits, group, code, out, in);
           check_product(weight, rows, dtype, false);
-          check_round_trip(weight, dtype);
+          weight.is_affine() ? check_affine_rows(weight) : check_round_trip(weight, dtype);
         }
-        Packed extreme(bits, group, portable, 20, 512, true);
+        Packed extreme(bits, group, code, 20, 512, true);
         check_product(extreme, 2, LOWBIT_FLOAT32, true);
       }
     }
   }
   std::snprintf(current, sizeof current, "%s", name);
-  Packed wide(4, 32, false, 40, 3000);
+  Packed wide(4, 32, LOWBIT_GRID, 40, 3000);
   check_product(wide, 101, LOWBIT_FLOAT32, false);
   check_decoding();
-  check_refusals();
+  check_refusals(LOWBIT_GRID);
+  check_refusals(LOWBIT_ORDERED_AFFINE);
 }
 
 }  // namespace

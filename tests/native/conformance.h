@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -69,46 +70,56 @@ inline void rotate(Doubles& values, int64_t size) {
 }
 
 struct Packed {
-  int64_t bits, group, rotation, rows, columns, padded, record_bytes;
+  int32_t bits, code;
+  int64_t group, rotation, rows, columns, padded, head_bytes, record_bytes;
   std::vector<uint8_t> data;
   Floats column_scale;
+  std::vector<int32_t> order;
 
-  Packed(int64_t width, int64_t group_size, bool portable, int64_t out, int64_t in, bool extreme = false)
-      : bits(width), group(group_size < 0 ? (in + 31) / 32 * 32 : group_size), rows(out), columns(in),
-        padded((in + group - 1) / group * group), record_bytes(32 + 2 * bits * group),
-        data((out + 15) / 16 * (padded / group) * record_bytes), column_scale(in, LOWBIT_BFLOAT16) {
-    rotation = portable ? 0 : std::min<int64_t>(128, padded & -padded);
+  Packed(int64_t width, int64_t group_size, int32_t kind, int64_t out, int64_t in, bool extreme = false)
+      : bits(static_cast<int32_t>(width)), code(kind), group(group_size < 0 ? (in + 31) / 32 * 32 : group_size), rows(out),
+        columns(in), padded((in + group - 1) / group * group), head_bytes(is_affine() ? 64 : 32),
+        record_bytes(head_bytes + 2 * bits * group), data((out + 15) / 16 * (padded / group) * record_bytes),
+        column_scale(in, LOWBIT_BFLOAT16), order(in) {
+    rotation = code == LOWBIT_GRID ? std::min<int64_t>(128, padded & -padded) : 0;
     for (size_t i = 0; i < data.size(); ++i) {
-      const bool is_scale = i % record_bytes < 32;
-      data[i] = static_cast<uint8_t>(is_scale && i % 2 ? (generator() & 0x87) | 0x18 : extreme && !is_scale ? 0xFF : generator());
+      const int64_t at = i % record_bytes, exponent = at < 32 ? 0x18 : 0x30 + 4 * bits;
+      const bool in_head = at < head_bytes;
+      data[i] = static_cast<uint8_t>(in_head && i % 2 ? (generator() & 0x87) | exponent : extreme && !in_head ? 0xFF : generator());
     }
     for (int64_t i = 0; i < in; ++i) column_scale.set(i, extreme ? 1.0f : (generator() % 2 ? 0.75f : -1.25f));
+    std::iota(order.begin(), order.end(), 0);
+    if (code == LOWBIT_ORDERED_AFFINE) std::shuffle(order.begin(), order.end(), generator);
   }
+  bool is_affine() const { return code == LOWBIT_AFFINE || code == LOWBIT_ORDERED_AFFINE; }
   lowbit_weight view() {
-    return {bits, group, rotation, rows, columns, data.data(), static_cast<int64_t>(data.size()),
-            rotation ? column_scale.bytes.data() : nullptr, rotation ? 2 * columns : 0};
+    lowbit_weight weight{bits, code, group, rotation, rows, columns, data.data(), static_cast<int64_t>(data.size()), nullptr, 0};
+    if (code == LOWBIT_GRID) weight.columns = column_scale.bytes.data(), weight.columns_bytes = 2 * columns;
+    if (code == LOWBIT_ORDERED_AFFINE) weight.columns = order.data(), weight.columns_bytes = 4 * columns;
+    return weight;
   }
   // A row as the transformed input meets it, read as docs/format.md says.
   Doubles grid_row(int64_t row) const {
     Doubles values(padded);
     for (int64_t column = 0; column < padded; ++column) {
       const uint8_t* record = &data[(row / 16 * (padded / group) + column / group) * record_bytes];
-      const uint8_t* block = record + 32 + column % group / 32 * 64 * bits;
+      const uint8_t* block = record + head_bytes + column % group / 32 * 64 * bits;
       const int64_t lane = row % 16, quad = column % 32 / 4;
-      int code = 0, start = 0;
+      int level = 0, start = 0;
       for (int width = 8; width; width /= 2) {
         if (!(bits & width)) continue;
-        code |= (block[64 * (start + quad % width) + 4 * lane + column % 4] >> quad / width * width) % (1 << width) << start;
+        level |= (block[64 * (start + quad % width) + 4 * lane + column % 4] >> quad / width * width) % (1 << width) << start;
         start += width;
       }
-      const uint16_t word = static_cast<uint16_t>(record[2 * lane] | record[2 * lane + 1] << 8);
-      values[column] = (code - ((1 << (bits - 1)) + (rotation ? word % 32 * (1 << bits) / 128.0 - 0.5 : 0))) * from_half(word);
+      const auto half = [&](int64_t at) { return static_cast<uint16_t>(record[at + 2 * lane] | record[at + 2 * lane + 1] << 8); };
+      const double implied = (1 << (bits - 1)) + (rotation ? half(0) % 32 * (1 << bits) / 128.0 - 0.5 : 0);
+      values[column] = (level - (is_affine() ? from_half(half(32)) : implied)) * from_half(half(0));
     }
     return values;
   }
   Doubles transform(const Floats& inputs, int64_t row) const {
     Doubles values(padded);
-    for (int64_t i = 0; i < columns; ++i) values[i] = inputs[row * columns + i] * (rotation ? column_scale[i] : 1);
+    for (int64_t i = 0; i < columns; ++i) values[i] = inputs[row * columns + order[i]] * (rotation ? column_scale[i] : 1);
     rotate(values, rotation);
     return values;
   }

@@ -18,6 +18,8 @@ constexpr int64_t kPowerPieces = 16;
 
 bool is_power_of_two(int64_t value) { return (value & (value - 1)) == 0; }
 
+int64_t column_bytes(int code) { return code == LOWBIT_GRID ? 2 : code == LOWBIT_ORDERED_AFFINE ? 4 : 0; }
+
 int describe(const lowbit_weight& weight, Matrix& matrix) {
   const int64_t group = weight.group_size, rotation = weight.rotation;
   if (weight.bits < 2 || weight.bits > 8 || weight.out_features < 1 || weight.out_features > kMaxFeatures ||
@@ -26,35 +28,45 @@ int describe(const lowbit_weight& weight, Matrix& matrix) {
     return LOWBIT_BAD_SCHEME;
   }
   matrix.padded_columns = round_up(weight.in_features, group);
-  if (rotation && (rotation < kBlock || rotation > kMaxRotation || !is_power_of_two(rotation) ||
-                   matrix.padded_columns % rotation)) {
-    return LOWBIT_BAD_SCHEME;
-  }
-  matrix.bits = static_cast<int>(weight.bits);
+  const bool grid = weight.code == LOWBIT_GRID, ordered = weight.code == LOWBIT_ORDERED_AFFINE;
+  const bool affine = ordered || weight.code == LOWBIT_AFFINE;
+  const bool rotates = rotation >= kBlock && rotation <= kMaxRotation && is_power_of_two(rotation) &&
+                       matrix.padded_columns % rotation == 0;
+  if (grid ? !rotates : rotation || !(affine || weight.code == LOWBIT_SYMMETRIC)) return LOWBIT_BAD_SCHEME;
+  matrix.bits = weight.bits;
+  matrix.code = weight.code;
+  matrix.head_bytes = (affine ? 2 : 1) * kScaleBytes;
   matrix.rotation = static_cast<int>(rotation);
   matrix.rows = weight.out_features;
   matrix.columns = weight.in_features;
   matrix.group_size = group;
   matrix.groups = matrix.padded_columns / group;
-  matrix.group_bytes = kScaleBytes + group / kBlock * weight.bits * kWordBytes;
+  matrix.group_bytes = matrix.head_bytes + group / kBlock * weight.bits * kWordBytes;
   matrix.tiles = round_up(matrix.rows, kTileRows) / kTileRows;
   matrix.tile_bytes = matrix.groups * matrix.group_bytes;
-  matrix.chunk = std::max(group, rotation);
+  matrix.chunk = ordered ? matrix.padded_columns : std::max(group, rotation);
   // A rotation evens out the magnitudes within it, so there a longer span costs little precision.
   matrix.span_blocks = weight.bits > 4 && group % (2 * kBlock) == 0 && rotation >= 2 * kBlock ? 2 : 1;
-  matrix.zero_base = static_cast<float>(1 << (weight.bits - 1)) - (rotation ? 0.5f : 0.0f);
-  matrix.zero_step = rotation ? static_cast<float>(1 << weight.bits) / 128 : 0.0f;
+  matrix.zero_base = affine ? 0.0f : static_cast<float>(1 << (weight.bits - 1)) - (grid ? 0.5f : 0.0f);
+  matrix.zero_step = grid ? static_cast<float>(1 << weight.bits) / 128 : 0.0f;
   matrix.data = static_cast<uint8_t*>(weight.data);
-  matrix.column_scale = static_cast<const uint16_t*>(weight.column_scale);
+  matrix.column_scale = grid ? static_cast<const uint16_t*>(weight.columns) : nullptr;
+  matrix.column_order = ordered ? static_cast<const int32_t*>(weight.columns) : nullptr;
   const bool sizes_match = weight.data && weight.data_bytes == matrix.tiles * matrix.tile_bytes &&
-                           (!weight.column_scale || (rotation && weight.column_scale_bytes == 2 * matrix.columns));
+                           (!weight.columns || weight.columns_bytes == column_bytes(weight.code) * matrix.columns);
   return sizes_match ? LOWBIT_OK : LOWBIT_BAD_SIZE;
 }
 
-// For reading, a rotated weight must come with its column scale.
+// For reading, a weight must come with its column tensor. An order is checked at every call, like the sizes.
 int describe_whole(const lowbit_weight& weight, Matrix& matrix) {
-  const int status = describe(weight, matrix);
-  return status == LOWBIT_OK && weight.rotation && !weight.column_scale ? LOWBIT_BAD_SIZE : status;
+  if (const int status = describe(weight, matrix)) return status;
+  if (column_bytes(weight.code) && !weight.columns) return LOWBIT_BAD_SIZE;
+  if (!matrix.column_order) return LOWBIT_OK;
+  int outside = 0;  // with no early exit, the loop is vectorized
+  for (int64_t i = 0; i < matrix.columns; ++i) {
+    outside |= static_cast<uint32_t>(matrix.column_order[i]) >= static_cast<uint32_t>(matrix.columns);
+  }
+  return outside ? LOWBIT_BAD_ORDER : LOWBIT_OK;
 }
 
 float* tile_scratch(const Matrix& matrix) {
@@ -138,6 +150,7 @@ int lowbit_dequantize(const lowbit_weight* weight, const int64_t* indices, int64
 int lowbit_quantize(const lowbit_weight* weight, const lowbit_floats* source, const float* candidates, int64_t count) {
   Matrix matrix;
   if (const int status = describe(*weight, matrix)) return status;
+  if (stores_zeros(matrix)) return LOWBIT_BAD_SCHEME;
   if (!holds(*source, matrix.rows * matrix.columns) || !candidates || count < 1) return LOWBIT_BAD_SIZE;
   const Kernels& kernels = active_kernels();
   const int64_t grain = kFloatsPerPiece / (kTileRows * matrix.padded_columns) + 1;

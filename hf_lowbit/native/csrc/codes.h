@@ -61,11 +61,13 @@ struct Grid {
   LOWBIT_INLINE typename S::F weight(typename S::F code) const { return S::mul(S::add(code, minus_zero), scale); }
 };
 
+// `origin` is what has been taken off the codes already.
 template <class S>
-LOWBIT_INLINE Grid<S> load_grid(const uint8_t* scales, float zero_base, float zero_step) {
-  const auto scale = S::load_half(scales);
-  const auto steps = S::to_float(S::bit_and(S::load_16(scales), S::splat_int(kZeroMask)));
-  return {scale, S::fma(steps, S::splat(-zero_step), S::splat(-zero_base))};
+LOWBIT_INLINE Grid<S> load_grid(const Matrix& matrix, const uint8_t* head, float origin = 0.0f) {
+  const auto scale = S::load_half(head);
+  if (stores_zeros(matrix)) return {scale, S::sub(S::splat(origin), S::load_half(head + kScaleBytes))};
+  const auto steps = S::to_float(S::bit_and(S::load_16(head), S::splat_int(kZeroMask)));
+  return {scale, S::fma(steps, S::splat(-matrix.zero_step), S::splat(origin - matrix.zero_base))};
 }
 
 }  // namespace

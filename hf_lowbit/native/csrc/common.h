@@ -83,6 +83,8 @@ LOWBIT_INLINE T read(const void* source) {
 
 LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
+LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }
+
 LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
 
 LOWBIT_INLINE bool is_dtype(int64_t dtype) { return dtype >= LOWBIT_FLOAT32 && dtype <= LOWBIT_FLOAT16; }

@@ -11,10 +11,10 @@ namespace {
 template <class S, int Bits>
 void decode_group(const Matrix& matrix, const uint8_t* group, float* columns) {
   for (int lane = 0; lane < kTileRows; lane += S::kLanes) {
-    const Grid<S> grid = load_grid<S>(group + 2 * lane, matrix.zero_base, matrix.zero_step);
+    const Grid<S> grid = load_grid<S>(matrix, group + 2 * lane);
     for (int64_t block = 0; block < matrix.group_size / kBlock; ++block) {
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
-        const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + kScaleBytes + block * Bits * kWordBytes + 4 * lane);
+        const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + matrix.head_bytes + block * Bits * kWordBytes + 4 * lane);
         float* target = columns + (block * kBlock + 4 * quad) * kTileRows + lane;
         unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
           S::store(target + byte * kTileRows, grid.weight(code_of_quad<S, decltype(byte)::value>(codes)));
@@ -36,7 +36,12 @@ void dequantize(const Matrix& matrix, int64_t tile, int first_lane, int end_lane
       });
     }
     for (int lane = first_lane; lane < end_lane; ++lane) {
-      for (int64_t i = 0; i < matrix.chunk; ++i) row[i] = columns[i * kTileRows + lane];
+      if (matrix.column_order) {
+        memset(row, 0, matrix.chunk * sizeof *row);
+        for (int64_t i = 0; i < matrix.columns; ++i) row[matrix.column_order[i]] += columns[i * kTileRows + lane];
+      } else {
+        for (int64_t i = 0; i < matrix.chunk; ++i) row[i] = columns[i * kTileRows + lane];
+      }
       rotate<S>(row, matrix.chunk, matrix.rotation);
       void* target = item_at(outputs, dtype, (lane - first_lane) * matrix.columns);
       for (int64_t i = 0; i < matrix.chunk; i += S::kLanes) {

@@ -21,7 +21,9 @@ extern "C" {
 
 enum { LOWBIT_ABI_VERSION = 1 };
 
-enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY };
+enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY, LOWBIT_BAD_ORDER };
+
+enum lowbit_code { LOWBIT_GRID, LOWBIT_SYMMETRIC, LOWBIT_AFFINE, LOWBIT_ORDERED_AFFINE };
 
 enum lowbit_dtype { LOWBIT_FLOAT32, LOWBIT_BFLOAT16, LOWBIT_FLOAT16 };
 
@@ -34,11 +36,12 @@ typedef struct {
 
 /* One packed matrix. */
 typedef struct {
-  int64_t bits, group_size, rotation, out_features, in_features;
+  int32_t bits, code;
+  int64_t group_size, rotation, out_features, in_features;
   void* data;
   int64_t data_bytes;
-  const void* column_scale;
-  int64_t column_scale_bytes;
+  const void* columns; /* the grid's bfloat16 scales, the ordered affine code's int32 order, or null */
+  int64_t columns_bytes;
 } lowbit_weight;
 
 typedef struct {
@@ -68,7 +71,7 @@ LOWBIT_API int lowbit_dequantize(const lowbit_weight* weight, const int64_t* ind
                                  const lowbit_floats* outputs);
 
 /* Fills `weight->data` from source[out, in], trying `count` pairs of (clip, shift) on each group.
- * With no column scale, the source is taken as already transformed. */
+ * With no column scale, the source is taken as already transformed. The affine codes are only read. */
 LOWBIT_API int lowbit_quantize(const lowbit_weight* weight, const lowbit_floats* source, const float* candidates,
                                int64_t count);
 

@@ -16,13 +16,15 @@ constexpr int kMaxRotation = 1024;
 
 // A checked lowbit_weight, with the sizes that follow from it.
 struct Matrix {
-  int bits, rotation;
+  int bits, code, rotation;
+  int head_bytes;    // of a group: its scales and, in the affine codes, its zero points
   int64_t rows, columns, padded_columns, group_size, groups, group_bytes, tiles, tile_bytes;
-  int64_t chunk;     // the fewest columns that hold whole groups and whole rotations
+  int64_t chunk;     // the fewest columns that hold whole groups, whole rotations and the whole order
   int span_blocks;   // blocks of activations that share an int8 scale
   float zero_base, zero_step;
   uint8_t* data;
   const uint16_t* column_scale;
+  const int32_t* column_order;
 };
 
 // Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.

@@ -39,8 +39,14 @@ struct StripReader {
       tile[i] += Bytes;
     });
   }
-  LOWBIT_INLINE void read_grids(Grid<S> (&grids)[S::kVectors], float zero_base, float zero_step) const {
-    unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { grids[v] = load_grid<S>(lanes(v, 2), zero_base, zero_step); });
+  LOWBIT_INLINE void pass_head(const Matrix& matrix) {
+    unroll<kStripTiles<S>>([&](auto i) LOWBIT_INLINE_LAMBDA {
+      S::prefetch(address_after(tile[i], ahead));
+      tile[i] += matrix.head_bytes;
+    });
+  }
+  LOWBIT_INLINE void read_grids(const Matrix& matrix, Grid<S> (&grids)[S::kVectors], float origin = 0.0f) const {
+    unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { grids[v] = load_grid<S>(matrix, lanes(v, 2), origin); });
   }
   LOWBIT_INLINE void read_quads(int bits, typename S::I (&quads)[kQuads][S::kVectors]) {
     with_constant<2, 8>(bits, [&](auto width) LOWBIT_INLINE_LAMBDA {
@@ -59,22 +65,22 @@ struct StripReader {
 // Up to 6 bits a zero point is a whole number of steps of 2^(bits - 7), so the idle integer units can move it into
 // the codes: (code << (7 - bits)) + (31 - steps) fits a byte, and is off by a constant that `centring` takes back.
 // Either way the centred sum is exact in float32, so a row's result does not depend on the rows beside it.
+// A stored zero point is free, so it cannot be folded: there only the constant is.
 template <class S, int Bits, int Rows>
 LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t ahead, const Int8Block* blocks,
                                    typename S::F* results) {
   constexpr bool kSigned = Bits == 8 && S::kSignedBytes, kFolds = S::kFoldsZero && Bits <= 6 && Rows >= 4;
   constexpr int kRaise = kFolds ? 7 - Bits : 0;
-  const float zero_base = matrix.zero_base - (kSigned ? 128.0f : 0.0f), zero_step = matrix.zero_step;
   const int span_blocks = Bits <= 4 ? 1 : matrix.span_blocks;
   const int64_t spans = matrix.group_size / (kBlock * span_blocks);
-  const auto step_mask = S::splat_int(matrix.rotation ? kZeroMask : 0);
+  const auto step_mask = S::splat_int(matrix.code == LOWBIT_GRID ? kZeroMask : 0);
   StripReader<S> strip(matrix, tile, ahead);
   typename S::F totals[Rows][S::kVectors];
   for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { totals[row][v] = S::splat(0.0f); });
 
   for (int64_t group = matrix.groups; group > 0; --group) {
     const StripReader<S> scales = strip;
-    strip.template advance<kScaleBytes>();
+    strip.pass_head(matrix);
     int64_t spans_left = spans;
     do {
       const Int8Block* span = blocks;
@@ -110,10 +116,12 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, int64_t a
       } while (--blocks_left);
       // Read only now, so that they hold no registers during the loop above.
       Grid<S> grids[S::kVectors];
-      scales.read_grids(grids, zero_base, zero_step);
+      scales.read_grids(matrix, grids, kSigned ? 128.0f : 0.0f);
       for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
         auto centred = S::to_float(S::template finish_dot<Bits>(sums[row][v]));
-        if constexpr (!kFolds) centred = S::fma(grids[v].minus_zero, S::splat(span[row].sum), centred);
+        if (!kFolds || stores_zeros(matrix)) {
+          centred = S::fma(S::mul(grids[v].minus_zero, S::splat(1 << kRaise)), S::splat(span[row].sum), centred);
+        }
         totals[row][v] = S::fma(S::mul(centred, S::splat(span[row].scale)), grids[v].scale, totals[row][v]);
       });
     } while (--spans_left);
@@ -135,8 +143,8 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, int64_t 
 
   for (int64_t group = matrix.groups; group > 0; --group) {
     Grid<S> grids[S::kVectors];
-    strip.read_grids(grids, matrix.zero_base, matrix.zero_step);
-    strip.template advance<kScaleBytes>();
+    strip.read_grids(matrix, grids);
+    strip.pass_head(matrix);
     for (int64_t block = matrix.group_size / kBlock; block > 0; --block, blocks += Rows) {
       typename S::I quads[kQuads][S::kVectors];
       strip.read_quads(matrix.bits, quads);

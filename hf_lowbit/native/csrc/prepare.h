@@ -1,4 +1,4 @@
-// Activations to panels: scale, rotate and, if asked, round to int8.
+// Activations to panels: order or scale and rotate them and, if asked, round to int8.
 #pragma once
 
 #include "floats.h"
@@ -27,6 +27,31 @@ LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t st
   if constexpr (S::kFoldsZero) blocks->centring = total == total ? static_cast<int32_t>(-fold_origin * total) : 0;
 }
 
+template <class Item>
+void gather(const void* source, const int32_t* order, int64_t count, void* target) {
+  for (int64_t i = 0; i < count; ++i) {
+    memcpy(static_cast<Item*>(target) + i, static_cast<const Item*>(source) + order[i], sizeof(Item));
+  }
+}
+
+// `count` columns of a row from `start` on, as the codes meet them.
+template <class S>
+void transform_inputs(const Matrix& matrix, const void* row, int dtype, int64_t start, int64_t count, float* values) {
+  const int64_t first = smaller(start, matrix.columns), present = smaller(count, matrix.columns - first);
+  const void* inputs = item_at(row, dtype, first);
+  float ordered[kMaxRotation];
+  if (matrix.column_order) {
+    (dtype == LOWBIT_FLOAT32 ? gather<uint32_t> : gather<uint16_t>)(row, matrix.column_order + first, present, ordered);
+    inputs = ordered;
+  }
+  const uint16_t* scales = matrix.column_scale ? matrix.column_scale + first : nullptr;
+  for (int64_t i = 0; i < count; i += S::kLanes) {
+    const auto input = load_within<S>(inputs, dtype, i, present);
+    S::store(values + i, scales ? S::mul(input, load_within<S>(scales, LOWBIT_BFLOAT16, i, present)) : input);
+  }
+  rotate<S>(values, count, matrix.rotation);
+}
+
 template <class S>
 void prepare(const Product& product, int64_t first_row, int64_t end_row) {
   const Matrix& matrix = product.matrix;
@@ -38,14 +63,7 @@ void prepare(const Product& product, int64_t first_row, int64_t end_row) {
     const void* inputs = item_at(product.inputs, product.dtype, row * matrix.columns);
     for (int64_t start = 0; start < matrix.padded_columns; start += kMaxRotation) {
       const int64_t count = smaller<int64_t>(kMaxRotation, matrix.padded_columns - start);
-      for (int64_t i = 0; i < count; i += S::kLanes) {
-        auto input = load_within<S>(inputs, product.dtype, start + i, matrix.columns);
-        if (matrix.column_scale) {
-          input = S::mul(input, load_within<S>(matrix.column_scale, LOWBIT_BFLOAT16, start + i, matrix.columns));
-        }
-        S::store(values + i, input);
-      }
-      rotate<S>(values, count, matrix.rotation);
+      transform_inputs<S>(matrix, inputs, product.dtype, start, count, values);
 
       const int64_t first_block = panel * row_blocks + start / kBlock * stride + (row - panel);
       if (!product.int8) {

@@ -12,8 +12,8 @@ constexpr int kPortableSpare = 8;
 
 // Candidate scales as float16 bit patterns. `low` is at most 0 and `high` at least 0.
 template <class S>
-LOWBIT_INLINE typename S::I affine_scale(const Matrix& matrix, typename S::F low, typename S::F high, float clip,
-                                         float shift) {
+LOWBIT_INLINE typename S::I grid_scale(const Matrix& matrix, typename S::F low, typename S::F high, float clip,
+                                       float shift) {
   const float levels = static_cast<float>((1 << matrix.bits) - 1), reach = levels / 2 + kZeroMask * matrix.zero_step;
   const auto zero = S::splat(0.0f);
   const auto covering = S::max(S::mul(S::sub(high, low), S::splat(1 / levels)),
@@ -61,8 +61,8 @@ typename S::I search_group(const Matrix& matrix, const float* columns, const flo
   }
   auto best = none, least = S::splat(INFINITY);
   for (const float* pair = candidates; pair < candidates + 2 * count; pair += 2) {
-    const auto bits = matrix.rotation ? affine_scale<S>(matrix, low, high, pair[0], pair[1])
-                                      : symmetric_scale<S>(matrix, low, high, pair[0]);
+    const auto bits = matrix.code == LOWBIT_GRID ? grid_scale<S>(matrix, low, high, pair[0], pair[1])
+                                                 : symmetric_scale<S>(matrix, low, high, pair[0]);
     const Rounding<S> rounding(matrix, bits);
     typename S::F sums[4] = {none, none, none, none};
     for (int64_t i = 0; i < matrix.group_size; i += 4) {
