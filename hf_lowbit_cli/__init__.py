@@ -11,6 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from hf_lowbit_cli.commands import add_commands
+from hf_lowbit_cli.launcher import launch
+from hf_lowbit_cli.models import check_model_names
 
 __all__ = ["add_commands", "main", "run_command"]
 
@@ -20,6 +22,9 @@ TRACEBACK_VARIABLE = "HF_LOWBIT_TRACEBACK"
 def run_command(args: argparse.Namespace) -> int:
     """Runs the parsed command and returns its exit status. An error is one message, with no traceback."""
     try:
+        if args.command == "run":
+            return launch(args.words)
+        check_model_names(args)
         if "hf_lowbit" not in sys.modules:
             print("hf-lowbit: starting PyTorch and Transformers...", file=sys.stderr)
         return importlib.import_module(f"hf_lowbit.cli.commands.{args.command}").run(args) or 0

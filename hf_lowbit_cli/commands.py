@@ -108,6 +108,12 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add_json_argument(parser)
 
 
+def _run(parser: argparse.ArgumentParser) -> None:
+    """Run any Python program so that it, and its child processes, can open packed checkpoints."""
+    parser.usage = "%(prog)s [-h] COMMAND ..."
+    parser.add_argument("words", metavar="COMMAND", nargs=argparse.REMAINDER, help="a program and its arguments")
+
+
 def _doctor(parser: argparse.ArgumentParser) -> None:
     """Show this machine's profile and which back ends work on it."""
     add_json_argument(parser)
@@ -116,6 +122,6 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 def add_commands(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action="version", version=f"hf-lowbit {metadata.version('hf_lowbit')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for define in (_generate, _quantize, _plan, _eval, _bench, _transcribe, _export, _doctor):
+    for define in (_generate, _quantize, _plan, _eval, _bench, _transcribe, _export, _run, _doctor):
         name, summary = define.__name__.removeprefix("_"), define.__doc__
         define(subparsers.add_parser(name, help=summary, description=summary))

@@ -15,6 +15,7 @@ class Checkup:
     hardware: Hardware
     cpu_kernels: list[str]
     """Fastest first."""
+    active_cpu_kernels: str | None
     backends: list[tuple[str, str | None, str | None]]
     """The name, and for one that cannot run, the problem and its remedy."""
 
@@ -23,6 +24,7 @@ class Checkup:
             "versions": self.versions,
             "hardware": self.hardware.to_dict(),
             "cpu_kernels": self.cpu_kernels,
+            "active_cpu_kernels": self.active_cpu_kernels,
             "backends": [
                 {"name": name, "works": problem is None, "problem": problem, "remedy": remedy}
                 for name, problem, remedy in self.backends
@@ -37,7 +39,7 @@ class Checkup:
             "Back ends, fastest first",
         ]
         for name, problem, remedy in self.backends:
-            kernels = f", on its {self.cpu_kernels[0]} kernels" if name == "cpu" and self.cpu_kernels else ""
+            kernels = f", on its {self.active_cpu_kernels} kernels" if name == "cpu" else ""
             lines.append(f"  {name:<10} {f'works{kernels}' if problem is None else f'cannot run: {problem}'}")
             lines += [f"  {'':<10} remedy: {remedy}"] if remedy else []
         return "\n".join(lines)
@@ -53,4 +55,5 @@ def _version(package: str) -> str:
 def check_this_machine() -> Checkup:
     versions = {package: _version(package) for package in ("hf_lowbit", "torch", "transformers")}
     versions["python"] = platform.python_version()
-    return Checkup(versions, this_machine(), native.instruction_sets(), backends.diagnose())
+    kernels = native.instruction_sets(), native.active_instruction_set()
+    return Checkup(versions, this_machine(), *kernels, backends.diagnose())

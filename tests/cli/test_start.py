@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from published import fails, succeeds
 
 from hf_lowbit import config
 from hf_lowbit.cli import commands
@@ -40,3 +41,27 @@ def test_the_choices_and_defaults_are_the_librarys():
     assert (config.BACKEND_NAMES, (*config.COMPUTE_DTYPES,)) == (arguments.BACKEND_NAMES, arguments.COMPUTE_DTYPES)
     assert (arguments.EXPORT_FORMATS, arguments.SHARD_SIZE) == (exporting.FORMATS, exporting.SHARD_SIZE)
     assert (arguments.WINDOWS, arguments.WINDOW_TOKENS) == (quality.DEFAULT_WINDOWS, quality.DEFAULT_WINDOW_TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("quantize model.safetensors out", "model.safetensors is a file"),
+        ("generate gpt2 hello", "gpt2 is a file"),
+        ("generate config.json hello", "config.json is a file"),
+        ("export models/weights out --format float", "models/weights is a file"),
+        ("bench models --float-model gpt2", "gpt2 is a file"),
+        ("generate models/absent.gguf hello", "no folder or file models/absent.gguf"),
+        ("plan absent.json", "no folder or file absent.json"),
+    ],
+)
+def test_a_file_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    for name in ("model.safetensors", "gpt2", "config.json", "models/weights"):
+        Path(name).touch()
+    assert message in fails(*words.split())
+
+
+def test_doctor_names_the_kernels_in_use(instruction_set):
+    assert f"on its {instruction_set} kernels" in succeeds("doctor")
