@@ -51,6 +51,11 @@ set_target_properties(lowbit_core PROPERTIES PREFIX "lib")
 install(TARGETS lowbit_core DESTINATION hf_lowbit)
 # optimum-cli finds its commands in this namespace package.
 install(FILES hf_lowbit_cli/optimum_command.py DESTINATION optimum/commands/register RENAME lowbit.py)
+# Without this list, importlib.metadata would name us as the provider of `optimum`, and diffusers would check our version.
+if(SKBUILD_METADATA_DIR)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/top_level.txt "hf_lowbit\nhf_lowbit_cli\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/top_level.txt DESTINATION ${SKBUILD_METADATA_DIR})
+endif()
 
 if(LOWBIT_CONFORMANCE)
   find_package(Threads REQUIRED)

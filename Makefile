@@ -8,6 +8,8 @@ CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Most of what is installed is never imported, so compiling it ahead is wasted.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# pip shows the compiler's progress only when verbose.
+BUILD := $(BIN)/pip install --verbose --no-compile
 TORCH ?= torch==2.13.0
 OLDEST := transformers==5.17.0 huggingface_hub==1.33.0
 CORE_SAMPLE := tests/test_compat.py tests/hf/test_quantizer.py tests/hf/test_experts.py tests/model/test_checkpoint.py \
@@ -47,15 +49,18 @@ lint: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/mypy
 
 $(VENV)/.torch:
+	@echo "Making $(VENV) and installing PyTorch, a large download. This takes some minutes, once."
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) $(TORCH)
+	$(BIN)/pip install --no-compile $(TORCH)
 	touch $@
 
 $(VENV)/.package: $(VENV)/.torch pyproject.toml $(CORE)
-	$(INSTALL) $(PINS) --editable .
+	@echo "Installing Transformers and compiling the C++ core. This takes some minutes, once."
+	$(BUILD) $(PINS) --editable .
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.torch pyproject.toml
+	@echo "Installing the development tools and compiling the C++ core. This takes some minutes, once."
 	$(INSTALL) $(PINS) --editable ".[dev]"
 	touch $@ $(VENV)/.package
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,30 @@ def test_the_main_job_runs_when_installed(tmp_path, source):
     paths = os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])
     model = saved(tiny_model(), tmp_path / "model")
     run("-S", "-c", MAIN_JOB, model, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths})
+
+
+def build_with_an_empty_core(folder, **variables):
+    """What the build does around compiling, in seconds."""
+    with tarfile.open(sdist(folder)) as archive:
+        archive.extractall(folder, filter="data")
+    (project,) = folder.glob("hf_lowbit-*/")
+    for source in project.rglob("*.cpp"):
+        source.write_text("")
+    command = [sys.executable, "-c", "from scikit_build_core.build import build_wheel; build_wheel('..')"]
+    return subprocess.run(command, cwd=project, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_wheel_claims_only_our_packages_and_hooks_nothing(tmp_path):
+    assert (result := build_with_an_empty_core(tmp_path)).returncode == 0, result.stderr
+    wheel = next(tmp_path.glob("*.whl"))
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {"optimum/commands/register/lowbit.py", "hf_lowbit_cli/startup/sitecustomize.py"} <= names
+    assert all("/" in name for name in names)  # a .pth file or a sitecustomize would lie at the top
+    claims = "import sys, importlib.metadata as m; sys.path += sys.argv[1:]; found = m.packages_distributions(); "
+    run("-I", "-S", "-c", claims + "assert sorted(found) == ['hf_lowbit', 'hf_lowbit_cli'], found", wheel)
+
+
+def test_without_a_compiler_the_build_says_what_to_install(tmp_path):
+    result = build_with_an_empty_core(tmp_path, CXX=str(tmp_path / "absent"))
+    assert result.returncode != 0 and "apt install g++" in result.stdout + result.stderr
