@@ -1,6 +1,5 @@
 """Packs and unpacks the modules of a whole model, and adapts the model's own methods to them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from hf_lowbit import compat
 from hf_lowbit.compat import get_device
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.model import features
-from hf_lowbit.nn import PackedModule, stored_tensors
-from hf_lowbit.nn.slots import DATA_SUFFIX
+from hf_lowbit.nn import PackedModule, WeakMethod
+from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.recipe.assignment import adapter_modules
 from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
@@ -65,13 +64,15 @@ def unpack_all(model: nn.Module, dtype: torch.dtype | None) -> None:
     features.stop_casting(model)
 
 
+def _is_stored(name: str, parameter: nn.Parameter) -> bool:
+    return name.endswith(TENSOR_SUFFIXES) and not parameter.is_floating_point()
+
+
 @pickled_by_name
 def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     """`num_parameters` of the float model, where the stock method would count packed bytes."""
-    counts = {id(p): p.numel() for p in model.parameters() if p.requires_grad or not only_trainable}
-    for module in [] if only_trainable else _packed_modules(model):
-        for name in module.slots:
-            counts |= dict.fromkeys(map(id, stored_tensors(name, module.packed(name)).values()), 0)
+    named = model.named_parameters()
+    counts = {id(p): p.numel() for name, p in named if p.requires_grad or not (only_trainable or _is_stored(name, p))}
     for module in [] if only_trainable else _packed_modules(model):
         counts |= {id(module.holder.packed(name).data): slot.scheme.parameters for name, slot in module.slots.items()}
     for table in model.modules() if exclude_embeddings else ():
@@ -82,16 +83,13 @@ def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_emb
 
 def adapt_to_packed_layers(model: PreTrainedModel) -> None:
     """Keeps `num_parameters`, `dtype` and saving right. Set on the instance, so the model's class stays as it is."""
-    model.num_parameters = functools.partial(count_parameters, model)
+    model.num_parameters = WeakMethod(count_parameters, model)
     # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
     compat.set_weight_conversions(model, [])
     packed = _packed_modules(model)
-    if packed and not any(parameter.is_floating_point() for parameter in model.parameters()):
-        # `model.dtype` is that of the first float parameter, and a model without learned norms has none left.
+    held = (parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    if packed and not any(parameter.is_floating_point() for parameter in held):
+        # For `model.dtype` in a compiled model without learned norms, which sees no stand-ins.
         marker = torch.empty(0, dtype=next(iter(packed[0].slots.values())).dtype, device=model.device)
         model.register_parameter(DTYPE_MARKER, nn.Parameter(marker, requires_grad=False))
-    narrow = [p for p in model.parameters() if p.dtype in (torch.float16, torch.bfloat16)]
-    witness = tuple(sorted(narrow, key=torch.numel)[:1])
-    for module in packed:
-        module.dtype_witness = witness
     features.cast_to_model_dtype(model)

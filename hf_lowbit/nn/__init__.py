@@ -6,12 +6,14 @@ from hf_lowbit.nn.experts import LowBitExperts
 from hf_lowbit.nn.linear import LowBitLinear
 from hf_lowbit.nn.packed import PackedModule
 from hf_lowbit.nn.slots import stored_tensors
+from hf_lowbit.nn.weak_method import WeakMethod
 
 __all__ = [
     "LowBitEmbedding",
     "LowBitExperts",
     "LowBitLinear",
     "PackedModule",
+    "WeakMethod",
     "install",
     "is_conv1d",
     "stored_tensors",

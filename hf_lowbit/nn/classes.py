@@ -52,7 +52,7 @@ def _make_packed(module: nn.Module, run_options: RunOptions) -> PackedModule:
     if not isinstance(module, PackedModule):
         float_class: Any = type(module)
         change_class(module, packed_class(float_class))
-        module.__dict__.update(slots={}, tied=[])
+        vars(module)["slots"] = {}
     assert isinstance(module, PackedModule)
     module.run_options = run_options
     return module

@@ -10,6 +10,8 @@ class LowBitEmbedding(PackedModule):
     """A packed `nn.Embedding`, and still an instance of the class it was. It dequantizes only the rows asked for."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self._parameters.get("weight") is not None:  # by `functional_call`
+            return super().forward(input)
         return backends.lookup(input, self.packed(), self.float_dtype(), self.run_options)
 
     def extra_repr(self) -> str:

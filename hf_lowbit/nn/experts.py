@@ -7,7 +7,6 @@ from torch.nn import functional
 
 from hf_lowbit import compat
 from hf_lowbit.backends.grouped import grouped_matmul
-from hf_lowbit.compat import follows_experts_protocol as follows_experts_protocol
 from hf_lowbit.nn.packed import PackedModule
 
 

@@ -13,7 +13,7 @@ from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.weight import STORED, PackedWeight
 from hf_lowbit.machine import gpus
-from hf_lowbit.nn.slots import DATA_SUFFIX, Slot, SlotHolder
+from hf_lowbit.nn.slots import DATA_SUFFIX, Slot, SlotHolder, Tie
 
 
 class LayoutKeeper(SlotHolder):
@@ -35,8 +35,7 @@ class LayoutKeeper(SlotHolder):
             if (new := change(old)).data is not old.data:
                 # The parameter stays the same object, for hooks and ties that hold on to it.
                 old.data.data = new.data
-                for module in self.tied or [self]:
-                    module.slots[name] = module.slots[name]._replace(layout=new.layout)
+                self.change_slot(name, layout=new.layout)
 
     def prepare_backend(self) -> None:
         """Readies the back end of each weight where it now is, and gives the weight that back end's layout."""
@@ -92,7 +91,7 @@ class LayoutKeeper(SlotHolder):
             for name in self._repacked_names()
         }
         return super().__getstate__() | {
-            "_parameters": self._parameters | restored,
+            "_parameters": {**self._parameters, **restored},
             "slots": {name: (descriptor_of(s.scheme), s.dtype, s.transposed) for name, s in self.slots.items()},
             "run_options": tuple(self.run_options),
         }
@@ -102,10 +101,16 @@ class LayoutKeeper(SlotHolder):
             name: slot if isinstance(slot, Slot) else Slot(scheme_from_descriptor(slot[0]), *slot[1:])
             for name, slot in state["slots"].items()
         }
-        super().__setstate__(state | {"slots": slots, "run_options": RunOptions(*state["run_options"])})
+        state = state | {"slots": slots, "run_options": RunOptions(*state["run_options"])}
+        # The first release has these two. Its list is complete only for the last of the tied modules to be filled.
+        tied, _ = state.pop("tied", ()), state.pop("dtype_witness", None)
+        super().__setstate__(state)
+        tie = self.tie or Tie()
+        for module in [self] if self.tie else tied:
+            tie.join(module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # A copy stays on the same device, so it can keep the layout.
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(super().__getstate__() | {"_parameters": {**self._parameters}}, memo))
         return twin

@@ -1,17 +1,19 @@
 """The part that every packed module shares: where its weights live and how they come and go."""
 
-import functools
+import contextlib
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
 
+from hf_lowbit import compat_modules
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn.layouts import LayoutKeeper
-from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, stored_tensors
+from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable
+from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, Tie, stored_tensors
 from hf_lowbit.nn.view import WeightView, live_views
 
 
@@ -24,7 +26,7 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
             vars(module)[key] = types.MethodType(new_class.forward, module)
 
 
-class PackedModule(LayoutKeeper):
+class PackedModule(compat_modules.Replicated, LayoutKeeper):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
     The attribute named for a packed weight gives a `WeightView`.
@@ -39,20 +41,50 @@ class PackedModule(LayoutKeeper):
         for key, tensor in stored_tensors(name, weight).items():
             self._parameters[key] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
+    def _show_stand_ins(self) -> None:
+        """Called once the module is loaded: a loader has to see the stored tensors alone."""
+        if not isinstance(self._parameters, ParameterTable):
+            self._parameters = ParameterTable(self._parameters, self)
+
+    def prepare_backend(self) -> None:
+        self._show_stand_ins()
+        super().prepare_backend()
+
+    def _hold(self, parameters: dict[str, Any]) -> None:
+        # A new dict, since a caller may be in the middle of `parameters()`.
+        old, self._parameters = self._parameters, parameters
+        if isinstance(old, ParameterTable):
+            self._parameters = table = ParameterTable(parameters, self)
+            table.shown = {name: old.shown[name] for name in self.slots if name in old.shown}
+
+    def _held_parameters_only(self) -> contextlib.AbstractContextManager[None]:
+        return self._parameters.plain() if isinstance(self._parameters, ParameterTable) else contextlib.nullcontext()
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Without `recurse` it gives the stored tensors, for that is how offloading and FSDP find what to move."""
+        with contextlib.nullcontext() if recurse else self._held_parameters_only():
+            return iter([*super().named_parameters(prefix, recurse, remove_duplicate)])
+
     def share_weight(self, source: SlotHolder) -> None:
         """Ties this module's `weight` to the source's."""
         if source is self or source in self.tied:
             return
         slot = source.slots["weight"]
         self.store("weight", source.packed(), slot.dtype, slot.transposed)
-        self.dtype_witness = source.dtype_witness
-        source.tied = self.tied = source.tied or [source]
-        self.tied.append(self)
+        if (tie := source.tie) is None:
+            (tie := Tie()).join(source)
+        tie.join(self)
 
     def unpack(self, name: str, dtype: torch.dtype | None = None) -> None:
         """Makes the weight a float parameter again, here and in the modules tied to this one."""
         with torch.inference_mode(False), torch.no_grad():
-            weight = nn.Parameter(self.dequantized(name, dtype))
+            values, table = self.dequantized(name, dtype), self._parameters
+            weight = table.stand_in(name).become(values) if isinstance(table, ParameterTable) else nn.Parameter(values)
+        for tensor in stored_tensors(name, self.packed(name)).values():
+            if type(tensor) is nn.Parameter:
+                tensor.__class__ = FrozenParameter  # the loop that unfroze the stand-in comes to them next
         modules, keeper = list(self.tied) or [self], nn.Module()
         keeper.register_parameter(name, weight)
         for view in [view for module in modules for view in live_views(module, name)]:
@@ -75,7 +107,7 @@ class PackedModule(LayoutKeeper):
         if others := [module for module in self.tied if module is not self]:
             return others[0]
         keeper = object.__new__(type(self))
-        vars(keeper).update(vars(self), slots={name: self.slots[name]}, tied=[])
+        vars(keeper).update(vars(self), slots={name: self.slots[name]}, tie=None, _parameters={**self._parameters})
         return keeper
 
     def _drop(self, name: str) -> None:
@@ -84,31 +116,33 @@ class PackedModule(LayoutKeeper):
             keeper = self._keeper_of(name)
             for view in views:
                 view.bind(keeper)
-        # A new dict, since a caller may be in the middle of `parameters()`.
         keys = (name, *(name + suffix for suffix in TENSOR_SUFFIXES))
-        self._parameters = {key: value for key, value in self._parameters.items() if key not in keys}
         self.slots.pop(name, None)
-        if self.tied:
-            self.tied.remove(self)
-            self.tied = []
+        self._hold({key: self._parameters[key] for key in self._parameters if key not in keys})
+        if self.tie is not None:
+            self.tie.leave(self)
 
     def _become_float(self, name: str, weight: nn.Parameter | None) -> None:
         self._drop(name)
-        self._parameters = {name: weight, **self._parameters}
+        self._hold({name: weight, **self._parameters})
         if not self.slots:
-            del self.slots, self.run_options, self.tied
-            for optional in ("dtype_witness", "may_repack"):
-                vars(self).pop(optional, None)
+            self._parameters = {**self._parameters}
+            for attribute in ("slots", "run_options", "tie", "may_repack"):
+                vars(self).pop(attribute, None)
             change_class(self, self.float_class)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("slots", ()):
+            if (given := self._parameters.get(name)) is not None:
+                return given  # by `functional_call`
             # The compiler cannot trace a view, and removes this call again if only the dtype or shape is read.
             return self.dequantized(name) if torch.compiler.is_compiling() else WeightView(self, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dict__.get("slots", ()):
+        if compat_modules.is_replica(self) and name in self._parameters:
+            self._parameters[name] = value  # copies that are no longer leaves, which torch would keep elsewhere
+        elif name not in self.__dict__.get("slots", ()):
             super().__setattr__(name, value)
         elif isinstance(value, WeightView):
             if name == value.weight_name == "weight" and value.is_packed and not value.steps:
@@ -120,42 +154,47 @@ class PackedModule(LayoutKeeper):
         else:
             raise TypeError(f"cannot assign {type(value).__name__} as the parameter {name!r}")
 
+    def __delattr__(self, name: str) -> None:
+        if name in self.__dict__.get("slots", ()):
+            self._become_float(name, None)
+        nn.Module.__delattr__(self, name)
+
+    def adopt(self, replica: Self) -> None:
+        vars(replica).update(slots={**self.slots}, tie=None, _parameters=ParameterTable(self._parameters, replica))
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         for name, slot in self.slots.items():
             probe = torch.empty(0, dtype=self.float_dtype(name), device=self.packed(name).data.device)
             self.slots[name] = slot._replace(dtype=fn(probe).dtype)
-        if self.dtype_witness and self.dtype_witness[0].dtype == torch.float32:
-            self.dtype_witness = ()  # the slots have caught up
-        return super()._apply(fn, recurse)
+        with self._held_parameters_only():
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with self._held_parameters_only():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Under `strict=False` a float weight would be passed over in silence.
         for name in [name for name in self.slots if prefix + name in state_dict]:
             if state_dict[prefix + name].is_floating_point():
                 self.unpack_for_write(name)
-        load = super()._load_from_state_dict if isinstance(self, PackedModule) else self._load_from_state_dict
-        load(state_dict, prefix, *args, **kwargs)
+        if not isinstance(self, PackedModule):
+            return self._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        with self._held_parameters_only():
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._show_stand_ins()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        is_copied_alone = not memo
         twin = super().__deepcopy__(memo)
-        for name in twin.slots if is_copied_alone else ():
-            for tensor in stored_tensors(name, twin.packed(name)).values():
-                vars(tensor)["requires_grad_"] = functools.partial(twin._unpack_to_train, name, tensor)
+        if compat_modules.peft_copies_module_to_save():
+            # It is about to train the copy, or to look for the copy's keys among an adapter's float tensors.
+            for name in list(twin.slots):
+                twin.unpack(name)
+                getattr(twin, name).requires_grad_(False)
         return twin
-
-    def _unpack_to_train(self, name: str, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-        # PEFT copies each of its `modules_to_save`, calls this on their tensors, and then trains or loads floats.
-        if name in getattr(self, "slots", ()):
-            self.unpack_for_write(name)
-        return tensor
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        for name in list(self.slots) if requires_grad else ():
-            self.unpack_for_write(name)
-        for parameter in self.parameters():
-            parameter.requires_grad = requires_grad
-        return self
 
     def describe_slots(self) -> str:
         return ", ".join(

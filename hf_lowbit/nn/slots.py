@@ -1,5 +1,6 @@
 """Where a module keeps its packed weights, and how they are read."""
 
+import weakref
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,9 +10,12 @@ from hf_lowbit import backends, compat
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats.scheme import CODES, Scheme
 from hf_lowbit.formats.weight import STORED, PackedWeight, column_factors
+from hf_lowbit.pickles import PickledByName
 
 DATA_SUFFIX = "_packed"
-TENSOR_SUFFIXES = (DATA_SUFFIX, *dict.fromkeys(code.columns.suffix for code in CODES.values() if code.columns))
+COLUMN_DTYPES = dict(code.columns for code in CODES.values() if code.columns)
+"""By suffix."""
+TENSOR_SUFFIXES = (DATA_SUFFIX, *COLUMN_DTYPES)
 
 
 class Slot(NamedTuple):
@@ -36,15 +40,36 @@ def stored_tensors(name: str, weight: PackedWeight) -> dict[str, torch.Tensor]:
     return {name + DATA_SUFFIX: weight.data, **columns}
 
 
+class Tie(PickledByName):
+    """Held by the modules that share a weight. It refers to them weakly, and their copies join its copy."""
+
+    members: tuple[weakref.ref[Any], ...] = ()
+
+    def modules(self) -> list[Any]:
+        return [module for member in self.members if (module := member()) is not None]
+
+    def join(self, module: "SlotHolder") -> None:
+        module.tie, self.members = self, (*self.members, weakref.ref(module))
+
+    def leave(self, module: "SlotHolder") -> None:
+        module.tie, self.members = None, tuple(member for member in self.members if member() is not module)
+
+    def __getstate__(self) -> None:
+        return None
+
+
 class SlotHolder(nn.Module):
     """The weight `name` is held in the integer parameters `name_packed` and, for example, `name_column_scale`."""
 
     slots: dict[str, Slot]
     run_options: RunOptions
-    tied: list[Any]
-    """The modules that share this one's `weight`, itself included; empty if none does."""
-    dtype_witness: tuple[torch.Tensor, ...] = ()
-    """A 16-bit float parameter of the same model. PEFT widens those through `.data`, which no module is told of."""
+    tie: Tie | None = None
+
+    @property
+    def tied(self) -> list[Any]:
+        """The modules that share this one's `weight`, itself included; empty if none does."""
+        modules = [] if self.tie is None else self.tie.modules()
+        return modules if len(modules) > 1 else []
 
     @property
     def holder(self) -> Self:
@@ -53,8 +78,12 @@ class SlotHolder(nn.Module):
 
     def float_dtype(self, name: str = "weight") -> torch.dtype:
         """The dtype that the float weight would have by now."""
-        widened = self.dtype_witness and self.dtype_witness[0].dtype == torch.float32
-        return torch.float32 if widened else self.slots[name].dtype
+        return self.slots[name].dtype
+
+    def change_slot(self, name: str, **fields: Any) -> None:
+        """Here and in the modules tied to this one."""
+        for module in self.tied or [self]:
+            module.slots[name] = module.slots[name]._replace(**fields)
 
     def packed(self, name: str = "weight") -> PackedWeight:
         held: dict[str, Any] = self._parameters

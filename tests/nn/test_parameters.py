@@ -1,0 +1,153 @@
+"""Other people's code walks a model's parameters, and meets packed modules there."""
+
+import copy
+import gc
+import pickle
+import sys
+import weakref
+
+import accelerate
+import pytest
+import torch
+from tiny import TOKENS, VOCAB, logits, relative_error, tiny_model
+from torch import nn
+
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.nn import PackedModule, WeakMethod
+from hf_lowbit.pickles import pickled_by_name
+
+pytestmark = pytest.mark.filterwarnings("ignore:A packed weight was written to")
+
+
+def packed(model_type="llama", **fields):
+    return quantize(tiny_model(model_type, **fields), LowBitConfig(8, int8_activations=False))
+
+
+def packed_layers(model):
+    return sum(isinstance(module, PackedModule) for module in model.modules())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
+def test_the_first_parameter_of_any_part_has_the_dtype_and_device(model_type):
+    model = packed(model_type).to(torch.bfloat16)
+    for one in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        firsts = [next(module.parameters(), None) for module in one.modules()]
+        assert {(p.dtype, p.device.type) for p in firsts if p is not None} == {(torch.bfloat16, "cpu")}
+    assert {p.device.type for p in model.to("meta").parameters()} == {"meta"}
+
+
+def test_parameters_have_the_float_names_and_rows_and_the_stored_size():
+    floats, model = tiny_model(tie_word_embeddings=True), packed(tie_word_embeddings=True)
+    shown = {name: len(p) for name, p in model.named_parameters() if p.is_floating_point()}
+    assert shown == {name: len(p) for name, p in floats.named_parameters()} and VOCAB in shown.values()
+    stored = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
+    assert model.get_memory_footprint(return_buffers=False) == sum(stored.values())
+    assert model.num_parameters() == floats.num_parameters()
+    assert "lm_head.weight" not in model.state_dict()
+    assert model.state_dict()["lm_head.weight_column_scale"].dtype == torch.int16
+
+
+def set_each(parameters):
+    for parameter in parameters:
+        parameter.requires_grad = True
+    return parameters
+
+
+UNFREEZINGS = {
+    "parent": lambda layer: list(layer.requires_grad_(True).parameters()),
+    "loop": lambda layer: set_each(layer.parameters()) and list(layer.parameters()),
+    "list made first": lambda layer: set_each(list(layer.parameters())),
+}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@pytest.mark.parametrize("unfreeze", UNFREEZINGS.values(), ids=UNFREEZINGS)
+def test_an_unfrozen_layer_gets_the_gradients_of_a_float_one(unfreeze, model_type):
+    model = packed(model_type).requires_grad_(False)
+    floats = copy.deepcopy(model).dequantize()
+    with pytest.warns(UserWarning, match="float layer again"):
+        trained = [p for p in unfreeze(model.model.layers[1]) if p.requires_grad]
+    expected = dict(floats.model.layers[1].requires_grad_(True).named_parameters())
+    for one in (model, floats):
+        one(TOKENS, labels=TOKENS).loss.backward()
+    found = dict(model.model.layers[1].named_parameters())
+    assert found.keys() == expected.keys() and {*map(id, trained)} == {*map(id, found.values())}
+    assert all(relative_error(found[name].grad, p.grad) < 1e-4 for name, p in expected.items())
+    assert packed_layers(model.model.layers[0]) and not packed_layers(model.model.layers[1])
+
+
+def test_freezing_a_copy_leaves_it_packed():
+    layer = copy.deepcopy(packed().lm_head)
+    for parameter in layer.parameters():
+        parameter.requires_grad_(False)
+    assert isinstance(layer, PackedModule) and not any(p.requires_grad for p in layer.parameters())
+
+
+def test_data_that_is_set_on_a_parameter_reaches_the_layer():
+    model, other = packed(), packed(initializer_range=0.1)
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data = theirs.data.clone()
+    assert torch.equal(logits(model), logits(other))
+    dict(model.named_parameters())["lm_head.weight"].data = torch.zeros(VOCAB, 96)
+    assert not logits(model).any()
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
+def test_replicas_compute_with_their_own_copies(monkeypatch, model_type):
+    """Only the copying between GPUs is replaced."""
+    code = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(code, "_broadcast_coalesced_reshape", lambda ts, ids, *_, **__: [[t.clone() for t in ts]])
+    model = packed(model_type)
+    expected, (replica,) = logits(model), code.replicate(model, [0])
+    replica(TOKENS, labels=TOKENS).loss.backward()
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert relative_error(logits(replica), expected) < 1e-5 and not logits(model).any()
+
+
+def test_accelerate_offloads_a_model_that_is_packed_already():
+    model = packed(tie_word_embeddings=True)
+    expected = logits(model)
+    assert relative_error(logits(accelerate.cpu_offload(model, "cpu")), expected) < 1e-5
+
+
+@pickled_by_name
+def first_row(model):
+    return model[0].weight[0] + model.offset
+
+
+def tied_pair():
+    model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40))
+    model[1].weight = model[0].weight
+    quantize(model, LowBitConfig(8)).first_row = WeakMethod(first_row, model)
+    model.offset = 1
+    return model
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_ties_and_methods_follow_a_copy_and_keep_nothing_alive(clone, no_collector):
+    original = tied_pair()
+    model, original = clone(original), None
+    assert model[0].tied == [*model] and len([*model.parameters()]) == 4
+    model.offset = 2
+    assert torch.equal(model.first_row(), model[0].weight[0] + 2)
+    references = [weakref.ref(one) for one in (*model.modules(), *model.parameters())]
+    del model
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_method_outlives_its_module(no_collector):
+    model = tied_pair()
+    method, expected, data = model.first_row, model.first_row(), weakref.ref(model[0].weight_packed)
+    del model
+    assert torch.equal(method(), expected)
+    del method
+    assert data() is None
