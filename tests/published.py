@@ -5,12 +5,16 @@ import io
 import re
 from pathlib import Path
 
+import torch
 from huggingface_hub import ModelCard
 from tiny import VOCAB, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_lowbit.cli import main
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.tiles import pack
+from hf_lowbit.formats.weight import PackedWeight
 
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 BASE_CARD = "---\nlicense: apache-2.0\npipeline_tag: text-generation\nlanguage: [en, no]\n---\n# The base model\n"
@@ -29,6 +33,17 @@ def float_checkpoint(folder, model_type="llama", **fields):
     Path(folder, "README.md").write_text(BASE_CARD)
     Path(folder, "LICENSE").write_text("The terms.\n")
     return Path(folder)
+
+
+def with_affine_layer(model, name):
+    """Gives one packed layer random codes of the kind that GPTQ's act-order checkpoints have."""
+    layer = model.get_submodule(name.removesuffix(".weight"))
+    scheme = Scheme(4, 32, 0, *layer.weight.shape, 0, "ordered_affine")
+    codes = torch.randint(16, (scheme.out_features, scheme.padded_in), dtype=torch.uint8)
+    heads = torch.tensor([0.01, 7]).half().expand(scheme.out_features, scheme.groups, 2)
+    order = torch.arange(scheme.in_features, dtype=torch.int32).flip(0)
+    layer.store("weight", PackedWeight(scheme, pack(codes, heads, scheme), order), torch.float32)
+    return model
 
 
 def files_in(folder):

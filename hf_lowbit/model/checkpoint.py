@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from transformers import PreTrainedModel
 from hf_lowbit import compat
 from hf_lowbit.compat import PrefixChange, get_model_conversion_mapping
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit.formats.affine import OrderedAffine
 from hf_lowbit.formats.descriptor import VERSION_1_FIELDS, descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.headers import StoredTensor
 from hf_lowbit.formats.record import Record
 from hf_lowbit.formats.scheme import BLOCK, GROUP_SIZES, WHOLE_ROW, Scheme
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.model import notice
 from hf_lowbit.model.modules import DTYPE_MARKER
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
@@ -91,16 +94,18 @@ def stored_count(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> in
     return len(tensors.keys() - ((declared | repeated) & is_float))
 
 
-def _read_descriptors(stored: dict[str, StoredTensor]) -> dict[StoredTensor, Scheme]:
-    """Of every tensor that has a descriptor's form. Opening a file parses its whole header, so each is opened once."""
-    tensors = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) in DESCRIPTOR_FORMS]
-    described: dict[StoredTensor, Scheme] = {}
+def _read(tensors: list[StoredTensor]) -> Iterator[tuple[StoredTensor, torch.Tensor]]:
+    """Opening a file parses its whole header, so each is opened once."""
     for file in {tensor.file for tensor in tensors}:
         with safe_open(file, "pt") as opened, torch.device("cpu"):
-            described |= {
-                t: scheme_from_descriptor(opened.get_tensor(t.key).tolist()) for t in tensors if t.file == file
-            }
-    return described
+            values = [(tensor, opened.get_tensor(tensor.key)) for tensor in tensors if tensor.file == file]
+        yield from values
+
+
+def _read_descriptors(stored: dict[str, StoredTensor]) -> dict[StoredTensor, Scheme]:
+    """Of every tensor that has a descriptor's form."""
+    tensors = [tensor for tensor in stored.values() if (tensor.dtype, tensor.shape) in DESCRIPTOR_FORMS]
+    return {tensor: scheme_from_descriptor(values.tolist()) for tensor, values in _read(tensors)}
 
 
 def _check_target(
@@ -124,6 +129,13 @@ def _check_target(
                 f"{tensor.key} in {tensor.file} disagrees with config.json: it is packed as {described[tensor]}, "
                 f"and the config gives {target.scheme}"
             )
+
+
+def _check_column_orders(tensors: list[StoredTensor]) -> None:
+    """Kernels read their inputs at these positions unchecked."""
+    for tensor, order in _read(tensors):
+        if not (order.sort().values == torch.arange(order.shape[-1], device="cpu")).all():
+            raise ValueError(f"{tensor.key} in {tensor.file} is damaged: it is not a permutation of the columns")
 
 
 def _is_same_architecture(model: PreTrainedModel) -> bool:
@@ -183,6 +195,8 @@ def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[
             del ties[tied]
         for other in target.names[1:]:
             ties.update(zip(stored_tensors(other, packed), stored_tensors(name, packed), strict=True))
+    ordered = [name for name, target in targets.items() if target.scheme.code == OrderedAffine.name]
+    _check_column_orders([stored[name + OrderedAffine.columns.suffix] for name in ordered])
 
     expected = model.state_dict().keys()
     for key, tensor in headers.items():
@@ -201,7 +215,7 @@ def prepare_to_load(model: PreTrainedModel, config: LowBitConfig, headers: dict[
         hint = "" if same_architecture else f", or was saved from a class that {type(model).__name__} cannot read"
         raise ValueError(f"the checkpoint {where} lacks the tensor {', '.join(absent[:5])}{hint}")
     descriptors = {f"^{re.escape(key)}$" for name in targets for key in (name, stored[name].key)}
-    compat.ignore_unexpected_keys(model, descriptors)
+    compat.ignore_unexpected_keys(model, {*descriptors, re.escape(notice.TEXT)})
 
 
 def restore_ties(model: PreTrainedModel) -> None:

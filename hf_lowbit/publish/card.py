@@ -16,6 +16,7 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import PreTrainedModel
 
+from hf_lowbit.model.modules import packed_schemes
 from hf_lowbit.model.summary import LayerSummary, summary
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card_text import Card, split_header
@@ -34,6 +35,26 @@ TASKS_OF_HEAD = {
 NAMES_IN_A_ROW = 8
 SOURCE_BYTES = "_lowbit_source_bytes"
 """The attribute of a model that holds the size of the float files it was quantized from."""
+CONVERTED_FROM = "converted_from"
+"""The attribute of a model's config that names the other tool's checkpoint that its codes were copied from."""
+CODE_DESCRIPTIONS = {
+    "grid": "Integers with one scale and zero point a group, after column scaling and a block Hadamard rotation.",
+    "symmetric": "Symmetric integers with one scale a group, and no transform of the input.",
+    "affine": "Integers with a free scale and zero point a group, and no transform of the input.",
+    "ordered_affine": "Integers with a free scale and zero point a group, over reordered columns.",
+}
+SHORT_CARD = Card(
+    {"library_name": "transformers", "tags": ["lowbit", "quantized"]},
+    """This model is packed with `hf_lowbit`. Import that package before loading it:
+
+```python
+import hf_lowbit  # registers the format with Transformers
+```
+
+For a program that you cannot edit, use `hf-lowbit run COMMAND ...`. Without the package, loading fails on mismatched
+sizes, and `ignore_mismatched_sizes=True` gives random weights.""",
+)
+"""What `save_pretrained` leaves. It has no figures to go stale, and needs no request to the Hub."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +65,11 @@ class Evaluation:
     """A measure, this model's value and the float model's."""
     method: str
     figures: dict[str, Any]
+
+
+def is_full(card: Card) -> bool:
+    """Whether its generated part says more than the short card does."""
+    return not set(card.generated_text.split()) <= set(SHORT_CARD.generated_text.split())
 
 
 def plain(text: object) -> str:
@@ -196,12 +222,17 @@ def describe(
     if config.record.calibrated:
         data = "text that the model sampled itself" if config.calibration == "self" else "the publisher's data"
         calibration = f"The weights were calibrated on {data}."
+    converted_from = getattr(model.config, CONVERTED_FROM, None)
+    if converted_from:  # how the other tool rounded is not ours to say
+        calibration = f"The codes and scales were converted from the {plain(converted_from)} checkpoint."
+    codes = sorted({scheme.code for scheme in packed_schemes(model).values()})
     fields = {
         "form": form,
         "title": f"{plain(base_model.split('/')[-1]) if base_model else architecture}, {width or 'float'}",
         "origin": f"[{plain(base_model)}](https://huggingface.co/{base_model})" if base_model else f"A {architecture}",
         "snippet": _snippet(model, form, files, base_model),
-        "portable": config.portable,
+        "verb": "converted" if converted_from else "quantized",
+        "codes": " In other layers: ".join(CODE_DESCRIPTIONS[code] for code in codes),
         "calibration": calibration,
         "packed_rows": [(_layer_names(layers), len(layers), *scheme) for scheme, layers in sorted(schemes.items())],
         "float_rows": [(_layer_names(layers), len(layers), plain(reason)) for reason, layers in reasons.items()],

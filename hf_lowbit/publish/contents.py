@@ -16,6 +16,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from hf_lowbit.compat import NAME_OR_PATH_KEY
 from hf_lowbit.config import QUANT_METHOD
+from hf_lowbit.model import notice
 
 CARD = "README.md"
 CONFIG = "config.json"
@@ -32,6 +33,7 @@ PREPROCESSING_FILES = (
 )
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 FLOAT_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+NOTICE_FILES = (notice.FILE, notice.INDEX)
 
 
 def is_one_of(name: str, patterns: Iterable[str]) -> bool:
@@ -47,8 +49,14 @@ def is_weight_file(name: str, variant: str | None = None) -> bool:
     )
 
 
+def other_weight_files(names: Iterable[str], variant: str | None) -> list[str]:
+    """The weights of every variant but this one, where `None` is the default."""
+    pattern = re.compile(r"(?:model|pytorch_model)(?:\.(.+?))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
+    return sorted(name for name in names if (found := pattern.fullmatch(name)) and found[1] != (variant or None))
+
+
 def is_checkpoint_file(name: str) -> bool:
-    return is_weight_file(name) or is_one_of(name, (CONFIG, GENERATION_CONFIG, *PREPROCESSING_FILES))
+    return is_weight_file(name) or is_one_of(name, (CONFIG, GENERATION_CONFIG, *NOTICE_FILES, *PREPROCESSING_FILES))
 
 
 def stale_files(present: Iterable[str], written: Iterable[str], variant: str | None = None) -> list[str]:
@@ -59,7 +67,7 @@ def stale_files(present: Iterable[str], written: Iterable[str], variant: str | N
     return sorted(
         name
         for name in set(present) - written
-        if is_weight_file(name, variant) or is_one_of(name, (*ADAPTER_FILES, *preprocessing))
+        if is_weight_file(name, variant) or is_one_of(name, (*ADAPTER_FILES, *NOTICE_FILES, *preprocessing))
     )
 
 
@@ -108,14 +116,19 @@ def _read_json(path: Path) -> Any:
         raise ValueError(f"{path.name} is not valid JSON: {error}") from None
 
 
-def quantization_settings(folder: Path) -> Any:
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty where the folder has none."""
     config = _read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    return config.get("quantization_config") if isinstance(config, dict) else None
+    return config if isinstance(config, dict) else {}
+
+
+def describes_packed(config: dict[str, Any]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD
 
 
 def is_packed(folder: Path) -> bool:
-    settings = quantization_settings(folder)
-    return isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD
+    return describes_packed(read_config(folder))
 
 
 def copy_companions(source: Path, folder: Path) -> None:

@@ -34,7 +34,7 @@ def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(f"{out} holds other folders and no checkpoint; name a new folder inside it")
 
 
-def _link(source: str | Path, target: str | Path) -> None:
+def link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target, follow_symlinks=False)
     except (OSError, NotImplementedError):
@@ -54,13 +54,21 @@ def _keep_other_files(old: Path, new: Path) -> None:
             or (new / path).is_file()
         ]
 
-    shutil.copytree(old, new, symlinks=True, ignore=replaced, copy_function=_link, dirs_exist_ok=True)
+    shutil.copytree(old, new, symlinks=True, ignore=replaced, copy_function=link, dirs_exist_ok=True)
 
 
 def _flush(path: Path) -> None:
     # A full disk may be reported only now, and a rename can reach the disk before the data does.
     with open(path, "rb+") as file:
         os.fsync(file.fileno())
+
+
+def seal(folder: Path) -> None:
+    """Readies newly written files to be renamed into place."""
+    for name in contents.list_files(folder):
+        # safetensors writes for the owner alone, and a server often runs as someone else.
+        (folder / name).chmod(folder.stat().st_mode & 0o666)
+        _flush(folder / name)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -85,26 +93,37 @@ def _clear(work: Path, out: Path) -> None:
 
 
 @contextlib.contextmanager
-def _workspace(out: Path) -> Iterator[Path]:
-    work = out.with_name(f".{out.name}.partial")
+def locked(work: Path, out: Path) -> Iterator[None]:
+    """Makes the folder `work`, for this process alone, and removes it again if it is left empty."""
     try:
         work.mkdir(parents=True, exist_ok=True)
         lock = FileLock(work / "lock").acquire(timeout=0)
     except Timeout:
         raise ValueError(f"another process is writing {out}") from None
     except OSError as error:
-        raise OSError(f"cannot write in {out.parent}: {error.strerror}") from error
+        raise OSError(f"cannot write in {work.parent}: {error.strerror}") from error
     try:
         with lock:
-            _clear(work, out)
-            try:
-                yield work
-            finally:
-                _clear(work, out)
+            yield
     finally:
         with contextlib.suppress(OSError):
             (work / "lock").unlink(missing_ok=True)
             work.rmdir()
+
+
+@contextlib.contextmanager
+def _workspace(out: Path) -> Iterator[Path]:
+    work = out.with_name(f".{out.name}.partial")
+    with locked(work, out):
+        _clear(work, out)
+        try:
+            yield work
+        finally:
+            _clear(work, out)
+
+
+class WriteError(OSError):
+    """A staged write failed, and its cause says why."""
 
 
 @contextlib.contextmanager
@@ -113,7 +132,8 @@ def writing(out: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise OSError(f"cannot write {out}, so it was left as it was: {error}") from error
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        raise WriteError(f"cannot write {out}, so it was left as it was: {cause}") from cause
 
 
 @contextlib.contextmanager
@@ -128,10 +148,7 @@ def staged_folder(out: str | os.PathLike[str], source: Path, *, overwrite: bool)
         yield new
         _refuse_unsafe(out, source, overwrite)  # the block may have taken hours
         with writing(out):
-            for name in contents.list_files(new):
-                # safetensors writes for the owner alone, and a server often runs as someone else.
-                (new / name).chmod(new.stat().st_mode & 0o666)
-                _flush(new / name)
+            seal(new)
             if not out.exists():
                 new.rename(out)
                 return

@@ -1,27 +1,59 @@
 """Saves that Transformers would carry out, and that would lose weights or write ones that do not load."""
 
 import functools
-import json
+import inspect
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
+from hf_lowbit import compat, compat_saving
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.model import notice
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents
 
 SAVING_METHODS = ("save_pretrained", "push_to_hub")
+LOADER_OF = dict.fromkeys(SAVING_METHODS, "from_pretrained") | {"save": "load"}
+"""Methods that write files, each with the class method that builds a float model and reads them into it."""
+INCIDENTAL_FIELDS = ("transformers_version", "dtype", "use_cache")
+"""Of config.json: they have no say in which weights it describes."""
 
 
-def _parts(model: PreTrainedModel) -> list[tuple[str, PreTrainedModel]]:
-    """The models inside this one, such as its body or a vision tower, that have no quantizer to save them."""
+def _saves_packed(module: nn.Module) -> bool:
+    """Whether its `save_pretrained` writes down how its layers are packed."""
+    quantizer = vars(module).get("hf_quantizer")
+    return isinstance(getattr(quantizer, "quantization_config", None), LowBitConfig)
+
+
+def _holds_undescribed(module: nn.Module) -> bool:
+    """Whether it has a packed layer outside any model that saves it properly."""
+    return not _saves_packed(module) and (
+        isinstance(module, PackedModule) or any(map(_holds_undescribed, module.children()))
+    )
+
+
+def _saving_methods(module: nn.Module) -> list[str]:
+    kind = type(module)
     return [
-        (name, module)
-        for name, module in model.named_modules()
-        if name and isinstance(module, PreTrainedModel) and not hasattr(module, "hf_quantizer")
+        method
+        for method, loader in LOADER_OF.items()
+        if hasattr(kind, method) and isinstance(inspect.getattr_static(kind, loader, None), classmethod | staticmethod)
     ]
+
+
+def _refuse_container(container: nn.Module) -> NoReturn:
+    raise ValueError(
+        f"cannot save this {type(container).__name__}: it holds layers packed by hf_lowbit, and its files would not "
+        "say so, so it would reload with random weights. For a Transformers model, quantize the whole model (with "
+        "modules_to_not_convert for the rest), or save the packed model inside it. Any other can be kept with "
+        "`torch.save(model)`."
+    )
 
 
 @pickled_by_name
@@ -32,16 +64,62 @@ def _refuse_part(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def guard_parts(model: PreTrainedModel) -> None:
-    for name, part in _parts(model):
-        if any(isinstance(module, PackedModule) for module in part.modules()):
-            vars(part).update(dict.fromkeys(SAVING_METHODS, functools.partial(_refuse_part, name)))
+@pickled_by_name
+def _save_if_described(container: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    if _holds_undescribed(container):
+        _refuse_container(container)
+    return getattr(type(container), method)(container, *args, **kwargs)
 
 
-def release_parts(model: PreTrainedModel) -> None:
-    for _, part in _parts(model):
-        for method in SAVING_METHODS:
-            vars(part).pop(method, None)
+def _running_saver(frame: FrameType | None) -> nn.Module | None:
+    """The module whose saving method is the innermost of the calls in progress."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in LOADER_OF and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, nn.Module) and code.co_name in _saving_methods(owner):
+                return owner
+        frame = frame.f_back
+    return None
+
+
+def _saves_only_adapters(saver: nn.Module) -> bool:
+    if isinstance(saver, PreTrainedModel):
+        return compat.has_adapter(saver)
+    return any(hasattr(type(module), "adapter_layer_names") for module in saver.modules())
+
+
+@pickled_by_name
+def _refuse_foreign_saver(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Runs before a packed layer's `state_dict`, which is all that a model around the packed one asks of us.
+
+    A module cannot know its parents, and `state_dict` has many harmless callers, so only the call stack tells.
+    """
+    saver = _running_saver(inspect.currentframe()) if isinstance(layer, PackedModule) else None
+    if saver is not None and not _saves_packed(saver) and not _saves_only_adapters(saver) and layer in saver.modules():
+        _refuse_container(saver)
+
+
+def guard_saving(model: nn.Module) -> None:
+    """Makes every module in or around this one refuse a save that would not say how its layers are packed."""
+    for name, module in model.named_modules():
+        if isinstance(module, PackedModule):
+            compat_saving.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
+            module.register_state_dict_pre_hook(_refuse_foreign_saver)
+        # The hook would stop these too, but only after they have written their config.
+        methods = _saving_methods(module)
+        for method in methods if methods and _holds_undescribed(module) else ():
+            is_part = _saves_packed(model)
+            guard = (_refuse_part, name) if is_part else (_save_if_described, module, method)
+            vars(module)[method] = functools.partial(*guard)
+
+
+def release_saving(model: nn.Module) -> None:
+    """For a model that is float again."""
+    for module in model.modules():
+        compat_saving.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
+        for method in () if _saves_packed(module) else _saving_methods(module):
+            vars(module).pop(method, None)
 
 
 def _are_equal(given: torch.Tensor, own: torch.Tensor) -> bool:
@@ -61,17 +139,25 @@ def _refuse_other_state(model: PreTrainedModel, given: dict[str, torch.Tensor]) 
         )
 
 
-def _refuse_other_config(model: PreTrainedModel, folder: Path, variant: str) -> None:
-    """All variants in a folder share one config.json, which says how each layer is stored."""
-    weights = (path.name for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern))
-    others = sorted(name for name in weights if not contents.is_weight_file(name, variant))
-    if not others:
-        return
-    model.hf_quantizer.get_state_dict_and_metadata(model)  # brings the config up to date
-    if contents.quantization_settings(folder) != json.loads(model.config.to_json_string())["quantization_config"]:
+def _essence(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essence(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in INCIDENTAL_FIELDS and (key, value) != (notice.POINTER, notice.INDEX)
+    }
+
+
+def refuse_other_config(
+    where: object, present: Iterable[str], old: dict[str, Any], new: dict[str, Any], variant: str | None
+) -> None:
+    """All variants in a folder or a repository share one config.json, which says how each layer is stored."""
+    others, old, new = contents.other_weight_files(present, variant), _essence(old), _essence(new)
+    if others and old != new:
+        field = min(key for key in old | new if old.get(key, ...) != new.get(key, ...))
+        what = f"the variant {variant!r}" if variant else "this model"
         raise ValueError(
-            f"cannot save the variant {variant!r} to {folder}: its config.json would no longer describe {others[0]}, "
-            "which is stored in another way. Save to another folder."
+            f"cannot save {what} to {where}: its config.json would no longer describe {others[0]}, as `{field}` "
+            "differs. Save it elsewhere."
         )
 
 
@@ -79,9 +165,14 @@ def check_save(model: PreTrainedModel, folder: Path, options: dict[str, Any]) ->
     """Called before anything is written."""
     if folder.is_file():
         raise NotADirectoryError(f"cannot save to {folder}: it is a file")
+    if options.get("distributed_checkpoint"):
+        raise ValueError(
+            "cannot save a packed model with distributed_checkpoint=True: those files would not say how its layers are "
+            "packed. Save without it."
+        )
+    if compat.has_adapter(model):
+        return
     if folder.resolve() in model.hf_quantizer.offload_folders:
         raise ValueError(f"cannot save to {folder}: layers offloaded to disk are read from it. Save to another folder.")
     if options.get("state_dict") is not None:
         _refuse_other_state(model, options["state_dict"])
-    if options.get("variant"):
-        _refuse_other_config(model, folder, options["variant"])

@@ -1,7 +1,7 @@
 """`save_pretrained` and `push_to_hub` of a packed model.
 
-Transformers gives a quantizer no say in the card, and leaves the weights of an earlier save in place when the
-sharding changes. So both methods are set on the instance; the model's class stays as it is.
+Transformers gives a quantizer no say in the card, and writes over an earlier save file by file. So both methods are set
+on the instance; the model's class stays as it is.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import inspect
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,12 @@ from transformers import PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.formats.record import Record
+from hf_lowbit.model import notice
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents, refusals
-from hf_lowbit.publish.card import SOURCE_BYTES, describe, inherited_metadata
+from hf_lowbit.publish.card import SHORT_CARD, SOURCE_BYTES, describe, inherited_metadata, is_full
 from hf_lowbit.publish.card_text import Card, is_generated
+from hf_lowbit.publish.in_place import staged_files
 from hf_lowbit.publish.output import replace_text
 from hf_lowbit.publish.upload import CardMaker, Destination, upload
 
@@ -51,45 +54,50 @@ def attach_publishing(model: PreTrainedModel, record: Record) -> None:
         record.base_model = None
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.push_to_hub = functools.partial(push_to_hub, model)
-    refusals.guard_parts(model)
+    refusals.guard_saving(model)
 
 
 def detach_publishing(model: PreTrainedModel) -> None:
     """Called when the model is dequantized."""
-    for name in (*refusals.SAVING_METHODS, SOURCE_BYTES):
-        vars(model).pop(name, None)
-    refusals.release_parts(model)
-
-
-def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
-    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*") if path.is_file()}
-
-
-def _current_weight_files(folder: Path, changed: list[str], variant: str | None) -> list[str]:
-    """Time stamps can be too coarse to show a write, so one changed file speaks for its whole layout."""
-    present = [name for name in os.listdir(folder) if contents.is_weight_file(name, variant)]
-    single = [name for name in present if name == ".".join(filter(None, ("model", variant, "safetensors")))]
-    sharded = [name for name in present if name not in single]
-    return sharded if set(sharded) & set(changed) else single if set(single) & set(changed) else present
+    vars(model).pop(SOURCE_BYTES, None)
+    refusals.release_saving(model)
 
 
 def _save(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
-    """Saves, removes what is left of an earlier checkpoint's weights, and returns the names of the new files."""
-    refusals.check_save(model, folder, options)
-    before, variant = _stamps(folder), options.get("variant")
-    type(model).save_pretrained(model, folder, **options)
+    """Saves all or nothing, and returns the names of the new files: none on a rank that does not write."""
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
+        type(model).save_pretrained(model, folder, **options)
         return []
-    changed = [name for name, stamp in _stamps(folder).items() if before.get(name) != stamp]
-    weights = _current_weight_files(folder, changed, variant)
-    for name in before:
-        if contents.is_weight_file(name, variant) and name not in weights:
-            (folder / name).unlink(missing_ok=True)
-    configs = [name for name in (contents.CONFIG, contents.GENERATION_CONFIG) if (folder / name).exists()]
-    for name in configs:
-        contents.scrub(folder / name)
-    contents.warn_of_adapter(folder)
-    return sorted({*weights, *configs, *(name for name in changed if name.endswith(".py"))})
+    variant = options.get("variant")
+    with staged_files(folder, variant) as stage:
+        type(model).save_pretrained(model, stage, **options)
+        if not compat.has_adapter(model):
+            _finish_checkpoint(stage, folder, variant)
+        files = contents.list_files(stage)
+    if contents.CONFIG in files:
+        contents.warn_of_adapter(folder)
+    return files
+
+
+def _finish_checkpoint(stage: Path, folder: Path, variant: str | None) -> None:
+    for name in contents.list_files(stage):
+        contents.scrub(stage / name)
+    if others := contents.other_weight_files(os.listdir(folder), variant):
+        refusals.refuse_other_config(folder, others, contents.read_config(folder), contents.read_config(stage), variant)
+    else:
+        notice.write(stage / contents.CONFIG)
+
+
+def _leave_card(model: PreTrainedModel, folder: Path, token: str | bool | None, variant: str | None) -> None:
+    """After a save that pushes nothing. A card that holds nothing of ours stays as it is."""
+    path = folder / contents.CARD
+    try:
+        if not os.path.lexists(path):
+            replace_text(path, str(SHORT_CARD))
+        elif not variant and is_generated(path) and is_full(Card.read(path)):
+            _write_card(model, folder, (), token, None)  # its figures were those of the weights just replaced
+    except (OSError, ValueError) as error:
+        warnings.warn(f"The model is saved, but {path} is not up to date: {error}", stacklevel=2)
 
 
 def _write_card(
@@ -114,14 +122,16 @@ def save_pretrained(model: PreTrainedModel, save_directory: str | os.PathLike[st
     """As `PreTrainedModel.save_pretrained`."""
     positional = list(inspect.signature(PreTrainedModel.save_pretrained).parameters)[2:]
     options = dict(zip(positional, args, strict=False)) | kwargs
-    if compat.has_adapter(model) or options.get("distributed_checkpoint"):
+    folder, variant = Path(save_directory), options.get("variant")
+    refusals.check_save(model, folder, options)
+    # Ranks that share a model wait for each other inside the stock method, and then expect the files to be there.
+    is_left_to_transformers = options.get("push_to_hub") or getattr(model.config, "distributed_config", None)
+    if compat.has_adapter(model) and is_left_to_transformers:
         type(model).save_pretrained(model, save_directory, *args, **kwargs)
         return
-    folder, variant = Path(save_directory), options.get("variant")
     if not options.pop("push_to_hub", False):
-        # A card that was generated for the weights just replaced would now give false figures.
-        if _save(model, folder, **options) and is_generated(folder / contents.CARD) and not variant:
-            _write_card(model, folder, (), options.get("token"), None)
+        if contents.CONFIG in _save(model, folder, **options):
+            _leave_card(model, folder, options.get("token"), variant)
         return
     settings: dict[str, Any] = {
         field.name: options.pop(field.name) for field in dataclasses.fields(Destination) if field.name in options

@@ -3,17 +3,20 @@
 import dataclasses
 import json
 import re
+import shutil
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
 
-from hf_lowbit.publish import contents
+from hf_lowbit.model import notice
+from hf_lowbit.publish import contents, refusals
 from hf_lowbit.publish.card_text import Card
 
 RETRY_WAITS = (1, 4)
@@ -43,9 +46,13 @@ class Destination:
             raise OSError(f"pushing to {self.repo_id} needs a token: run `hf auth login`, or set HF_TOKEN")
 
     def refuse_to_replace(self, float_model: str | None, full_name: str | None = None) -> None:
-        name, goes_to_main = full_name or self.repo_id, self.revision in (None, "main") and not self.create_pr
-        if goes_to_main and name.lower() == str(float_model).lower():
+        name = full_name or self.repo_id
+        if self.goes_to_main and name.lower() == str(float_model).lower():
             raise ValueError(f"{name} holds the float model, which this would replace; push elsewhere or to a branch")
+
+    @property
+    def goes_to_main(self) -> bool:
+        return self.revision in (None, "main") and not self.create_pr
 
     def flags(self) -> list[str]:
         """As `hf-lowbit quantize` takes it."""
@@ -64,13 +71,22 @@ class Destination:
         return None if revision in (None, "main") or str(revision).startswith("refs/pr/") else revision
 
 
-def _remote_card(api: HfApi, repo_id: str, revision: str | None, present: list[str]) -> Card:
-    if contents.CARD not in present:
-        return Card({}, "")
+def _read_remote(api: HfApi, repo_id: str, revision: str | None, present: list[str]) -> tuple[Card, dict[str, Any]]:
+    """The repository's card and config."""
     # With the shared cache, a failed request would quietly give an older card, and newer edits would be lost.
-    with tempfile.TemporaryDirectory() as cache:
-        path = api.hf_hub_download(repo_id, contents.CARD, revision=revision, cache_dir=cache)
-        return Card.read(Path(path), f"{contents.CARD} of {repo_id}")
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in {contents.CARD, contents.CONFIG}.intersection(present):
+            path = api.hf_hub_download(repo_id, name, revision=revision, cache_dir=Path(temporary, "cache"))
+            shutil.copyfile(path, Path(temporary, name))
+        card = Card.read(Path(temporary, contents.CARD), f"{contents.CARD} of {repo_id}")
+        return card, contents.read_config(Path(temporary))
+
+
+def _refuse_foreign(repo_id: str, config: dict[str, Any]) -> None:
+    """A model that was loaded from a local copy does not know which repository it came from."""
+    if config and not contents.describes_packed(config):
+        kind = "another tool's quantized" if config.get("quantization_config") else "a float"
+        raise ValueError(f"{repo_id} holds {kind} model, which this would replace; push elsewhere or to a branch")
 
 
 def _prepare(
@@ -87,10 +103,19 @@ def _prepare(
     stale = contents.stale_files(present, files, variant)
     card = make_card(sorted({*present, *files} - {*stale})).located_at(repo_id, to.branch)
     to.refuse_to_replace(card.generated_metadata.get("base_model"), repo_id)
-    existing = _remote_card(api, repo_id, to.revision, present)
+    existing, old_config = _read_remote(api, repo_id, to.revision, present)
+    if to.goes_to_main:
+        _refuse_foreign(repo_id, old_config)
+    sources: dict[str, Path | bytes] = {name: folder / name for name in files}
+    if others := contents.other_weight_files(present, variant):
+        config = contents.read_config(folder)
+        # A branch starts with the float model's files, whose own variants it does not promise to keep.
+        if variant or contents.describes_packed(old_config):
+            refusals.refuse_other_config(repo_id, others, old_config, config, variant)
+        sources[contents.CONFIG] = notice.config_text(config, None).encode()
     if existing.own_text and card.own_text and card.own_text != existing.own_text:
         warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
-    additions = [CommitOperationAdd(name, folder / name) for name in files]
+    additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
     additions.append(CommitOperationAdd(contents.CARD, str(card.over(existing)).encode()))
     return repo_id, head, [*additions, *map(CommitOperationDelete, stale)]
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from published import with_affine_layer
 from safetensors.torch import load_file, save_file
 from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import (
@@ -21,22 +22,37 @@ from hf_lowbit.formats.scheme import WIDTHS
 LAYER = "model.layers.1.mlp.up_proj.weight"
 
 IN_A_NEW_PROCESS = """
-import sys, torch
+import io, logging, sys, torch
+import transformers
 from transformers import AutoModelForCausalLM
+
+transformers.logging.add_handler(logging.StreamHandler(log := io.StringIO()))
+
+
+def opens(load, *arguments, **options):
+    log.seek(0), log.truncate()
+    try:
+        return bool(load(*arguments, **options))
+    except (RuntimeError, ValueError):
+        return False
+    finally:
+        assert "`import hf_lowbit`" in log.getvalue(), (arguments, options)
+
 
 tokens, expected = torch.load(sys.argv[1])
 for folder in expected:
-    try:
-        AutoModelForCausalLM.from_pretrained(folder)
-    except RuntimeError:
-        continue
-    sys.exit(f"{folder} opened without the plugin")
+    assert not opens(AutoModelForCausalLM.from_pretrained, folder), f"{folder} opened without the plugin"
+for folder in list(expected)[2:4]:
+    opens(AutoModelForCausalLM.from_pretrained, folder, ignore_mismatched_sizes=True)
+    assert not opens(transformers.pipeline, "text-generation", folder)
+log.seek(0), log.truncate()
 
 import hf_lowbit
 
 for folder, logits in expected.items():
     with torch.no_grad():
         assert torch.equal(AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(tokens).logits, logits), folder
+assert "hf_lowbit" not in log.getvalue()
 """
 
 
@@ -145,7 +161,7 @@ def _first_row(**fields):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (_setting(format_version=2, new_field=1), "format_version 2, newer"),
+        (_setting(format_version=3, new_field=1), "format_version 3, newer"),
         (_setting(format_version="1"), "format_version"),
         (lambda config: config["quantization_config"].pop("format_version"), "format_version"),
         (lambda config: config.update(quantization_config={"quant_method": "lowbit"}), "format_version"),
@@ -174,6 +190,15 @@ def test_a_truncated_file_is_named(checkpoint, kept):
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"model\.safetensors is missing, truncated or damaged"):
         load(checkpoint)
+
+
+@pytest.mark.parametrize("wrong", [1, -1, 96])
+def test_a_column_order_must_be_a_permutation(tmp_path, wrong):
+    model = with_affine_layer(quantize(tiny_model()), LAYER)
+    assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))
+    edit_tensors(tmp_path, lambda tensors: tensors[f"{LAYER}_column_order"][-1:].fill_(wrong))
+    with pytest.raises(ValueError, match=f"{LAYER}_column_order in .* not a permutation"):
+        load(tmp_path)
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -33,7 +33,7 @@ def pulled(name=REPO, **options):
 
 
 def weight_files(names):
-    return sorted(name for name in names if "safetensors" in name)
+    return sorted(name for name in names if "safetensors" in name and "needs_" not in name)
 
 
 @on_hub
@@ -183,6 +183,34 @@ def test_pushes_that_would_do_harm_are_refused(hub, tmp_path):
     with pytest.raises(ValueError, match="not a repository's name"):
         model.push_to_hub("/a/folder")
     assert [repo.log for repo in hub.repos.values()] == [["main"], ["main"]] and not hub.blobs
+
+
+@on_hub
+def test_a_local_copy_of_a_float_repository_is_not_pushed_onto_it(hub, tmp_path):
+    packed(hub)
+    model, before = load("float"), hub.repos[BASE].files()
+    for push in (lambda: model.push_to_hub(BASE), lambda: model.save_pretrained("out", push_to_hub=True, repo_id=BASE)):
+        with pytest.raises(ValueError, match="holds a float model"):
+            push()
+    assert "holds a float model" in fails("quantize", "out", "--push-to-hub", BASE)
+    model.push_to_hub(BASE, revision="4-bit")
+    assert hub.repos[BASE].files() == before and torch.equal(logits(pulled(BASE, revision="4-bit")), logits(model))
+
+
+@on_hub
+def test_a_push_does_not_replace_the_config_of_other_weights(hub, tmp_path):
+    model, other = packed(hub), packed(hub, bits=8)
+    model.push_to_hub(REPO)
+    with pytest.raises(ValueError, match=r"variant 'b8' to user/packed.*no longer describe model\.safetensors"):
+        other.save_pretrained("b8", variant="b8", push_to_hub=True, repo_id=REPO)
+    tuned = copy.deepcopy(model)
+    tuned.model.norm.weight.data *= 2
+    tuned.save_pretrained("tuned", variant="tuned", push_to_hub=True, repo_id=REPO)
+    model.push_to_hub(REPO)
+    with pytest.raises(ValueError, match=r"no longer describe model\.tuned\.safetensors"):
+        other.push_to_hub(REPO)
+    assert b"transformers_weights" not in hub.repos[REPO].files()["config.json"]
+    assert torch.equal(logits(pulled()), logits(model)) and torch.equal(logits(pulled(variant="tuned")), logits(tuned))
 
 
 @on_hub

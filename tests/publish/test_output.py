@@ -119,7 +119,7 @@ main(["quantize", "float", "out", "--overwrite"])
 """
     assert subprocess.run([sys.executable, "-B", "-c", killed_at_the_limit]).returncode == -signal.SIGXFSZ
     assert files_in("out") == before and set(os.listdir()) == {"float", "out", "packed", ".out.partial"}
-    assert "new/config.json" in files_in(".out.partial"), "it was killed before it came to the weights"
+    assert list(tmp_path.glob(".out.partial/new/**/config.json")), "it was killed before it came to the weights"
     for folder in (".out.partial", ".out.partial/new"):
         with pytest.raises((OSError, ValueError)):
             load(folder)
