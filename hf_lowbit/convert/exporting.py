@@ -30,6 +30,8 @@ class Exported:
     unpacked: dict[str, str]
     """Packed layers that compressed-tensors holds in float, with the reason."""
     vllm_obstacles: list[str]
+    vllm_notes: list[str]
+    """Which of its kernels the export rules out."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -39,13 +41,20 @@ class Exported:
         for reason in dict.fromkeys(self.unpacked.values()):
             first, *rest = (name for name, why in self.unpacked.items() if why == reason)
             lines.append(f"in float: {first}{f' and {len(rest)} more' if rest else ''}, as {reason}")
-        return "\n".join(lines + [f"vLLM will not load this: {obstacle}" for obstacle in self.vllm_obstacles])
+        lines += [f"vLLM will not load this: {obstacle}" for obstacle in self.vllm_obstacles]
+        return "\n".join(lines + [f"in vLLM: {note}" for note in self.vllm_notes])
 
 
 def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     """The packed model in the dtype that it was saved in."""
     stored = read_config(name, trust_remote_code)
     config = LowBitConfig.from_dict(stored.quantization_config)
+    codes = sorted({row["code"] for row in config.record.packed if "code" in row}) if config.record else []
+    if form == "compressed-tensors" and codes:
+        raise ValueError(
+            f"{name} has layers in the {' and '.join(codes)} code, copied from another tool's checkpoint, and only "
+            "symmetric codes are exported as compressed-tensors. Serve that checkpoint, or use --format float."
+        )
     if form == "compressed-tensors" and not config.portable:
         base = config.record.base_model if config.record else None
         raise ValueError(
@@ -61,13 +70,16 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     return model
 
 
-def _save_compressed(model: PreTrainedModel, layout: compressed.ExportPlan, folder: Path) -> None:
+def _save_compressed(model: PreTrainedModel, layout: compressed.ExportPlan, folder: Path) -> list[str]:
+    """Returns the notes on vLLM's kernels."""
     config = compressed.quantization_config(model, layout)
     tensors = compressed.take_packed_tensors(model, layout, model.dtype)
+    notes = compressed.vllm_notes(layout, tensors)
     model.dequantize()
     tensors |= revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
     model.config.quantization_config = config
     model.save_pretrained(folder, state_dict=tensors, save_original_format=False, max_shard_size=SHARD_SIZE)
+    return notes
 
 
 def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code: bool = False) -> Exported:
@@ -83,12 +95,13 @@ def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code
         with writing(out):
             contents.copy_companions(source, folder)
             description = describe(model, contents.list_files(folder), inherited, form=form, unpacked=unpacked)
+            notes = []
             if form == "float":
                 model.dequantize().save_pretrained(folder, max_shard_size=SHARD_SIZE)
             else:
-                _save_compressed(model, layout, folder)
+                notes = _save_compressed(model, layout, folder)
             contents.scrub(folder / contents.CONFIG)
             size = contents.weight_bytes(folder)
             card = description.card(size).over(existing).located_at(Path(out).resolve().name)
             replace_text(folder / contents.CARD, str(card))
-    return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout))
+    return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout), notes)

@@ -24,7 +24,13 @@ from hf_lowbit.recipe.skeleton import build
 from hf_lowbit.recipe.weights import LayerWeight, find_weights
 
 FORMAT = "pack-quantized"
-VLLM_WIDTHS = (4, 8)
+VLLM_FAST_WIDTHS = (4, 8)
+"""Those of its Marlin and Machete kernels. It loads the others too."""
+MACHETE_GROUPS = (64, 128, None)
+VLLM_EMBEDDING_WIDTHS = (2, 4, 8)
+"""Its lookup reads no code that spans two words."""
+VLLM_EMBEDDING_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+"""It builds many other families' embeddings in float, whatever the checkpoint says."""
 VLLM_LARGEST_GROUP = 128
 VLLM_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 EXPERTS_TARGET = r"re:.*\bexperts\.\d+\."
@@ -42,11 +48,17 @@ class ExportPlan:
     """Which weights are exported packed, and under which names."""
 
     linears: dict[str, Grid] = dataclasses.field(default_factory=dict)
+    tables: dict[str, Grid] = dataclasses.field(default_factory=dict)
+    """The output head and the embedding."""
     experts: dict[str, Grid] = dataclasses.field(default_factory=dict)
     unpacked: dict[str, str] = dataclasses.field(default_factory=dict)
     """Packed weights that the format cannot hold, with the reason."""
     stored_names: dict[str, str] = dataclasses.field(default_factory=dict)
     """Of every linear layer: a family's checkpoints may name it otherwise than its module is named."""
+
+    @property
+    def packed(self) -> dict[str, Grid]:
+        return self.linears | self.experts | self.tables
 
 
 def bitstream(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -85,12 +97,20 @@ def _scheme(weight: LayerWeight) -> Scheme:
     return weight.module.slots[weight.attribute].scheme
 
 
+def _is_table(model: PreTrainedModel, weight: LayerWeight) -> bool:
+    return isinstance(weight.module, nn.Embedding) or weight.module is model.get_output_embeddings()
+
+
 def _reason_to_unpack(model: PreTrainedModel, weight: LayerWeight) -> str | None:
-    if isinstance(weight.module, nn.Embedding) or weight.module is model.get_output_embeddings():
-        return "other runtimes expect embeddings and the output head in float"
+    if isinstance(weight.module, nn.Embedding) and model.config.model_type not in VLLM_EMBEDDING_FAMILIES:
+        return "vLLM is not known to read this family's embeddings packed"
+    if _is_table(model, weight) and getattr(model.config.get_text_config(), "tie_word_embeddings", False):
+        return "vLLM reads no packed embedding that is also the output head"
+    if isinstance(weight.module, nn.Embedding) and _scheme(weight).bits not in VLLM_EMBEDDING_WIDTHS:
+        return "vLLM looks up embeddings only at 2, 4 or 8 bits"
     if weight.attribute != "weight":
         return "this family keeps its experts fused, which the format cannot describe"
-    if not isinstance(weight.module, nn.Linear):
+    if not isinstance(weight.module, nn.Linear | nn.Embedding):
         return "the format has no transposed linear layers"
     if weight.module.tied:
         return "the format has no tied linear layers"
@@ -128,12 +148,17 @@ def lay_out(model: PreTrainedModel) -> ExportPlan:
         if reason := _reason_to_unpack(model, weight):
             layout.unpacked[name] = reason
         elif grid := _grid(_scheme(weight)):
-            layout.linears[name] = grid
+            (layout.tables if _is_table(model, weight) else layout.linears)[name] = grid
     if stacks:
         layout.experts = dict.fromkeys((weight.name for weight in stacks), _expert_grid(stacks))
     if not layout.linears and not layout.experts:
         reasons = "; ".join(dict.fromkeys(layout.unpacked.values()))
         raise ValueError(f"no layer of this model can stay packed: {reasons}. {USE_FLOAT}")
+    others = {*layout.linears.values(), *layout.experts.values()}
+    for name in list(layout.tables):
+        if len({*others, *layout.tables.values()}) > 1 and _loads_only_dequantized(model, [*layout.linears, name]):
+            del layout.tables[name]
+            layout.unpacked[name] = "Transformers reads it packed only if all layers have one width and group size"
     return layout
 
 
@@ -169,18 +194,18 @@ def take_packed_tensors(model: PreTrainedModel, layout: ExportPlan, dtype: torch
     """The exported tensors, by their names in a checkpoint. Their weights are taken out of the model."""
     weights = find_weights(model)
     tensors: dict[str, torch.Tensor] = {}
-    for name, grid in (layout.linears | layout.experts).items():
+    for name, grid in layout.packed.items():
         module, attribute = weights[name].module, weights[name].attribute
         assert isinstance(module, PackedModule)
         codes, scales = _codes_and_scales(name, backends.stored(module.packed(attribute)), grid, dtype)
-        if name in layout.linears:
-            tensors |= _entries(layout.stored_names[name], codes[0], scales[0], grid.bits)
+        if name not in layout.experts:
+            tensors |= _entries(_stored_name(model, name), codes[0], scales[0], grid.bits)
         else:
             # The conversion only picks rows, so it serves for codes and scales as it does for weights.
             code_pieces, scale_pieces = (revert_weight_conversion(model, {name: part}) for part in (codes, scales))
             for key, piece in code_pieces.items():
                 tensors |= _entries(key, piece, scale_pieces[key], grid.bits)
-    for name in layout.linears | layout.experts:
+    for name in layout.packed:
         setattr(weights[name].module, weights[name].attribute, None)
     return tensors
 
@@ -191,20 +216,25 @@ def _module_names(layout: ExportPlan, names: list[str]) -> list[str]:
     return list(dict.fromkeys(name.removesuffix(".weight") for name in both))
 
 
-def _loads_only_dequantized(model: PreTrainedModel, layout: ExportPlan) -> bool:
+def _loads_only_dequantized(model: PreTrainedModel, packed: list[str]) -> bool:
     """Transformers initialises a model as it loads it, and some families, such as T5, then read `.weight`."""
     skeleton = build(model.config, model.dtype, architecture=type(model))
-    for name in layout.linears:
+    for name in packed:
         del skeleton.get_submodule(name.removesuffix(".weight")).weight
     for module in skeleton.modules():
         forget_initialized(module)
     try:
         skeleton.initialize_weights()
     except AttributeError:
-        if len({*layout.linears.values()}) > 1:
-            raise ValueError(f"Transformers reads this family only at one width and group size. {USE_FLOAT}") from None
         return True
     return False
+
+
+def _table_targets(model: PreTrainedModel, layout: ExportPlan, name: str) -> list[str]:
+    """To vLLM the head is no `Linear` and may have a longer name, and an embedding may have no name at all."""
+    if isinstance(model.get_submodule(name.removesuffix(".weight")), nn.Embedding):
+        return ["Embedding"]
+    return [rf"re:(.*\.)?{re.escape(module)}$" for module in _module_names(layout, [name])]
 
 
 def quantization_config(model: PreTrainedModel, layout: ExportPlan) -> dict[str, Any]:
@@ -213,22 +243,26 @@ def quantization_config(model: PreTrainedModel, layout: ExportPlan) -> dict[str,
         members[grid].append(name)
     groups = [(grid, _module_names(layout, names)) for grid, names in members.items()]
     if len({*members, *layout.experts.values()}) == 1:
-        # Never beside named groups: some vLLM releases try the class before the parts of a fused layer.
+        # Never beside named parts of a fused layer: some vLLM releases try the class before them.
         groups = [(next(iter({*members, *layout.experts.values()})), ["Linear"])]
     elif layout.experts:
         groups.append((next(iter(layout.experts.values())), [EXPERTS_TARGET]))
+    groups += [(grid, _table_targets(model, layout, name)) for name, grid in layout.tables.items()]
+    dequantize = _loads_only_dequantized(model, [*layout.linears, *layout.tables])
+    if dequantize and len({*members, *layout.tables.values()}) > 1:
+        raise ValueError(f"Transformers reads this family only at one width and group size. {USE_FLOAT}")
     # A router is no `nn.Linear` in Transformers, and is one in vLLM.
     matrices = [name for name, tensor in model.named_parameters() if name.endswith(".weight") and tensor.ndim == 2]
     routers = [name for name in matrices if "Router" in type(model.get_submodule(name.rpartition(".")[0])).__name__]
     routers += [name for name in matrices if name.endswith(".gate.weight")]
-    in_float = [name for name in layout.stored_names if name not in layout.linears]
+    in_float = [name for name in layout.stored_names if name not in layout.packed]
     ignored = _module_names(layout, [*in_float, *routers, *(_stored_name(model, name) for name in routers)])
     return {
         "quant_method": "compressed-tensors",
         "format": FORMAT,
         "quantization_status": "compressed",
         "ignore": ignored,
-        **({"dequantize": True} if _loads_only_dequantized(model, layout) else {}),
+        **({"dequantize": True} if dequantize else {}),
         "config_groups": {
             f"group_{index}": {
                 "targets": targets,
@@ -252,8 +286,6 @@ def quantization_config(model: PreTrainedModel, layout: ExportPlan) -> dict[str,
 def vllm_obstacles(layout: ExportPlan) -> list[str]:
     """What Transformers reads and vLLM does not."""
     obstacles = []
-    if odd := sorted({grid.bits for grid in (layout.linears | layout.experts).values()} - {*VLLM_WIDTHS}):
-        obstacles.append(f"its kernels for this format take 4 and 8 bits, not {', '.join(map(str, odd))}")
     for parts in VLLM_FUSED:
         for name in layout.stored_names:
             siblings = [re.sub(rf"\b{parts[0]}(?=\.weight$)", part, name) for part in parts]
@@ -261,3 +293,20 @@ def vllm_obstacles(layout: ExportPlan) -> list[str]:
                 obstacles.append(f"it fuses {', '.join(parts)}, which are packed differently beside {name}")
                 break
     return obstacles
+
+
+def vllm_notes(layout: ExportPlan, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """What vLLM loads, but not with every kernel."""
+    notes, products = [], {*layout.linears.values(), *layout.experts.values()}
+    if odd := sorted({grid.bits for grid in layout.packed.values()} - {*VLLM_FAST_WIDTHS}):
+        widths = ", ".join(map(str, odd))
+        notes.append(f"some layers have {widths} bits; Marlin, Machete and older releases take only 4 and 8")
+    if any(grid.bits in VLLM_FAST_WIDTHS and grid.group_size not in MACHETE_GROUPS for grid in products):
+        notes.append(
+            "Machete, its fastest kernel on an H100, needs groups of 64, 128 or a whole row, so groups of 32 run on "
+            "Marlin; quantize with --group-size 128 for it"
+        )
+    scales = (tensor for key, tensor in tensors.items() if key.endswith(".weight_scale"))
+    if any(grid.bits == 4 for grid in products) and any((tensor < 0).any() for tensor in scales):
+        notes.append("some scales are negative, so do not set VLLM_MARLIN_INPUT_DTYPE=int8, which can corrupt output")
+    return notes

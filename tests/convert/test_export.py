@@ -11,13 +11,14 @@ import torch
 import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
-from published import fails, float_checkpoint, metadata, succeeds
+from published import fails, float_checkpoint, metadata, succeeds, with_affine_layer
 from safetensors.torch import load_file
 from tiny import TOKENS, VOCAB, load, relative_error, saved, tiny_model
 
 from hf_lowbit.interop.compressed import bitstream
 
 VLLM_GROUPS = [("group", 32), ("group", 64), ("group", 128), ("channel", None)]
+HEADS = ("lm_head", "embed_out")
 ROUND = {"hidden_size": 128, "intermediate_size": 256}
 SMALL = {"vocab_size": VOCAB, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 EXPERTS = {**SMALL, "num_key_value_heads": 2, "intermediate_size": 64}
@@ -56,6 +57,8 @@ PORTABLE = {
         lambda: tiny_model(**ROUND),
         {"overrides": {"layers.1": {"bits": 8}}, "modules_to_not_convert": ["o_proj"]},
     ),
+    "tables": (lambda: tiny_model(**ROUND), {"embedding_bits": 4, "group_size": 64}),
+    "wide_tables": (lambda: tiny_model(**ROUND), {"embedding_bits": 8}),
     "every_width": (lambda: tiny_model(**ROUND), {"overrides": WIDTHS}),
     "whole_rows": (tiny_model, {"bits": 3, "group_size": -1}),
     "ragged": (tiny_model, {"group_size": 64}),
@@ -129,9 +132,11 @@ def test_tensors_have_the_names_of_the_float_checkpoint(exports, name):
     ("name", "count", "in_float"),
     [
         ("plain", 14, ["model.embed_tokens", "lm_head"]),
-        ("whole_rows", 14, ["model.embed_tokens", "lm_head"]),
-        ("ragged", 12, ["model.embed_tokens", *(f"model.layers.{n}.mlp.down_proj" for n in (0, 1)), "lm_head"]),
-        ("mixtral", 2 * (4 + 4 * 3), ["model.embed_tokens", "lm_head"]),
+        ("tables", 16, []),
+        ("wide_tables", 15, ["model.embed_tokens"]),
+        ("whole_rows", 15, ["model.embed_tokens"]),
+        ("ragged", 13, ["model.embed_tokens", *(f"model.layers.{n}.mlp.down_proj" for n in (0, 1))]),
+        ("mixtral", 2 * (4 + 4 * 3) + 1, ["model.embed_tokens"]),
     ],
 )
 def test_linears_stay_packed_and_the_rest_is_reported(exports, name, count, in_float):
@@ -143,8 +148,10 @@ def test_linears_stay_packed_and_the_rest_is_reported(exports, name, count, in_f
 def vllm_scheme(config, layer):
     """The weights' settings that vLLM would give a linear layer of the checkpoint, by the rules in its source."""
 
+    kind = "VocabParallelEmbedding" if "embed_tokens" in layer else "ParallelLMHead" if layer in HEADS else "Linear"
+
     def named(targets):
-        return any(re.match(t[3:], layer) if t.startswith("re:") else t in (layer, "Linear") for t in targets)
+        return any(re.match(t[3:], layer) if t.startswith("re:") else t == layer or t in kind for t in targets)
 
     if named(config["ignore"]):
         return None
@@ -152,7 +159,9 @@ def vllm_scheme(config, layer):
     return group["weights"]
 
 
-@pytest.mark.parametrize("name", ["plain", "bfloat16", "by_layer", "mixtral", "mixed_experts", "renamed_head"])
+@pytest.mark.parametrize(
+    "name", ["plain", "tables", "bfloat16", "by_layer", "mixtral", "mixed_experts", "renamed_head"]
+)
 def test_the_config_is_one_that_vllm_accepts(exports, name):
     folder, _, report = exports[name]
     config = json.loads((folder / "out/config.json").read_text())["quantization_config"]
@@ -166,15 +175,35 @@ def test_the_config_is_one_that_vllm_accepts(exports, name):
             assert vllm_scheme(config, layer) is None, key
         elif kind == "weight_packed":
             scheme, (rows, columns) = vllm_scheme(config, layer), tensors[f"{layer}.weight_shape"].tolist()
-            assert scheme["num_bits"] in (4, 8) and (scheme["strategy"], scheme["group_size"]) in VLLM_GROUPS
+            assert scheme["num_bits"] in range(2, 9) and (scheme["strategy"], scheme["group_size"]) in VLLM_GROUPS
             assert scheme["symmetric"] and not scheme["dynamic"] and scheme["type"] == "int"
             assert (tensor.dtype, tensor.shape) == (torch.int32, (rows, columns * scheme["num_bits"] // 32))
             assert tensors[f"{layer}.weight_scale"].shape == (rows, columns // (scheme["group_size"] or columns))
 
 
 def test_what_vllm_cannot_load_is_said(exports):
-    widths, attention, mlp = exports["every_width"][2]["vllm_obstacles"]
-    assert "not 2, 3, 5, 6, 7" in widths and "q_proj, k_proj, v_proj" in attention and "gate_proj, up_proj" in mlp
+    attention, mlp = exports["every_width"][2]["vllm_obstacles"]
+    assert "q_proj, k_proj, v_proj" in attention and "gate_proj, up_proj" in mlp
+
+
+def test_the_kernels_that_an_export_rules_out_are_named(exports):
+    notes = {name: " ".join(report["vllm_notes"]) for name, (_, _, report) in exports.items()}
+    assert "2, 3, 5, 6, 7 bits" in notes["every_width"] and "bits" not in notes["plain"]
+    assert "--group-size 128" in notes["plain"] and "Machete" not in notes["tables"]
+    assert "VLLM_MARLIN_INPUT_DTYPE" in notes["plain"] and not notes["bfloat16"] and not notes["float_tied"]
+
+
+def test_another_tool_s_codes_export_only_as_float_and_the_card_names_it(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight"
+    model = with_affine_layer(load(saved(tiny_model(), tmp_path / "float"), portable=True), name)
+    model.config.converted_from = "GPTQ (their*model)"
+    packed, out = saved(model, tmp_path / "packed"), tmp_path / "out"
+    assert "ordered_affine code" in fails("export", packed, out, "--format", "compressed-tensors")
+    succeeds("export", packed, out, "--format", "float")
+    assert torch.equal(load_file(out / "model.safetensors")[name], model.dequantize().get_parameter(name))
+    card = (out / "README.md").read_text()
+    assert r"converted from the GPTQ (their\*model) checkpoint" in card and "over reordered columns" in card
+    assert "Hadamard" not in card and "calibration" not in card
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
