@@ -30,6 +30,8 @@ def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(f"{out} is the working directory or a mount point, so it cannot be replaced; name a subfolder")
     if any(out.iterdir()) and not overwrite:
         raise ValueError(f"{out} exists already; pass --overwrite to replace the checkpoint in it")
+    if variants := contents.other_weight_files(os.listdir(out), None):
+        raise ValueError(f"{out} also holds {variants[0]}, which needs the config.json there; choose another folder")
     if not (out / contents.CONFIG).exists() and any(path.is_dir() for path in out.glob("[!.]*")):
         raise ValueError(f"{out} holds other folders and no checkpoint; name a new folder inside it")
 

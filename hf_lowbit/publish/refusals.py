@@ -1,6 +1,7 @@
 """Saves that Transformers would carry out, and that would lose weights or write ones that do not load."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 from hf_lowbit import compat, compat_saving
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.model import notice
-from hf_lowbit.nn import PackedModule
+from hf_lowbit.nn import PackedModule, WeakMethod
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents
 
@@ -32,10 +33,10 @@ def _saves_packed(module: nn.Module) -> bool:
 
 
 def _holds_undescribed(module: nn.Module) -> bool:
-    """Whether it has a packed layer outside any model that saves it properly."""
-    return not _saves_packed(module) and (
-        isinstance(module, PackedModule) or any(map(_holds_undescribed, module.children()))
-    )
+    """Whether it has a packed layer that its own save would not describe."""
+    if isinstance(module, PreTrainedModel):  # which writes even the models inside it as bare tensors
+        return not _saves_packed(module) and any(isinstance(part, PackedModule) for part in module.modules())
+    return isinstance(module, PackedModule) or any(map(_holds_undescribed, module.children()))
 
 
 def _saving_methods(module: nn.Module) -> list[str]:
@@ -65,8 +66,8 @@ def _refuse_part(name: str, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 @pickled_by_name
-def _save_if_described(container: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
-    if _holds_undescribed(container):
+def _save_if_described(method: str, container: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if _holds_undescribed(container) and not (isinstance(container, PreTrainedModel) and compat.has_adapter(container)):
         _refuse_container(container)
     return getattr(type(container), method)(container, *args, **kwargs)
 
@@ -91,13 +92,27 @@ def _saves_only_adapters(saver: nn.Module) -> bool:
 
 @pickled_by_name
 def _refuse_foreign_saver(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """Runs before a packed layer's `state_dict`, which is all that a model around the packed one asks of us.
+    """Runs before a packed layer's `state_dict`, for a model that took the layer in after it was packed.
 
-    A module cannot know its parents, and `state_dict` has many harmless callers, so only the call stack tells.
+    A module is not told of a new parent, and `state_dict` has many harmless callers, so only the call stack tells.
     """
     saver = _running_saver(inspect.currentframe()) if isinstance(layer, PackedModule) else None
     if saver is not None and not _saves_packed(saver) and not _saves_only_adapters(saver) and layer in saver.modules():
         _refuse_container(saver)
+
+
+def _models_around(part: nn.Module) -> list[nn.Module]:
+    """A module does not know its parents, so they are looked for among all that are alive."""
+    if isinstance(part, PreTrainedModel) and part.base_model is not part:
+        return []  # one with a head is seldom a part, and the search takes tens of milliseconds
+    models = (found for found in gc.get_objects() if issubclass(type(found), PreTrainedModel))
+    return [model for model in models if model is not part and "_modules" in vars(model) and part in model.modules()]
+
+
+def _guard_container(container: nn.Module) -> None:
+    methods = _saving_methods(container)
+    for method in methods if methods and _holds_undescribed(container) else ():
+        setattr(container, method, WeakMethod(functools.partial(_save_if_described, method), container))
 
 
 def guard_saving(model: nn.Module) -> None:
@@ -106,12 +121,13 @@ def guard_saving(model: nn.Module) -> None:
         if isinstance(module, PackedModule):
             compat_saving.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
             module.register_state_dict_pre_hook(_refuse_foreign_saver)
-        # The hook would stop these too, but only after they have written their config.
-        methods = _saving_methods(module)
-        for method in methods if methods and _holds_undescribed(module) else ():
-            is_part = _saves_packed(model)
-            guard = (_refuse_part, name) if is_part else (_save_if_described, module, method)
-            vars(module)[method] = functools.partial(*guard)
+        if not _saves_packed(model):
+            _guard_container(module)
+        elif (methods := _saving_methods(module)) and _holds_undescribed(module):
+            vars(module).update(dict.fromkeys(methods, functools.partial(_refuse_part, name)))
+    # The hook stops a save only once its config is written, and not at all if it was handed a `state_dict`.
+    for outer in _models_around(model):
+        _guard_container(outer)
 
 
 def release_saving(model: nn.Module) -> None:

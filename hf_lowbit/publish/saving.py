@@ -5,7 +5,6 @@ on the instance; the model's class stays as it is.
 """
 
 import dataclasses
-import functools
 import inspect
 import os
 import re
@@ -21,6 +20,7 @@ from transformers import PreTrainedModel
 from hf_lowbit import compat
 from hf_lowbit.formats.record import Record
 from hf_lowbit.model import notice
+from hf_lowbit.nn import WeakMethod
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.publish import contents, refusals
 from hf_lowbit.publish.card import SHORT_CARD, SOURCE_BYTES, describe, inherited_metadata, is_full
@@ -52,8 +52,8 @@ def attach_publishing(model: PreTrainedModel, record: Record) -> None:
     """Called once a model is packed or loaded, with the record that will be saved."""
     if not contents.is_hub_id(record.base_model):
         record.base_model = None
-    model.save_pretrained = functools.partial(save_pretrained, model)
-    model.push_to_hub = functools.partial(push_to_hub, model)
+    model.save_pretrained = WeakMethod(save_pretrained, model)
+    model.push_to_hub = WeakMethod(push_to_hub, model)
     refusals.guard_saving(model)
 
 

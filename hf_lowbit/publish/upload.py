@@ -151,6 +151,8 @@ def upload(
     to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None = None
 ) -> CommitInfo:
     """Commits these files of the folder with the card, and removes the files that they leave stale."""
+    if contents.read_config(folder).get(notice.POINTER, notice.INDEX) != notice.INDEX:
+        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
     api = HfApi(token=to.token, library_name="hf_lowbit")
     waits = iter(RETRY_WAITS)
     while True:

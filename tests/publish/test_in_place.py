@@ -7,11 +7,12 @@ import shutil
 
 import pytest
 import torch
-from published import files_in, metadata
+from published import fails, files_in, metadata
 from tiny import logits, saved, tiny_model
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.publish import upload
 
 WHOLE, SHARDED = "1GB", "60kB"
 
@@ -63,6 +64,10 @@ def test_a_kill_at_any_step_leaves_one_whole_model(tmp_path, monkeypatch, old_si
     assert all(fresh or torch.equal(each, logits(old)) for fresh, each in zip(is_new, found, strict=True))
     assert is_new == sorted(is_new) and not is_new[0] and is_new[-2]
     assert not variant or all(torch.equal(logits_in(copy), default) for copy in (*killed, folder))
+    if not variant:
+        monkeypatch.setenv("HF_TOKEN", "hf_unused")
+        monkeypatch.setattr(upload, "HfApi", None)
+        assert "was interrupted" in fails("quantize", killed[-2], "--push-to-hub", "user/packed")
     # The next save keeps what the killed one's model is read from until it has replaced it.
     with full_disk(), pytest.raises(OSError, match="left as it was"):
         old.save_pretrained(killed[-2], variant=variant)

@@ -77,6 +77,8 @@ def test_the_input_is_never_overwritten(tmp_path, command, source):
 def test_places_that_cannot_be_replaced(tmp_path, monkeypatch):
     os.makedirs("home/documents")
     assert "holds other folders" in fails("quantize", "float", "home", "--overwrite")
+    (tmp_path / "out/model.tuned.safetensors").touch()
+    assert "also holds model.tuned.safetensors" in fails("quantize", "float", "out", "--overwrite")
     assert "is a file" in fails("quantize", "float", "out/README.md", "--overwrite")
     assert "cannot write in" in fails("quantize", "float", "out/README.md/inner")
     monkeypatch.chdir("home/documents")
