@@ -8,12 +8,19 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import attention, decoder
 
 
+def kv_bits(config: LowBitConfig) -> int | None:
+    """Those in which fused layers keep keys and values; `None` for the compute dtype."""
+    if isinstance(config.kv_bits, str):
+        return 8 if config.run_options.int8_activations else None
+    return config.kv_bits
+
+
 def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
     devices = {parameter.device.type for parameter in model.parameters()}
     on_cpu = "cpu" in devices or devices == {"meta"}  # a model that is wholly on disk runs there too
     if on_cpu and config.backend in ("auto", "cpu") and native.load_error() is None:
         attention.attach(model)
-        decoder.attach(model)
+        decoder.attach(model, kv_bits(config))
 
 
 def remove_acceleration(model: nn.Module) -> None:

@@ -10,15 +10,17 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from hf_lowbit import compat, native
 from hf_lowbit.compat import ALL_ATTENTION_FUNCTIONS, is_plain_inference, sdpa_attention_forward
-from hf_lowbit.native import decode_abi
+from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.pickles import PickledByName, pickled_by_name
 
 IMPLEMENTATION = "lowbit_sdpa"
-MOST_MASKED_QUERIES = 16
-"""Under a mask the core takes one query at a time, and beyond this many torch is faster."""
 IGNORED_BY_SDPA = frozenset(
     {"position_ids", "use_cache", "sliding_window", "output_hidden_states", "num_items_in_batch", "return_dict"}
+    | {"logits_to_keep", "cache_position"}
+    # Continuous batching gives these to its cache, and gives attention a mask.
+    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index", "logits_indices"}
 )
+HEAD_DTYPES = native.DTYPES | {torch.int8: decode_abi.ROTATED_INT8}
 
 
 def is_neutral(options: dict[str, Any]) -> bool:
@@ -38,7 +40,6 @@ def takes_mask(mask: Any, batch: int, queries: int, keys: int) -> bool:
         type(mask) is Tensor
         and mask.dtype == torch.bool
         and mask.is_cpu
-        and queries <= MOST_MASKED_QUERIES
         and mask.shape in ((batch, 1, queries, keys), (1, 1, queries, keys))
     )
 
@@ -58,8 +59,44 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
     )
 
 
-def _heads(tensor: Tensor) -> tuple[int, ...]:
-    return (tensor.data_ptr(), native.DTYPES[tensor.dtype], *tensor.stride()[:3])
+def describe_heads(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.data_ptr(), HEAD_DTYPES[tensor.dtype], *tensor.stride()[:3])
+
+
+def with_contiguous_keys(mask: Tensor | None) -> Tensor | None:
+    return mask if mask is None or mask.stride(3) == 1 else mask.contiguous()
+
+
+def describe_mask(mask: Tensor | None) -> tuple[int, int, int]:
+    return (0, 0, 0) if mask is None else (mask.data_ptr(), mask.stride(0) * (mask.shape[0] > 1), mask.stride(2))
+
+
+def attend_in_core(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool = True,
+    softcap: float = 0.0,
+    sinks: abi.Floats | None = None,
+) -> Tensor | None:
+    """`[batch, query, head, size]`, or `None` if the core does not take these tensors."""
+    if not _takes(query, key, value, mask):
+        return None
+    batch, heads, queries, size = query.shape
+    causal = causal and queries > 1 and mask is None
+    # Without a mask, keys beyond the queries are the unfilled part of a static cache.
+    if (keys := queries if causal else key.shape[2]) > key.shape[2]:
+        return None
+    output, mask = query.new_empty((batch, queries, heads, size)), with_contiguous_keys(mask)
+    task = decode_abi.Attention(
+        *map(describe_heads, (query, key, value, output.transpose(1, 2))),
+        *(batch, heads, key.shape[1], size, queries, keys),
+        *(scale, softcap, sinks or abi.Floats(), causal, describe_mask(mask)),
+    )
+    native.check(native.core().lowbit_attend(task))
+    return output
 
 
 def attend(
@@ -74,27 +111,10 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Transformers' `sdpa` attention function, which also serves whatever the core does not take."""
-    mask = attention_mask
-    if (
-        not dropout
-        and is_neutral(kwargs)
-        and is_plain_inference()
-        and _takes(query, key, value, mask)
-        and native.load_error() is None
-    ):
-        batch, heads, queries, size = query.shape
-        causal = (
-            queries > 1 and mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-        )
-        # Without a mask, keys beyond the queries are the unfilled part of a static cache.
-        keys = queries if causal else key.shape[2]
-        if keys <= key.shape[2]:
-            output = query.new_empty((batch, queries, heads, size))
-            mask = None if mask is None else mask.contiguous()
-            visible = (None, 0, 0) if mask is None else (mask.data_ptr(), queries * keys * (len(mask) > 1), keys)
-            tensors = map(_heads, (query, key, value, output.transpose(1, 2)))
-            sizes, scale = (batch, heads, key.shape[1], size, queries, keys), size**-0.5 if scaling is None else scaling
-            native.check(native.core().lowbit_attend(decode_abi.Attention(*tensors, *sizes, scale, causal, *visible)))
+    if not dropout and is_neutral(kwargs) and is_plain_inference() and native.load_error() is None:
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if (output := attend_in_core(query, key, value, attention_mask, scale, bool(causal))) is not None:
             return output, None
     options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **kwargs}
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)

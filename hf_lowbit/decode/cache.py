@@ -1,55 +1,202 @@
-"""Grows a `DynamicCache` layer in place. Left to itself, it copies all its keys and values for every token."""
+"""A cache layer that grows, crops and reorders in place, in a dtype that the core's attention reads directly.
 
-import weakref
-from typing import Any
+A fused layer turns its `DynamicLayer` into one of these. Whoever reads or sets `keys` or `values` turns it back, so
+every other use of the cache runs Transformers' own code on floats, which the next fused step takes up again.
+"""
+
+import copy
+from typing import Any, Self
 
 import torch
+from torch import Tensor
+from transformers import DynamicLayer
+
+from hf_lowbit import native
+from hf_lowbit.compat_decode import DynamicSlidingWindowLayer
+from hf_lowbit.decode.attention import describe_heads
+from hf_lowbit.native.decode_abi import SCALE_BYTES, Heads
 
 SPARE_TOKENS = 128
+"""The least room that is reserved ahead. A long cache reserves an eighth of itself, untouched until it is used."""
 
 
-class KVBuffer:
-    """Keys and values `[batch, heads, capacity, size]`, of which a cache layer holds views of the filled part."""
+def stored_dtype(bits: int | None, dtype: torch.dtype) -> torch.dtype:
+    if bits == 8:
+        return torch.int8
+    return torch.float16 if bits == 16 and dtype.itemsize > 2 else dtype
 
-    def __init__(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> None:
+
+def stored_items(head_size: int, stored: torch.dtype) -> int:
+    return head_size + SCALE_BYTES * (stored == torch.int8)
+
+
+def _convert(source: Tensor, target: Tensor, head_size: int) -> None:
+    if source.numel():
+        source = source if source.stride(3) == 1 else source.contiguous()
+        heads = (Heads(*describe_heads(tensor)) for tensor in (source, target))
+        native.check(native.core().lowbit_copy_heads(*heads, *source.shape[:3], head_size))
+
+
+class Store:
+    """Keys and values as `[2, batch, head, capacity, items]`, of which tokens `start` to `end` are held."""
+
+    def __init__(self, batch: int, heads: int, head_size: int, dtype: torch.dtype, stored: torch.dtype) -> None:
+        self.kind = (batch, heads, head_size, dtype, stored)
+        self.start = self.end = self.capacity = 0
+        self.memory = torch.empty((2, batch, heads, 0, stored_items(head_size, stored)), dtype=stored, device="cpu")
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    def held(self) -> Tensor:
+        return self.memory[:, :, :, self.start : self.end]
+
+    def move(self, added: int = 0) -> None:
+        """To new memory, with room for `added` more tokens and some to spare."""
+        held, count = self.held(), len(self)
+        self.capacity = count + added + max(SPARE_TOKENS, (count + added) // 8)
         # Generation under inference mode may be continued outside it.
         with torch.inference_mode(False):
-            self.keys, self.values = (torch.empty(shape, dtype=dtype, device="cpu") for _ in range(2))
-        # Saving a view saves all its memory, which must not show what the process had there before.
-        for tensor in (self.keys, self.values):
-            tensor[:, :, -SPARE_TOKENS:] = 0
-        self.shape, self.dtype = shape, dtype
-        self.views: tuple[Any, Any] = (None, None)
+            self.memory = held.new_empty((*held.shape[:3], self.capacity, held.shape[4]))
+        self.start, self.end = 0, count
+        self.held().copy_(held)
+        keys, values = map(describe_heads, self.memory)
+        self._addresses, self._layout = (keys[0], values[0]), keys[1:]
+        self._token_bytes = held.shape[4] * held.itemsize
 
-    def show(self, layer: Any, length: int) -> None:
-        """Gives the cache layer the first `length` tokens."""
-        self.views = layer.keys, layer.values = self.keys.narrow(2, 0, length), self.values.narrow(2, 0, length)
-        layer.device, layer.is_initialized = self.keys.device, True
+    def describe(self, past: int, added: int) -> tuple[int, ...]:
+        """The core's view of the last `past` tokens, with room after them."""
+        if self.end + added > self.capacity:
+            self.move(added)
+        (keys, values), skipped = self._addresses, (self.end - past) * self._token_bytes
+        return (keys + skipped, *self._layout, values + skipped, *self._layout, past)
+
+    def fill(self, keys: Tensor, values: Tensor) -> None:
+        self.move(keys.shape[2])
+        self.end = keys.shape[2]
+        for source, target in zip((keys, values), self.held(), strict=True):
+            _convert(source, target, self.kind[2])
+
+    def floats(self) -> list[Tensor]:
+        batch, heads, head_size, dtype, _ = self.kind
+        floats = [torch.empty((batch, heads, len(self), head_size), dtype=dtype, device="cpu") for _ in range(2)]
+        for source, target in zip(self.held(), floats, strict=True):
+            _convert(source, target, head_size)
+        return floats
 
 
-_buffers: "weakref.WeakKeyDictionary[Any, KVBuffer]" = weakref.WeakKeyDictionary()
+def _as_floats(name: str) -> property:
+    return property(
+        lambda layer: getattr(layer.to_stock(), name), lambda layer, tensor: setattr(layer.to_stock(), name, tensor)
+    )
 
 
-def buffer_for(layer: Any, shape: tuple[int, int, int, int], added: int, dtype: torch.dtype) -> KVBuffer | None:
-    """Memory that starts with the layer's tokens and can take `added` more; `None` if the layer's are not of `shape`.
+class InPlaceLayer(DynamicLayer):
+    stock_class: type[DynamicLayer] = DynamicLayer
+    store: Store
+    keys, values = _as_floats("keys"), _as_floats("values")  # type: ignore[assignment]
 
-    Only the layer that a buffer was made for appends to it, and only while it holds the last views that it was given.
-    So a cache that was cropped, reordered or copied moves out, and a tensor that someone kept never changes.
-    """
-    batch, heads, past, size = shape
-    buffer = _buffers.get(layer)
-    if (
-        buffer is not None
-        and buffer.views[0] is layer.keys
-        and buffer.views[1] is layer.values
-        and buffer.dtype == dtype
-    ):
-        buffer_batch, buffer_heads, capacity, buffer_size = buffer.shape
-        if (buffer_batch, buffer_heads, buffer_size) == (batch, heads, size) and past + added <= capacity:
-            return buffer
-    if past and not all(t.shape == shape and t.dtype == dtype and t.is_cpu for t in (layer.keys, layer.values)):
+    def to_stock(self) -> DynamicLayer:
+        """Makes this very object Transformers' layer again."""
+        keys, values = self.store.floats()
+        del self.store
+        self.__class__ = self.stock_class  # type: ignore[assignment]
+        self.keys, self.values = keys, values
+        return self
+
+    def visible(self) -> int:
+        """How many of the held tokens a new one attends to."""
+        return len(self.store)
+
+    def advance(self, tokens: int) -> None:
+        """Takes in those that the core has written."""
+        self.store.end += tokens
+
+    def get_seq_length(self) -> int:
+        return len(self.store)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if 0 <= -tokens_to_remove <= len(self.store):
+            self.store.end += int(tokens_to_remove)
+        else:
+            self.to_stock().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        held = self.store.held()
+        if beam_idx.shape != held.shape[1:2]:
+            return self.to_stock().reorder_cache(beam_idx)
+        sources = beam_idx.tolist()
+        moves = {target: source for target, source in enumerate(sources) if target != source}
+        overwritten = {source: held[:, source].clone() for source in moves.keys() & moves.values()}
+        for target, source in moves.items():
+            held[:, target] = overwritten[source] if source in overwritten else held[:, source]
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), store=copy.copy(self.store))
+        twin.store.move()
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # As Transformers' layer, which opens anywhere and shows nothing of the spare room.
+        return object.__new__, (self.stock_class,), vars(copy.copy(self).to_stock())
+
+
+class InPlaceSlidingLayer(InPlaceLayer, DynamicSlidingWindowLayer):
+    stock_class = DynamicSlidingWindowLayer
+
+    def visible(self) -> int:
+        return min(len(self.store), self.sliding_window - 1)
+
+    def _forget(self) -> None:
+        store = self.store
+        store.start = store.end - self.visible()
+        if store.start > self.sliding_window + 2 * SPARE_TOKENS:  # after a long prompt
+            store.move()
+
+    def advance(self, tokens: int) -> None:
+        self.store.end += tokens
+        self.cumulative_length += tokens
+        if not self.record_past:
+            self._forget()
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        can_go_back = self.record_past or self.cumulative_length < self.sliding_window
+        if not (can_go_back and 0 <= -tokens_to_remove <= len(self.store)):
+            return self.to_stock().crop(tokens_to_remove)
+        self.store.end += int(tokens_to_remove)
+        self.cumulative_length += int(tokens_to_remove)
+        self._forget()
+
+
+_IN_PLACE = {ours.stock_class: (ours, ours.stock_class.update) for ours in (InPlaceLayer, InPlaceSlidingLayer)}
+
+
+def in_place(
+    layer: Any, batch: int, heads: int, size: int, dtype: torch.dtype, bits: int | None
+) -> InPlaceLayer | None:
+    """The layer itself, made ours; `None` if it is of another class, or holds heads of another kind."""
+    kind = (batch, heads, size, dtype, stored_dtype(bits, dtype))
+    ours, update = _IN_PLACE.get(getattr(layer, "stock_class", type(layer)), (None, None))
+    if ours is None or ours.update is not update or "update" in vars(layer):
         return None
-    buffer = _buffers[layer] = KVBuffer((batch, heads, past + added + SPARE_TOKENS, size), dtype)
-    if past:
-        buffer.keys[:, :, :past], buffer.values[:, :, :past] = layer.keys, layer.values
-    return buffer
+    if isinstance(layer, InPlaceLayer) and layer.store.kind == kind:
+        return layer
+    store = Store(*kind)
+    if layer.get_seq_length():
+        tensors = layer.keys, layer.values
+        shape = (batch, heads, layer.keys.shape[2], size)
+        if not all(type(t) is Tensor and t.is_cpu and (t.shape, t.dtype) == (shape, dtype) for t in tensors):
+            return None
+        store.fill(*tensors)
+    vars(layer).update(
+        keys=None, values=None, store=store, dtype=dtype, device=store.memory.device, is_initialized=True
+    )
+    layer.__class__ = ours
+    return layer

@@ -6,92 +6,165 @@ with or without hooks, adapters or offloading.
 """
 
 import functools
-import weakref
+import inspect
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, DynamicLayer
+from transformers import Cache
+from transformers.utils import logging
 
-from hf_lowbit import compat, native
-from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, takes_mask
-from hf_lowbit.decode.binding import LayerBinding, is_stock
-from hf_lowbit.decode.cache import buffer_for
-from hf_lowbit.native import decode_abi
+from hf_lowbit import compat, compat_decode, native
+from hf_lowbit.decode import step
+from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, with_contiguous_keys
+from hf_lowbit.decode.binding import Binding, NotCopied
+from hf_lowbit.decode.families import recipe_for
+from hf_lowbit.decode.program import Program
+from hf_lowbit.decode.proof import disprove
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
 
-_callers_caches: "weakref.WeakSet[DynamicCache]" = weakref.WeakSet()
-# Kept apart from the layers, since a copy of a layer must not inherit its addresses.
-_bindings: "weakref.WeakKeyDictionary[nn.Module, LayerBinding]" = weakref.WeakKeyDictionary()
+logger = logging.get_logger(__name__)
+
+MOST_STEP_TOKENS = 17
+"""A call with more tokens than a draft has brings a new prompt, so its programs are proved again."""
+
+
+class Generation(NotCopied):
+    """Kept on a cache that the caller brought."""
+
+    def __init__(self) -> None:
+        self.disproofs: dict[Hashable, str | None] = {}
+        self.masks: dict[int, tuple[Tensor, Tensor | None]] = {}
+        """Those of this forward pass, each with the core's form of it."""
+
+    def visible(self, mask: Any) -> Tensor | None:
+        """True where a query sees a key; `None` for a mask that says more than that."""
+        if id(mask) not in self.masks:
+            seen = mask if type(mask) is Tensor and mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1 else None
+            if seen is not None and mask.is_floating_point():
+                seen = mask == 0
+                seen = seen if (seen | (mask <= torch.finfo(mask.dtype).min)).all() else None
+            self.masks[id(mask)] = (
+                mask,
+                with_contiguous_keys(seen if seen is None or seen.dtype == torch.bool else None),
+            )
+        return self.masks[id(mask)][1]
 
 
 @pickled_by_name
 def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        if type(cache) is DynamicCache:
-            _callers_caches.add(cache)
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    if torch.compiler.is_compiling() or not hasattr(cache, "update"):
+        return
+    tokens = next((t for t in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None), None)
+    if not (isinstance(tokens, Tensor) and tokens.is_cpu and tokens.ndim > 1):
+        return
+    generation = vars(cache).get("_lowbit_generation")
+    if (
+        generation is None
+        or tokens.shape[1] > MOST_STEP_TOKENS
+        or (isinstance(cache, Cache) and not cache.get_seq_length())
+    ):
+        vars(cache)["_lowbit_generation"] = Generation()
+    else:
+        generation.masks.clear()
+
+
+@functools.cache
+def _log_once(layer_class: str, reason: str) -> None:
+    logger.warning(f"hf_lowbit runs a {layer_class} unfused, which is slower: {reason}")
 
 
 class FusedLayer(nn.Module):
-    """Mixed into a decoder layer's class, whose `forward` runs whenever the core cannot do exactly the same."""
+    """Mixed into a decoder layer's class, whose `forward` runs whenever the core cannot do the same."""
 
     stock_class: type[nn.Module]
+    argument_names: tuple[str, ...]
+    kv_bits: int | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_plain_inference() and len(args) == 1 and (outputs := self._fused(*args, **kwargs)) is not None:
-            return outputs
+        if compat.is_plain_inference():
+            arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
+            if isinstance(outcome := self._fused(arguments), Tensor):
+                return outcome
+            if outcome is not None:
+                _log_once(type(self).__name__, outcome)
         return super().forward(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class is made at run time, so pickle cannot find it by name.
         return _blank_layer, (self.stock_class,), self.__getstate__()
 
-    def _described(self) -> decode_abi.DecoderLayer | None:
-        binding = _bindings.get(self)
-        if binding is None or not binding.is_current():
-            binding = _bindings[self] = LayerBinding(self)
-        return None if compat.may_have_global_hooks() or self.training or binding.is_hooked() else binding.layer
+    def binding(self) -> Binding:
+        binding = vars(self).setdefault("_lowbit_binding", None)
+        if binding is None or not binding.snapshot.is_current(self):
+            binding = vars(self)["_lowbit_binding"] = Binding(self)
+        return binding
 
-    def _fused(
-        self,
-        inputs: Any,
-        /,
-        attention_mask: Any = None,
-        position_embeddings: Any = None,
-        cache: Any = None,
-        **others: Any,
-    ) -> Tensor | None:
-        if not (type(inputs) is Tensor and inputs.is_cpu and inputs.ndim == 3 and inputs.dtype in native.DTYPES):
-            _bindings.pop(self, None)  # or it would keep the CPU memory of a model that has moved
+    def _fused(self, arguments: dict[str, Any]) -> Tensor | str | None:
+        """The outputs; or why the layer steps aside; or `None` if this is no generation on a CPU."""
+        take = arguments.pop
+        inputs, cache = take("hidden_states", None), take("cache", None)
+        cache = take("past_key_values", None) if cache is None else cache  # its name before Transformers 5.27
+        generation = getattr(cache, "_lowbit_generation", None)
+        if generation is None or type(inputs) is not Tensor or not inputs.is_cpu or inputs.ndim != 3:
             return None
-        if cache is None:
-            cache = others.pop("past_key_values", None)  # its name before Transformers 5.27
+        if inputs.dtype not in native.DTYPES or not inputs.numel() or native.load_error():
+            return "the core does not take its inputs"
+        binding, (batch, tokens, width) = self.binding(), inputs.shape
+        if isinstance(found := binding.program(self, width), str):
+            return found
+        if compat.may_have_global_hooks() or (binding.is_captured and compat_decode.captures_inside_layers()):
+            return "a global hook is set, or outputs from inside it are asked for"
+        program, key = found
+        mask, angles, side = (
+            take("attention_mask", None),
+            take("position_embeddings", None),
+            take("per_layer_input", None),
+        )
+        shared_states = take("shared_kv_states", None)
+        if not is_neutral(arguments):
+            return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
+        if not all(step.takes_rows(t, batch, tokens) for t in (*(angles or ()), *(() if side is None else (side,)))):
+            return "the core does not take its position embeddings"
+        angles, side = (
+            angles and (angles[0].contiguous(), angles[1].contiguous()),
+            None if side is None else side.contiguous(),
+        )
+        implementation = _implementation(program)
+        if implementation not in (None, IMPLEMENTATION, "eager"):
+            return f"its attention is {implementation}, or that function has been replaced"
         if (
-            type(cache) is not DynamicCache
-            or cache not in _callers_caches
-            or cache.offloading
-            or not is_neutral(others)
+            program.attending
+            and (mask is not None or implementation == "eager")
+            and (mask := generation.visible(mask)) is None
         ):
-            return None
-        if position_embeddings is None or native.load_error() or (layer := self._described()) is None:
-            return None
-        attention: Any = self._modules["self_attn"]
-        if compat.attention_implementation(attention.config) != IMPLEMENTATION or not attention.is_causal:
-            return None
-        while cache.layer_class_to_replicate is DynamicLayer and len(cache.layers) <= attention.layer_idx:
-            cache.layers.append(DynamicLayer())
-        if type(cached := cache.layers[attention.layer_idx]) is not DynamicLayer:
-            return None
-        cos, sin = position_embeddings
-        return _step(layer, inputs.contiguous(), cos, sin, attention_mask, cached)
+            return "its attention mask does more than hide keys"
+        call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
+        if program.recurring and not step.can_keep_states(program.recurring, call):
+            if isinstance(found := binding.program(self, width, keeps_states=False), str):
+                return found
+            program, key = found
+        if key not in generation.disproofs:
+            generation.disproofs[key] = disprove(self, super().forward, program, call, implementation == "eager")
+        binding.disproof = generation.disproofs[key]
+        return binding.disproof or step.run(program, call, self.kv_bits)
+
+
+def _implementation(program: Program) -> str | None:
+    attention = program.attending and program.attending.module()
+    return attention and compat.attention_implementation(attention.config)
 
 
 @functools.cache
 def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
+    names = tuple(inspect.signature(stock.forward).parameters)[1:]
     # The name stays, since device maps and sharding policies go by it.
-    return type(stock.__name__, (FusedLayer, stock), {"stock_class": stock, "__module__": __name__})
+    return type(
+        stock.__name__, (FusedLayer, stock), {"stock_class": stock, "argument_names": names, "__module__": __name__}
+    )
 
 
 @pickled_by_name
@@ -99,58 +172,35 @@ def _blank_layer(stock: type) -> nn.Module:
     return object.__new__(_fused_class(stock))
 
 
-def _step(
-    layer: decode_abi.DecoderLayer, inputs: Tensor, cos: Tensor, sin: Tensor, mask: Any, cached: Any
-) -> Tensor | None:
-    (batch, tokens, width), dtype, past, size = inputs.shape, inputs.dtype, cached.get_seq_length(), layer.head_size
-    if not (
-        batch * tokens
-        and cos.shape == sin.shape
-        and cos.shape in ((batch, tokens, size), (1, tokens, size))
-        and cos.dtype == sin.dtype == dtype
-        and takes_mask(mask, batch, tokens, past + tokens)
-        and (mask is not None or tokens == 1 or not past)
-    ):
-        return None
-    if (buffer := buffer_for(cached, (batch, layer.key_heads, past, size), tokens, dtype)) is None:
-        return None
-    cos, sin, outputs = cos.contiguous(), sin.contiguous(), torch.empty_like(inputs)
-    mask = None if mask is None else mask.contiguous()
-    step = decode_abi.DecoderStep(
-        *(native.DTYPES[dtype], batch, tokens, width, past, buffer.shape[2]),
-        *map(native.address, (inputs, outputs, cos, sin)),
-        tokens * size * (cos.shape[0] > 1),
-        *(buffer.keys.data_ptr(), buffer.values.data_ptr()),
-        *((None, 0) if mask is None else (mask.data_ptr(), tokens * (past + tokens) * (mask.shape[0] > 1))),
-    )
-    native.check(native.core().lowbit_decode(layer, step))
-    buffer.show(cached, past + tokens)
-    return outputs
+def fusable_layers(owner: nn.Module) -> list[nn.Module]:
+    """The layers that this module itself calls."""
+    stacks = (stack for stack in owner.children() if isinstance(stack, nn.ModuleList))
+    return [layer for stack in stacks for layer in stack if isinstance(layer, FusedLayer) or recipe_for(type(layer))]
 
 
-def attach(model: nn.Module) -> None:
+def attach(model: nn.Module, kv_bits: int | None) -> None:
     for owner in model.modules():
-        layers = owner._modules.get("layers")
-        found = (
-            [layer for layer in layers if is_stock(layer, "DecoderLayer")] if isinstance(layers, nn.ModuleList) else []
-        )
-        for layer in found:
-            if "forward" not in vars(layer):  # as it is under offloading
+        layers = fusable_layers(owner)
+        for layer in layers:
+            if "forward" not in vars(layer) and not isinstance(layer, FusedLayer):  # as it is under offloading
                 stock: type = type(layer)
                 layer.__class__ = _fused_class(stock)
-        if found and _note_cache not in compat.forward_pre_hooks(owner).values():
+            if isinstance(layer, FusedLayer):
+                layer.kv_bits = kv_bits
+        if layers and _note_cache not in compat.forward_pre_hooks(owner).values():
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
 def release_weights(model: nn.Module) -> None:
-    """A layer that has generated holds on to its weights until it next does, even if they are replaced."""
+    """Drops the layers' programs. They are written again when they are next needed."""
     for module in model.modules():
-        _bindings.pop(module, None)
+        vars(module).pop("_lowbit_binding", None)
 
 
 def detach(model: nn.Module) -> None:
     release_weights(model)
     for module in model.modules():
         if isinstance(module, FusedLayer):
+            vars(module).pop("kv_bits", None)
             change_class(module, module.stock_class)
         compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)

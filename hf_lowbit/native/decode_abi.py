@@ -1,14 +1,27 @@
 """The structures and functions of `csrc/lowbit_decode.h`, for ctypes."""
 
 import ctypes
+import enum
 from ctypes import POINTER, c_double, c_int64, c_void_p
 from typing import Any
 
-from hf_lowbit.native.abi import Floats, Linear, integers
+from hf_lowbit.native.abi import Floats, integers
+
+ROTATED_INT8, SCALE_BYTES = 3, 4
+MAX_TAPS, MAX_EXPERTS = 8, 1024
+
+Activation = enum.IntEnum("Activation", "IDENTITY SILU GELU_TANH SIGMOID", start=0)
+Kind = enum.IntEnum(
+    "Kind", "LOAD STORE NORM ROTATE ACTIVATE ADD PICK CLAMP PRODUCT DENSE ATTEND EXPERTS CONVOLVE RECUR", start=0
+)
 
 
 class Heads(ctypes.Structure):
     _fields_ = (("data", c_void_p), *integers("dtype batch_stride head_stride token_stride"))
+
+
+class Mask(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *integers("batch_stride query_stride"))
 
 
 class Attention(ctypes.Structure):
@@ -16,36 +29,54 @@ class Attention(ctypes.Structure):
         *((name, Heads) for name in ("queries", "keys", "values", "outputs")),
         *integers("batch heads key_heads head_size query_count key_count"),
         ("scale", c_double),
+        ("softcap", c_double),
+        ("sinks", Floats),
         ("causal", c_int64),
-        ("mask", c_void_p),
-        *integers("mask_batch_stride mask_query_stride"),
+        ("mask", Mask),
     )
 
 
-class Norm(ctypes.Structure):
-    _fields_ = (("weight", Floats), ("epsilon", c_double))
+class Operand(ctypes.Structure):
+    _fields_ = integers("place stride start width")
 
 
-class DecoderLayer(ctypes.Structure):
+class Operation(ctypes.Structure):
     _fields_ = (
-        *((name, Linear) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, Norm) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        *integers("heads key_heads head_size"),
-        ("scale", c_double),
+        ("kind", c_int64),
+        *((name, Operand) for name in ("target", "first", "second", "third")),
+        *integers("size count variant"),
+        *((name, c_double) for name in ("scale", "limit", "epsilon")),
+        ("weight", Floats),
+        ("bias", Floats),
+        ("linears", c_void_p),
     )
 
 
-class DecoderStep(ctypes.Structure):
+class Program(ctypes.Structure):
+    _fields_ = (("operations", c_void_p), *integers("count row_floats"))
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *integers("dtype batch_stride token_stride width"))
+
+
+class Step(ctypes.Structure):
     _fields_ = (
-        *integers("dtype batch tokens width past capacity"),
-        *((name, c_void_p) for name in ("inputs", "outputs", "cos", "sin")),
-        ("angle_batch_stride", c_int64),
-        *((name, c_void_p) for name in ("keys", "values", "mask")),
-        ("mask_batch_stride", c_int64),
+        *integers("batch tokens first_operation end_operation"),
+        ("registers", c_void_p),
+        *((name, Rows) for name in ("inputs", "outputs", "side_inputs", "cos", "sin")),
+        ("keys", Heads),
+        ("values", Heads),
+        ("past", c_int64),
+        ("mask", Mask),
+        ("convolution_state", Floats),
+        ("recurrent_state", Floats),
     )
 
 
 SIGNATURES: dict[str, list[Any]] = {
     "lowbit_attend": [POINTER(Attention)],
-    "lowbit_decode": [POINTER(DecoderLayer), POINTER(DecoderStep)],
+    "lowbit_copy_heads": [POINTER(Heads), POINTER(Heads), c_int64, c_int64, c_int64, c_int64],
+    "lowbit_check_program": [POINTER(Program)],
+    "lowbit_run": [POINTER(Program), c_void_p],
 }

@@ -10,6 +10,14 @@ namespace lowbit {
 
 constexpr int kQueryRun = 192, kKeyRun = 64;  // queries and keys that attention works on at a time
 
+// One token of one head of the gated delta rule. Values are a whole number of vectors.
+struct DeltaStep {
+  const float *query, *key, *value;
+  float *state, *output;
+  int64_t key_size, value_size;
+  float decay, rate;
+};
+
 struct Kernels {
   int int8_panel_rows, float_panel_rows, strip_tiles;
   void (*prepare)(const Product&, int64_t first_row, int64_t end_row);
@@ -23,14 +31,18 @@ struct Kernels {
   void (*powers)(const void* row, int dtype, int64_t columns, const float* inverse_scale, float* row_power,
                  float* column_sums, float* scratch);
 
-  void (*attend_one)(const lowbit_attention&, int64_t batch, int64_t head, int64_t token, float* scratch);
+  void (*attend_few)(const lowbit_attention&, int64_t batch, int64_t key_head, int64_t first, int64_t count,
+                     float* scratch);
   void (*attend_many)(const lowbit_attention&, int64_t batch, int64_t head, int64_t first, int64_t count,
                       float* scratch);
   void (*add_floats)(const void* first, int first_dtype, const float* second, void* target, int target_dtype,
                      int64_t count);
-  void (*rms_norm)(const float* source, const lowbit_norm&, float* target, int64_t count);
-  void (*gated_silu)(float* gate, const float* up, int64_t count);
-  void (*embed_position)(float* head, const void* cos, const void* sin, int dtype, int64_t head_size);
+  void (*copy_head)(const char* source, int64_t source_dtype, char* target, int64_t target_dtype, int64_t size);
+  void (*dot_floats)(const float* vector, const void* matrix, int64_t dtype, int64_t count, int64_t size, float* dots);
+  void (*normalize)(const float* source, const lowbit_operation&, float* target);
+  void (*activate)(const float* source, int64_t activation, const float* factors, float* target, int64_t count);
+  void (*embed_position)(float* head, const float* cos, const float* sin, int64_t half, int64_t second_half);
+  void (*delta_rule)(const DeltaStep&);
 };
 
 const Kernels& active_kernels();

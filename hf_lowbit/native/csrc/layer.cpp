@@ -1,129 +1,201 @@
-// Schedules attention, and a whole decoder layer from the other kernels.
+// Checks a layer's program, and runs it on a slab of rows at a time.
 #include <algorithm>
 
-#include "common.h"
+#include "heads.h"
+#include "slab.h"
 #include "tasks.h"
 
 namespace lowbit {
 namespace {
 
-constexpr int64_t kMaxHeadSize = 1024, kMaxWidth = int64_t{1} << 26;
-// With fewer queries, most lanes of the many-query kernel would be idle.
-constexpr int64_t kManyQueries = 12;
+constexpr int64_t kMaxRowFloats = int64_t{1} << 28;
 // Rows that pass through a layer together: enough to pay for reading the weights, few enough to stay in the cache.
-constexpr int64_t kLayerRows = 144;
-constexpr int64_t kProductsPerPiece = 1 << 14, kFloatsPerPiece = 1 << 14;
+// An expert gets only some of them.
+constexpr int64_t kLayerRows = 144, kMixtureRows = 432;
+constexpr int64_t kFloatsPerPiece = 1 << 14;
 
-bool is_usable(const lowbit_heads& heads) {
-  return heads.data && is_dtype(heads.dtype) && heads.batch_stride >= 0 && heads.head_stride >= 0 && heads.token_stride >= 0;
-}
-
-bool are_usable_heads(int64_t heads, int64_t key_heads, int64_t size) {
-  return heads > 0 && heads <= kMaxWidth && key_heads > 0 && heads % key_heads == 0 && size > 0 && size <= kMaxHeadSize &&
-         size % LOWBIT_HEAD_MULTIPLE == 0;
-}
+bool is_whole(const lowbit_operand& operand) { return operand.width && operand.width == operand.stride; }
 
 bool maps(const lowbit_linear& layer, int64_t from, int64_t to) {
   return layer.weight.in_features == from && layer.weight.out_features == to;
 }
 
-bool is_consistent(const lowbit_decoder_layer& layer) {
-  if (!are_usable_heads(layer.heads, layer.key_heads, layer.head_size)) return false;
-  const int64_t width = layer.query.weight.in_features, inner = layer.gate.weight.out_features;
-  const int64_t queries = layer.heads * layer.head_size, keys = layer.key_heads * layer.head_size;
-  const auto fits_a_head = [&](const lowbit_norm& norm) { return !norm.weight.data || holds(norm.weight, layer.head_size); };
-  return width > 0 && width <= kMaxWidth && inner > 0 && inner <= kMaxWidth && maps(layer.query, width, queries) &&
-         maps(layer.key, width, keys) && maps(layer.value, width, keys) && maps(layer.output, queries, width) &&
-         maps(layer.gate, width, inner) && maps(layer.up, width, inner) && maps(layer.down, inner, width) &&
-         holds(layer.attention_norm.weight, width) && holds(layer.mlp_norm.weight, width) &&
-         fits_a_head(layer.query_norm) && fits_a_head(layer.key_norm);
+bool may_hold(const lowbit_floats& floats, int64_t count) { return !floats.data || holds(floats, count); }
+
+bool are_experts_consistent(const lowbit_operation& operation) {
+  const int64_t experts = operation.second.width, width = operation.first.width;
+  if (!operation.linears || experts > kMaxExperts || operation.count < 1 || operation.count > experts) return false;
+  const int64_t inner = operation.linears[1].weight.in_features;
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    if (!maps(operation.linears[2 * expert], width, 2 * inner) || !maps(operation.linears[2 * expert + 1], inner, width)) return false;
+  }
+  return is_whole(operation.third) && operation.third.width == operation.count * (width + 3 * inner);
 }
 
-template <class Body>
-void for_each_row(int64_t rows, int64_t width, const Body& body) {
-  parallel_for(rows, kFloatsPerPiece / width + 1, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) body(row);
+bool is_consistent(const lowbit_operation& operation, int64_t row_floats) {
+  for (const lowbit_operand& one : {operation.target, operation.first, operation.second, operation.third}) {
+    if (std::min({one.place, one.stride, one.start, one.width}) < 0 || one.stride > row_floats - one.place || one.width > one.stride - one.start) return false;
+  }
+  const int64_t width = operation.target.width, first = operation.first.width, second = operation.second.width, size = operation.size;
+  const bool is_alike = width && first == width, has_runs = size > 0 && width && width % size == 0, may_pair = !second || second == width;
+  switch (operation.kind) {
+    case LOWBIT_LOAD: case LOWBIT_CLAMP: return width > 0;
+    case LOWBIT_STORE: return first > 0;
+    case LOWBIT_NORM: return is_alike && has_runs && may_hold(operation.weight, size) && may_hold(operation.bias, size);
+    case LOWBIT_ROTATE: return has_runs && size <= kMaxHeadSize;
+    case LOWBIT_ACTIVATE: case LOWBIT_ADD: return is_alike && may_pair && may_hold(operation.weight, 1);
+    case LOWBIT_PICK: return has_runs && first == 2 * width;
+    case LOWBIT_PRODUCT: return is_whole(operation.target) && is_whole(operation.first) && operation.linears && maps(*operation.linears, first, width);
+    case LOWBIT_DENSE: return width && first && may_pair && holds(operation.weight, width * first) && may_hold(operation.bias, width);
+    case LOWBIT_ATTEND: return is_alike && has_runs && is_head_size(size) && second % size == 0 && operation.third.width == second && (!second || width % second == 0);
+    case LOWBIT_EXPERTS: return is_alike && are_experts_consistent(operation);
+    case LOWBIT_CONVOLVE: return is_alike && size > 0 && size <= kMaxTaps && holds(operation.weight, width * size) && may_hold(operation.bias, width);
+    case LOWBIT_RECUR:
+      return second && operation.third.width == second && width % second == 0 && is_head_size(width / second) && size > 0 && size <= first &&
+             operation.count > 0 && second % operation.count == 0 && first == 2 * operation.count * size + width &&
+             holds(operation.weight, second) && holds(operation.bias, second);
+    default: return false;
+  }
+}
+
+bool has_width(const lowbit_rows& rows, int64_t width) { return rows.data && is_dtype(rows.dtype) && rows.width == width; }
+
+// Whether the step brings what the operation reads. States are checked where they are used.
+bool serves(const lowbit_step& step, const lowbit_operation& operation) {
+  const int64_t angles = step.cos.width;
+  switch (operation.kind) {
+    case LOWBIT_LOAD: return has_width(operation.variant ? step.side_inputs : step.inputs, operation.target.width);
+    case LOWBIT_STORE: return has_width(step.outputs, operation.first.width);
+    case LOWBIT_ROTATE: return angles > 0 && has_width(step.cos, angles) && has_width(step.sin, angles) && (operation.variant ? 2 * angles : round_up(angles, 2)) <= operation.size;
+    case LOWBIT_ATTEND: return operation.second.width && is_usable(step.keys) && is_usable(step.values) && step.past >= 0;
+    default: return true;
+  }
+}
+
+void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const Slab& slab, int64_t row) {
+  const lowbit_step& step = slab.step;
+  const auto row_of = [&](const lowbit_rows& rows) {
+    const int64_t sequence = slab.first_sequence + row / slab.tokens, token = slab.first_token + row % slab.tokens;
+    return item_at(rows.data, rows.dtype, sequence * rows.batch_stride + token * rows.token_stride);
+  };
+  const auto load = [&](const lowbit_rows& rows, float* to) { kernels.add_floats(row_of(rows), static_cast<int>(rows.dtype), nullptr, to, LOWBIT_FLOAT32, rows.width); };
+  float* target = slab.at(operation.target, row);
+  const float *first = slab.at(operation.first, row), *second = slab.at(operation.second, row);
+  const int64_t width = operation.target.width, size = operation.size;
+  switch (operation.kind) {
+    case LOWBIT_LOAD: return load(operation.variant ? step.side_inputs : step.inputs, target);
+    case LOWBIT_STORE: return kernels.add_floats(first, LOWBIT_FLOAT32, nullptr, row_of(step.outputs), static_cast<int>(step.outputs.dtype), step.outputs.width);
+    case LOWBIT_ACTIVATE: return kernels.activate(first, operation.variant, second, target, width);
+    case LOWBIT_NORM:
+      for (int64_t i = 0; i < width; i += size) kernels.normalize(first + i, operation, target + i);
+      return;
+    case LOWBIT_ROTATE: {
+      float cos[kMaxHeadSize], sin[kMaxHeadSize];
+      load(step.cos, cos), load(step.sin, sin);
+      const int64_t half = operation.variant ? step.cos.width : step.cos.width / 2;
+      for (int64_t i = 0; i < width; i += size) kernels.embed_position(target + i, cos, sin, half, operation.variant ? 0 : half);
+      return;
+    }
+    case LOWBIT_ADD: {
+      float scale = 1;
+      if (operation.weight.data) kernels.add_floats(operation.weight.data, static_cast<int>(operation.weight.dtype), nullptr, &scale, LOWBIT_FLOAT32, 1);
+      scale *= static_cast<float>(operation.scale);
+      for (int64_t i = 0; i < width; ++i) target[i] = second ? first[i] * scale + second[i] : first[i] * scale;
+      return;
+    }
+    case LOWBIT_PICK:
+      for (int64_t i = 0; i < width; i += size) std::copy_n(first + 2 * i + (operation.variant ? size : 0), size, target + i);
+      return;
+    case LOWBIT_CLAMP: {
+      const float limit = static_cast<float>(operation.limit);
+      for (int64_t i = 0; i < width; ++i) target[i] = std::min(std::max(target[i], -limit), limit);
+    }
+  }
+}
+
+int multiply_dense(const lowbit_operation& operation, const Slab& slab) {
+  constexpr int64_t kMostOutputs = 256;
+  const Kernels& kernels = active_kernels();
+  const lowbit_floats &weight = operation.weight, &bias = operation.bias;
+  const int64_t rows = slab.rows(), size = operation.first.width, width = operation.target.width;
+  // A run of the matrix stays in the cache for one row after another.
+  const int64_t run = std::clamp<int64_t>(4096 / size / 8 * 8, 8, kMostOutputs), runs = (width - 1) / run + 1;
+  const float scale = static_cast<float>(operation.scale);
+  parallel_for(runs * rows, 4096 / (run * size) + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t row = piece % rows, first = piece / rows * run, count = std::min(run, width - first);
+      float dots[kMostOutputs], *target = slab.at(operation.target, row) + first;
+      const float* second = slab.at(operation.second, row);
+      kernels.dot_floats(slab.at(operation.first, row), item_at(weight.data, weight.dtype, first * size), weight.dtype, count, size, dots);
+      if (bias.data) kernels.add_floats(item_at(bias.data, bias.dtype, first), static_cast<int>(bias.dtype), dots, dots, LOWBIT_FLOAT32, count);
+      for (int64_t i = 0; i < count; ++i) target[i] = second ? dots[i] * scale + second[first + i] : dots[i] * scale;
+    }
     return true;
   });
+  return LOWBIT_OK;
 }
 
-// Some whole sequences of a step, or some tokens of one.
-struct Slab {
-  int64_t first_sequence, sequences, first_token, tokens;
-};
+int attend(const lowbit_operation& operation, const Slab& slab) {
+  const lowbit_step& step = slab.step;
+  const int64_t size = operation.size, key_heads = operation.second.width / size, past = step.past + slab.first_token;
+  const auto heads_of = [&](const lowbit_operand& operand) { return lowbit_heads{slab.at(operand), LOWBIT_FLOAT32, slab.tokens * operand.stride, size, operand.stride}; };
+  const auto from_token = [&](lowbit_heads heads, int64_t token) {
+    heads.data = head_at(heads, slab.first_sequence, 0, token);
+    return heads;
+  };
+  const auto append = [&](const lowbit_operand& operand, const lowbit_heads& cache) {
+    const lowbit_heads source = heads_of(operand), target = from_token(cache, past);
+    return lowbit_copy_heads(&source, &target, slab.sequences, key_heads, slab.tokens, size);
+  };
+  if (append(operation.second, step.keys) || append(operation.third, step.values)) return LOWBIT_BAD_SIZE;
+  lowbit_mask mask = step.mask;
+  if (mask.data) mask.data += slab.first_sequence * mask.batch_stride + slab.first_token * mask.query_stride;
+  const lowbit_attention attention{heads_of(operation.first), from_token(step.keys, 0), from_token(step.values, 0), heads_of(operation.target),
+                                   slab.sequences, operation.first.width / size, key_heads, size, slab.tokens, past + slab.tokens,
+                                   operation.scale, operation.limit, operation.weight, 1, mask};
+  return lowbit_attend(&attention);
+}
 
-int run_slab(const lowbit_decoder_layer& layer, const lowbit_decoder_step& step, const Slab& slab) {
+int run_on_slab(const lowbit_operation& operation, const Slab& slab) {
+  switch (operation.kind) {
+    case LOWBIT_PRODUCT: return lowbit_matmul(operation.linears, slab.at(operation.first), slab.at(operation.target), slab.rows(), LOWBIT_FLOAT32);
+    case LOWBIT_DENSE: return multiply_dense(operation, slab);
+    case LOWBIT_ATTEND: return attend(operation, slab);
+    case LOWBIT_EXPERTS: return mix_experts(operation, slab);
+    case LOWBIT_CONVOLVE: return convolve(operation, slab);
+    default: return recur(operation, slab);
+  }
+}
+
+int run_operations(const lowbit_operation* next, const lowbit_operation* end, const Slab& slab) {
   const Kernels& kernels = active_kernels();
-  const int dtype = static_cast<int>(step.dtype);
-  const int64_t rows = slab.sequences * slab.tokens, size = layer.head_size, width = layer.query.weight.in_features;
-  const int64_t query_width = layer.heads * size, key_width = layer.key_heads * size, inner = layer.gate.weight.out_features;
-  const int64_t first_item = (slab.first_sequence * step.tokens + slab.first_token) * width;
-  const int64_t row_floats = 2 * width + std::max(2 * (query_width + key_width), 2 * inner);
-  float* residual = static_cast<float*>(scratch(Scratch::kLayer, rows * row_floats * sizeof(float)));
-  if (!residual) return LOWBIT_NO_MEMORY;
-  float *branch = residual + rows * width, *queries = branch + rows * width, *attended = queries + rows * query_width;
-  float *keys = attended + rows * query_width, *values = keys + rows * key_width, *gate = queries, *up = gate + rows * inner;
-  int status = LOWBIT_OK;
-  const auto project = [&](const lowbit_linear& linear, const float* inputs, float* outputs) {
-    if (status == LOWBIT_OK) status = lowbit_matmul(&linear, inputs, outputs, rows, LOWBIT_FLOAT32);
-  };
-
-  for_each_row(rows, width, [&](int64_t row) {
-    float* state = residual + row * width;
-    kernels.add_floats(item_at(step.inputs, dtype, first_item + row * width), dtype, nullptr, state, LOWBIT_FLOAT32, width);
-    kernels.rms_norm(state, layer.attention_norm, branch + row * width, width);
-  });
-  project(layer.query, branch, queries);
-  project(layer.key, branch, keys);
-  project(layer.value, branch, values);
-  if (status != LOWBIT_OK) return status;
-
-  for_each_row(rows, query_width, [&](int64_t row) {
-    const int64_t sequence = slab.first_sequence + row / slab.tokens, token = slab.first_token + row % slab.tokens;
-    const int64_t angles = sequence * step.angle_batch_stride + token * size;
-    const auto embed = [&](float* head, const lowbit_norm& norm) {
-      if (norm.weight.data) kernels.rms_norm(head, norm, head, size);
-      kernels.embed_position(head, item_at(step.cos, dtype, angles), item_at(step.sin, dtype, angles), dtype, size);
-    };
-    for (int64_t head = 0; head < layer.heads; ++head) embed(queries + row * query_width + head * size, layer.query_norm);
-    for (int64_t head = 0; head < layer.key_heads; ++head) {
-      const int64_t from = row * key_width + head * size;
-      const int64_t to = ((sequence * layer.key_heads + head) * step.capacity + step.past + token) * size;
-      embed(keys + from, layer.key_norm);
-      kernels.add_floats(keys + from, LOWBIT_FLOAT32, nullptr, item_at(step.keys, dtype, to), dtype, size);
-      kernels.add_floats(values + from, LOWBIT_FLOAT32, nullptr, item_at(step.values, dtype, to), dtype, size);
+  while (next < end) {
+    // Neighbours that each work on a row alone take it in turn, while it is in the cache.
+    const lowbit_operation* const first = next;
+    int64_t floats = 0;
+    for (; next < end && next->kind <= LOWBIT_CLAMP; ++next) floats += std::max(next->target.width, next->first.width);
+    if (floats) {
+      parallel_for(slab.rows(), kFloatsPerPiece / floats + 1, [&](int64_t begin, int64_t end_row) {
+        for (int64_t row = begin; row < end_row; ++row) {
+          for (const lowbit_operation* one = first; one < next; ++one) run_on_row(kernels, *one, slab, row);
+        }
+        return true;
+      });
+    } else if (const int status = run_on_slab(*next++, slab)) {
+      return status;
     }
-  });
+  }
+  return LOWBIT_OK;
+}
 
-  const auto by_token = [&](float* data) { return lowbit_heads{data, LOWBIT_FLOAT32, slab.tokens * query_width, size, query_width}; };
-  const auto cached = [&](void* data) {
-    const int64_t sequence_items = key_width * step.capacity;
-    return lowbit_heads{item_at(data, dtype, slab.first_sequence * sequence_items), dtype, sequence_items, step.capacity * size, size};
-  };
-  const int64_t total = step.past + step.tokens;
-  const lowbit_attention attention{
-      by_token(queries), cached(step.keys), cached(step.values), by_token(attended),
-      slab.sequences, layer.heads, layer.key_heads, size, slab.tokens,
-      step.mask ? total : step.past + slab.first_token + slab.tokens, layer.scale, !step.mask,
-      step.mask ? step.mask + slab.first_sequence * step.mask_batch_stride + slab.first_token * total : nullptr,
-      step.mask_batch_stride, total};
-  status = lowbit_attend(&attention);
-  project(layer.output, attended, branch);
-
-  for_each_row(rows, width, [&](int64_t row) {
-    float* state = residual + row * width;
-    kernels.add_floats(state, LOWBIT_FLOAT32, branch + row * width, state, LOWBIT_FLOAT32, width);
-    kernels.rms_norm(state, layer.mlp_norm, branch + row * width, width);
-  });
-  project(layer.gate, branch, gate);
-  project(layer.up, branch, up);
-  for_each_row(rows, inner, [&](int64_t row) { kernels.gated_silu(gate + row * inner, up + row * inner, inner); });
-  project(layer.down, gate, branch);
-  for_each_row(rows, width, [&](int64_t row) {
-    void* output = item_at(step.outputs, dtype, first_item + row * width);
-    kernels.add_floats(residual + row * width, LOWBIT_FLOAT32, branch + row * width, output, dtype, width);
-  });
-  return status;
+// Whether any query sees a key of a later slab, as the tokens of an image may.
+bool looks_ahead(const lowbit_step& step, int64_t slab_tokens) {
+  for (int64_t row = 0; step.mask.data && row < step.batch * step.tokens; ++row) {
+    const int64_t token = row % step.tokens, later = round_up(token + 1, slab_tokens);
+    const uint8_t* seen = step.mask.data + row / step.tokens * step.mask.batch_stride + token * step.mask.query_stride + step.past;
+    if (later < step.tokens && memchr(seen + later, 1, step.tokens - later)) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -131,44 +203,33 @@ int run_slab(const lowbit_decoder_layer& layer, const lowbit_decoder_step& step,
 
 using namespace lowbit;
 
-int lowbit_attend(const lowbit_attention* attention) {
-  const lowbit_attention& task = *attention;
-  if (!is_usable(task.queries) || !is_usable(task.keys) || !is_usable(task.values) || !is_usable(task.outputs) ||
-      task.keys.dtype != task.values.dtype || !are_usable_heads(task.heads, task.key_heads, task.head_size) ||
-      task.batch < 1 || task.query_count < 1 || task.key_count < (task.causal ? task.query_count : 1)) {
-    return LOWBIT_BAD_SIZE;
-  }
-  const Kernels& kernels = active_kernels();
-  const bool many = task.query_count >= kManyQueries && !task.mask;
-  const int64_t run = many ? kQueryRun : 1, runs = (task.query_count - 1) / run + 1;
-  const int64_t floats = many ? attention_scratch(task.head_size) : task.head_size + round_up(task.key_count, 16);
-  const int64_t grain = kProductsPerPiece / (std::min(run, task.query_count) * task.key_count * task.head_size) + 1;
-  // Heads that share keys are neighbours, so one thread reads those keys and the second head finds them cached.
-  const bool had_memory = parallel_for(task.batch * task.heads * runs, grain, [&](int64_t begin, int64_t end) {
-    float* memory = static_cast<float*>(scratch(Scratch::kTask, floats * sizeof(float)));
-    for (int64_t i = begin; memory && i < end; ++i) {
-      const int64_t batch = i / runs / task.heads, head = i / runs % task.heads, first = i % runs * run;
-      if (many) kernels.attend_many(task, batch, head, first, std::min(run, task.query_count - first), memory);
-      else kernels.attend_one(task, batch, head, first, memory);
-    }
-    return memory != nullptr;
-  });
-  return had_memory ? LOWBIT_OK : LOWBIT_NO_MEMORY;
+int lowbit_check_program(const lowbit_program* program) {
+  const auto is_right = [&](const lowbit_operation& operation) { return is_consistent(operation, program->row_floats); };
+  const bool is_sized = program->count > 0 && program->row_floats > 0 && program->row_floats <= kMaxRowFloats;
+  return is_sized && std::all_of(program->operations, program->operations + program->count, is_right) ? LOWBIT_OK : LOWBIT_BAD_SIZE;
 }
 
-int lowbit_decode(const lowbit_decoder_layer* layer, const lowbit_decoder_step* given) {
-  const lowbit_decoder_step& step = *given;
-  if (!is_consistent(*layer) || !is_dtype(step.dtype) || step.width != layer->query.weight.in_features || step.batch < 1 ||
-      step.tokens < 1 || step.past < 0 || step.past + step.tokens > step.capacity) {
+int lowbit_run(const lowbit_program* program, const lowbit_step* given) {
+  const auto step = read<lowbit_step>(given);
+  if (step.batch < 1 || step.tokens < 1 || step.first_operation < 0 || step.first_operation > step.end_operation || step.end_operation > program->count) {
     return LOWBIT_BAD_SIZE;
   }
-  const int64_t pieces = (step.tokens - 1) / kLayerRows + 1;
-  const int64_t tokens = pieces == 1 ? step.tokens : round_up((step.tokens - 1) / pieces + 1, 12);
-  const int64_t sequences = pieces == 1 ? kLayerRows / tokens : 1;
+  const lowbit_operation *first = program->operations + step.first_operation, *end = program->operations + step.end_operation;
+  if (!std::all_of(first, end, [&](const lowbit_operation& operation) { return serves(step, operation); })) return LOWBIT_BAD_SIZE;
+  const bool is_mixture = std::any_of(first, end, [](const lowbit_operation& operation) { return operation.kind == LOWBIT_EXPERTS; });
+  const int64_t most_rows = is_mixture ? kMixtureRows : kLayerRows, pieces = (step.tokens - 1) / most_rows + 1;
+  // A multiple of 48 fills the panels of the products and the lanes of attention.
+  int64_t tokens = pieces == 1 ? step.tokens : round_up((step.tokens - 1) / pieces + 1, 48);
+  if (pieces > 1 && looks_ahead(step, tokens)) tokens = step.tokens;
+  const int64_t sequences = pieces == 1 ? std::min(step.batch, most_rows / tokens) : 1;
+  const int64_t register_rows = step.registers ? step.batch * step.tokens : sequences * tokens;
+  float* registers = step.registers ? step.registers : static_cast<float*>(scratch(Scratch::kLayer, register_rows * program->row_floats * sizeof(float)));
+  if (!registers) return LOWBIT_NO_MEMORY;
   for (int64_t sequence = 0; sequence < step.batch; sequence += sequences) {
     for (int64_t token = 0; token < step.tokens; token += tokens) {
-      const Slab slab{sequence, std::min(sequences, step.batch - sequence), token, std::min(tokens, step.tokens - token)};
-      if (const int status = run_slab(*layer, step, slab)) return status;
+      const Slab slab{step, sequence, std::min(sequences, step.batch - sequence), token, std::min(tokens, step.tokens - token),
+                      registers, register_rows, step.registers ? sequence * step.tokens + token : 0};
+      if (const int status = run_operations(first, end, slab)) return status;
     }
   }
   return LOWBIT_OK;

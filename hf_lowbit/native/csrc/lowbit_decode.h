@@ -8,49 +8,104 @@
 extern "C" {
 #endif
 
+/* A dtype of keys and values alone. A head is turned by a Hadamard transform, which spreads its outlier channels, and
+ * stored as int8 codes and then their float32 scale. Its items are bytes. */
+enum { LOWBIT_ROTATED_INT8 = 3, LOWBIT_HEAD_MULTIPLE = 16 };
+
 /* Attention heads as [batch, head, token, head_size], with strides in items and the last dimension contiguous. */
 typedef struct {
   void* data;
   int64_t dtype, batch_stride, head_stride, token_stride;
 } lowbit_heads;
 
-enum { LOWBIT_HEAD_MULTIPLE = 16 };
+/* Absent, or [batch, query, key] and 1 where the query sees the key. The core takes from it the run of keys that each
+ * query sees, so padding and windows cost nothing, and reads it key by key only where that run has gaps. */
+typedef struct {
+  const uint8_t* data;
+  int64_t batch_stride, query_stride;
+} lowbit_mask;
 
 typedef struct {
   lowbit_heads queries, keys, values, outputs;
   int64_t batch, heads, key_heads, head_size, query_count, key_count;
   double scale;
-  int64_t causal;      /* the last query sees every key, and each one before it sees one fewer */
-  const uint8_t* mask; /* null, or [batch, query, key] and non-zero where the query sees the key */
-  int64_t mask_batch_stride, mask_query_stride;
+  double softcap;      /* 0, or the bound that tanh gives the scores */
+  lowbit_floats sinks; /* absent, or for each head the score of one more key, whose value is zero */
+  int64_t causal;      /* without a mask: the last query sees every key, and each one before it sees one fewer */
+  lowbit_mask mask;
 } lowbit_attention;
 
+/* A program works on float32 registers of [row, stride], where a row is a token. They lie one after another, and
+ * `place` is the sum of the strides before this one. An operand is some columns of one; with no width it is absent. */
 typedef struct {
-  lowbit_floats weight;
-  double epsilon;
-} lowbit_norm;
+  int64_t place, stride, start, width;
+} lowbit_operand;
 
-/* A pre-norm decoder layer with RMS norms, rotary attention and a gated SiLU. The two head norms may be absent. */
-typedef struct {
-  lowbit_linear query, key, value, output, gate, up, down;
-  lowbit_norm attention_norm, mlp_norm, query_norm, key_norm;
-  int64_t heads, key_heads, head_size;
-  double scale;
-} lowbit_decoder_layer;
+enum lowbit_activation { LOWBIT_IDENTITY, LOWBIT_SILU, LOWBIT_GELU_TANH, LOWBIT_SIGMOID };
+
+/* Those up to LOWBIT_CLAMP work on each row alone. */
+enum lowbit_operation_kind {
+  LOWBIT_LOAD,     /* target = the step's inputs, or with `variant` its side inputs */
+  LOWBIT_STORE,    /* the step's outputs = first */
+  LOWBIT_NORM,     /* target = each `size` of first, centred if `variant`, over its RMS, * (weight + scale) + bias */
+  LOWBIT_ROTATE,   /* the rotary embedding of each `size` of target; with `variant` both halves share their angles */
+  LOWBIT_ACTIVATE, /* target = the activation `variant` of first, * second */
+  LOWBIT_ADD,      /* target = first * scale * the one value of weight + second */
+  LOWBIT_PICK,     /* target = every other `size` of first, from the one numbered `variant` */
+  LOWBIT_CLAMP,    /* holds target within `limit` of zero */
+  LOWBIT_PRODUCT,  /* target = linears[0] of first */
+  LOWBIT_DENSE,    /* target = (first @ weight.T + bias) * scale + second */
+  LOWBIT_ATTEND,   /* caches keys `second` and values `third`, and attends with first. `limit` is the softcap, and
+                      `weight` the sinks */
+  LOWBIT_EXPERTS,  /* target = the mixture of first's best `count` experts by the scores `second`, whose shares sum to 1
+                      if `size`. Each has two linears, gate with up and then down. `variant` is the activation; with a
+                      `limit`, gate and up alternate and are clamped, and `scale` sharpens the gate. `third` is room */
+  LOWBIT_CONVOLVE, /* target = the causal convolution of each column of first with `size` taps of weight, + bias */
+  LOWBIT_RECUR,    /* target = the gated delta rule on first, which is `count` heads of `size` queries, as many keys,
+                      and then the values. Each head of values writes at the rate sigmoid(second), and decays at the
+                      rate exp(weight) * softplus(third + bias) */
+};
 
 typedef struct {
-  int64_t dtype, batch, tokens, width, past, capacity;
-  const void* inputs; /* [batch, tokens, width], as are the outputs */
-  void* outputs;
-  const void *cos, *sin; /* [batch, tokens, head_size] */
-  int64_t angle_batch_stride;
-  void *keys, *values; /* [batch, key_heads, capacity, head_size]; the step's are written after the `past` ones */
-  const uint8_t* mask; /* [batch, tokens, past + tokens]; null is the causal mask */
-  int64_t mask_batch_stride;
-} lowbit_decoder_step;
+  int64_t kind;
+  lowbit_operand target, first, second, third;
+  int64_t size, count, variant;
+  double scale, limit, epsilon;
+  lowbit_floats weight, bias;
+  const lowbit_linear* linears;
+} lowbit_operation;
+
+typedef struct {
+  const lowbit_operation* operations;
+  int64_t count;
+  int64_t row_floats; /* the sum of the registers' strides */
+} lowbit_program;
+
+/* Floats as [batch, token, width], with strides in items and the last dimension contiguous. */
+typedef struct {
+  void* data;
+  int64_t dtype, batch_stride, token_stride, width;
+} lowbit_rows;
+
+typedef struct {
+  int64_t batch, tokens;
+  int64_t first_operation, end_operation;
+  float* registers; /* null, or room for those of every row, where they outlast the call */
+  lowbit_rows inputs, outputs, side_inputs, cos, sin;
+  lowbit_heads keys, values; /* the step's are written after the `past` ones; the caller answers for the room */
+  int64_t past;
+  lowbit_mask mask;                /* absent is the causal mask */
+  lowbit_floats convolution_state; /* [batch, column, tap]: the last inputs */
+  lowbit_floats recurrent_state;   /* float32 [batch, head, key, value] */
+} lowbit_step;
 
 LOWBIT_API int lowbit_attend(const lowbit_attention* attention);
-LOWBIT_API int lowbit_decode(const lowbit_decoder_layer* layer, const lowbit_decoder_step* step);
+/* Converts heads from one dtype to another. */
+LOWBIT_API int lowbit_copy_heads(const lowbit_heads* source, const lowbit_heads* target, int64_t batch, int64_t heads,
+                                 int64_t tokens, int64_t head_size);
+/* A program must pass this once before it is run. */
+LOWBIT_API int lowbit_check_program(const lowbit_program* program);
+LOWBIT_API int lowbit_run(const lowbit_program* program, const lowbit_step* step);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,7 @@
 namespace lowbit {
 namespace {
 
-// e^x to a few units in the last place, and exactly 0 far below zero. NaN stays NaN.
+// e^x to a few units in the last place, and exactly 0 second_half below zero. NaN stays NaN.
 template <class S>
 LOWBIT_INLINE typename S::F exponential(typename S::F x) {
   const auto bounded = S::min(S::splat(88.0f), S::max(S::splat(-87.0f), x));
@@ -22,7 +22,7 @@ LOWBIT_INLINE typename S::F exponential(typename S::F x) {
 
 // target = first + second, where `second` may be null.
 template <class S>
-void add_floats(const void* first, int first_dtype, const float* second, void* target, int target_dtype,
+LOWBIT_NOINLINE void add_floats(const void* first, int first_dtype, const float* second, void* target, int target_dtype,
                 int64_t count) {
   for (int64_t i = 0; i < count; i += S::kLanes) {
     auto sum = load_within<S>(first, first_dtype, i, count);
@@ -32,42 +32,94 @@ void add_floats(const void* first, int first_dtype, const float* second, void* t
 }
 
 template <class S>
-void rms_norm(const float* source, const lowbit_norm& norm, float* target, int64_t count) {
+LOWBIT_INLINE typename S::F sigmoid(typename S::F x) {
+  return S::div(S::splat(1.0f), S::add(S::splat(1.0f), exponential<S>(S::sub(S::splat(0.0f), x))));
+}
+
+// One run of LOWBIT_NORM.
+template <class S>
+void normalize(const float* source, const lowbit_operation& norm, float* target) {
+  const int64_t count = norm.size;
+  const auto at = [&](int64_t i) LOWBIT_INLINE_LAMBDA { return load_within<S>(source, LOWBIT_FLOAT32, i, count); };
+  if (norm.variant) {
+    auto sum = S::splat(0.0f);
+    for (int64_t i = 0; i < count; i += S::kLanes) sum = S::add(sum, at(i));
+    const auto mean = S::div(sum_of_lanes<S>(sum), S::splat(static_cast<float>(count)));
+    for (int64_t i = 0; i < count; i += S::kLanes) store_within<S>(target, LOWBIT_FLOAT32, i, count, S::sub(at(i), mean));
+    source = target;
+  }
   auto squares = S::splat(0.0f);
   for (int64_t i = 0; i < count; i += S::kLanes) {
-    const auto value = load_within<S>(source, LOWBIT_FLOAT32, i, count);
+    const auto value = at(i);
     squares = S::fma(value, value, squares);
   }
-  const float mean = S::first(sum_of_lanes<S>(squares)) / static_cast<float>(count);
-  const auto factor = S::splat(1.0f / sqrtf(mean + static_cast<float>(norm.epsilon)));
+  const float power = S::first(sum_of_lanes<S>(squares)) / static_cast<float>(count);
+  const auto factor = S::splat(1.0f / sqrtf(power + static_cast<float>(norm.epsilon))), offset = S::splat(static_cast<float>(norm.scale));
+  const lowbit_floats weight = norm.weight;
   for (int64_t i = 0; i < count; i += S::kLanes) {
-    const auto value = S::mul(load_within<S>(source, LOWBIT_FLOAT32, i, count), factor);
-    const auto gain = load_within<S>(norm.weight.data, norm.weight.dtype, i, count);
-    store_within<S>(target, LOWBIT_FLOAT32, i, count, S::mul(value, gain));
+    const auto gain = weight.data ? S::add(load_within<S>(weight.data, weight.dtype, i, count), offset) : offset;
+    store_within<S>(target, LOWBIT_FLOAT32, i, count, S::mul(S::mul(at(i), factor), gain));
+  }
+  if (norm.bias.data) add_floats<S>(norm.bias.data, static_cast<int>(norm.bias.dtype), target, target, LOWBIT_FLOAT32, count);
+}
+
+// target = activation(source) * factors, where `factors` may be null.
+template <class S>
+void activate(const float* source, int64_t activation, const float* factors, float* target, int64_t count) {
+  for (int64_t i = 0; i < count; i += S::kLanes) {
+    auto x = load_within<S>(source, LOWBIT_FLOAT32, i, count);
+    if (activation != LOWBIT_IDENTITY) {
+      // (1 + tanh(y)) / 2 is sigmoid(2y).
+      const auto gate = sigmoid<S>(activation == LOWBIT_GELU_TANH ? S::mul(x, S::fma(S::mul(x, x), S::splat(0.0713548163f), S::splat(1.59576912f))) : x);
+      x = activation == LOWBIT_SIGMOID ? gate : S::mul(x, gate);
+    }
+    store_within<S>(target, LOWBIT_FLOAT32, i, count, factors ? S::mul(x, load_within<S>(factors, LOWBIT_FLOAT32, i, count)) : x);
   }
 }
 
-// gate = silu(gate) * up
+// The rotary embedding of the first 2 * half values of a head. The second half's angles start `second_half` after the first's.
 template <class S>
-void gated_silu(float* gate, const float* up, int64_t count) {
-  for (int64_t i = 0; i < count; i += S::kLanes) {
-    const auto x = load_within<S>(gate, LOWBIT_FLOAT32, i, count);
-    const auto silu = S::div(x, S::add(S::splat(1.0f), exponential<S>(S::sub(S::splat(0.0f), x))));
-    store_within<S>(gate, LOWBIT_FLOAT32, i, count, S::mul(silu, load_within<S>(up, LOWBIT_FLOAT32, i, count)));
-  }
-}
-
-// The rotary embedding of one head, which pairs its two halves.
-template <class S>
-void embed_position(float* head, const void* cos, const void* sin, int dtype, int64_t head_size) {
-  const int64_t half = head_size / 2;
-  const void *far_cos = item_at(cos, dtype, half), *far_sin = item_at(sin, dtype, half);
+void embed_position(float* head, const float* cos, const float* sin, int64_t half, int64_t second_half) {
   for (int64_t i = 0; i < half; i += S::kLanes) {
-    const auto at = [&](const void* values, int kind) LOWBIT_INLINE_LAMBDA { return load_within<S>(values, kind, i, half); };
-    const auto low = at(head, LOWBIT_FLOAT32), high = at(head + half, LOWBIT_FLOAT32);
-    store_within<S>(head, LOWBIT_FLOAT32, i, half, S::sub(S::mul(low, at(cos, dtype)), S::mul(high, at(sin, dtype))));
-    store_within<S>(head + half, LOWBIT_FLOAT32, i, half, S::fma(high, at(far_cos, dtype), S::mul(low, at(far_sin, dtype))));
+    const auto at = [&](const float* values) LOWBIT_INLINE_LAMBDA { return load_within<S>(values, LOWBIT_FLOAT32, i, half); };
+    const auto low = at(head), high = at(head + half);
+    store_within<S>(head, LOWBIT_FLOAT32, i, half, S::sub(S::mul(low, at(cos)), S::mul(high, at(sin))));
+    store_within<S>(head + half, LOWBIT_FLOAT32, i, half, S::fma(high, at(cos + second_half), S::mul(low, at(sin + second_half))));
   }
+}
+
+template <class S, int Vectors>
+LOWBIT_INLINE void delta_columns(const DeltaStep& step, int64_t column) {
+  const auto decay = S::splat(step.decay);
+  const int64_t keys = step.key_size, stride = step.value_size;
+  const float *key = step.key, *query = step.query;
+  float* state = step.state + column;
+  typename S::F change[Vectors], output[Vectors];
+  unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { change[v] = output[v] = S::splat(0.0f); });
+  for (int64_t i = 0; i < keys; ++i) {
+    unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { change[v] = S::fma(S::load(state + i * stride + v * S::kLanes), S::splat(key[i]), change[v]); });
+  }
+  unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
+    change[v] = S::mul(S::sub(S::load(step.value + column + v * S::kLanes), S::mul(change[v], decay)), S::splat(step.rate));
+  });
+  for (int64_t i = 0; i < keys; ++i) {
+    const auto key_part = S::splat(key[i]), query_part = S::splat(query[i]);
+    unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
+      float* cell = state + i * stride + v * S::kLanes;
+      const auto updated = S::fma(change[v], key_part, S::mul(S::load(cell), decay));
+      S::store(cell, updated);
+      output[v] = S::fma(updated, query_part, output[v]);
+    });
+  }
+  unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { S::store(step.output + column + v * S::kLanes, output[v]); });
+}
+
+// The state decays, moves towards giving this value for this key, and answers the query (Yang et al., 2024).
+template <class S>
+void delta_rule(const DeltaStep& step) {
+  int64_t column = 0;
+  for (; column + 4 * S::kLanes <= step.value_size; column += 4 * S::kLanes) delta_columns<S, 4>(step, column);
+  for (; column < step.value_size; column += S::kLanes) delta_columns<S, 1>(step, column);
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ namespace {
 template <class S>
 constexpr Kernels kernels_for() {
   return {S::kInt8Rows, S::kFloatRows, kStripTiles<S>, prepare<S>, multiply<S>,
-          dequantize<S>, quantize<S>, powers<S>, attend_one<S>, attend_many<S>,
-          add_floats<S>, rms_norm<S>, gated_silu<S>, embed_position<S>};
+          dequantize<S>, quantize<S>, powers<S>, attend_few<S>, attend_many<S>,
+          add_floats<S>, copy_head<S>, dot_floats<S>, normalize<S>, activate<S>, embed_position<S>, delta_rule<S>};
 }
 
 }  // namespace

@@ -1,0 +1,30 @@
+"""Families whose MLP is a mixture of experts."""
+
+import functools
+from typing import Any
+
+from hf_lowbit.decode.families import parts
+from hf_lowbit.decode.families.dense import granite
+from hf_lowbit.decode.families.parts import Recipe, pre_norm
+from hf_lowbit.decode.program import Program, Value
+
+
+def experts(program: Program, module: Any, x: Value) -> Value:
+    if not hasattr(module, "experts"):  # some layers of a mixture are dense
+        return parts.gated_mlp(program, module, x)
+    router = module.router if hasattr(module, "router") else module.gate
+    scores = program.dense(router.weight, getattr(router, "bias", None), x)
+    return program.mix(module.experts, x, scores, router.top_k, getattr(router, "norm_topk_prob", True))
+
+
+def gpt_oss_attention(program: Program, module: Any, x: Value) -> Value:
+    queries, keys, values = parts.projections(program, module, x)
+    queries, keys = (program.rotate(heads, module.head_dim, halves_share_angles=True) for heads in (queries, keys))
+    return program.linear(module.o_proj, program.attend(module, queries, keys, values))
+
+
+RECIPES: dict[str, Recipe] = {
+    **dict.fromkeys(("Mixtral", "Qwen3Moe", "Qwen3VLMoeText"), pre_norm(mlp=experts)),
+    "GraniteMoe": functools.partial(granite, name="block_sparse_moe", mlp=experts),
+    "GptOss": pre_norm(attention=gpt_oss_attention, mlp=experts),
+}

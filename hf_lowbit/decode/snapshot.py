@@ -1,0 +1,82 @@
+"""Notices any change to a module or its parts, without keeping them or their weights alive."""
+
+import copy
+import itertools
+import operator
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_lowbit import compat
+
+_forward = operator.attrgetter("forward")
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
+Places = tuple[list[dict[str, Any]], list[str]]
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is plain data, of which a copy may be kept."""
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str | torch.dtype)
+
+
+class Snapshot:
+    """Settings are compared by value, and anything else by identity.
+
+    `is_current` runs for every layer and token with cold caches, so each of its checks is one pass in C.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        modules = [*root.modules()]
+        parts = self._parts = [*map(vars, modules)]
+        self._sizes = [*map(len, parts)]
+        places: list[Places] = [([], []), ([], []), ([], [])]
+        self._settings, self._tables, self._others = places
+        for module, part in zip(modules, parts, strict=True):
+            hook_tables = [*map(id, compat.forward_hook_tables(module))]
+            for name, value in part.items():
+                if not name.startswith("_lowbit") and (name not in _OF_EVERY_MODULE or id(value) in hook_tables):
+                    holders, names = places[0 if _is_setting(value) else 1 if isinstance(value, dict) else 2]
+                    holders.append(part)
+                    names.append(name)
+        self._values = [copy.copy(value) for value in map(dict.get, *self._settings)]
+        objects = [*self._objects()]
+        self._identities = [*map(id, objects)]
+        self._modules = [*map(weakref.ref, modules)]
+        self._types = [*map(type, modules)]
+        self._classes = [*{*self._types}]
+        self._forwards = [*map(_forward, self._classes)]
+        tensors = [one for one in objects if type(one) in (Tensor, nn.Parameter) and one.is_cpu]
+        self._tensors, self._addresses = [*map(weakref.ref, tensors)], [*map(Tensor.data_ptr, tensors)]
+
+        def expire(_: object) -> None:
+            for held in (parts, *(holders for holders, _ in places)):
+                held.clear()
+
+        # An object that has died could lend its identity to another, and a dead module's attributes must go with it.
+        self._expire = expire
+        self._watches: list[weakref.ref[Any]] = []
+        self.watch([root, *objects])
+
+    def watch(self, objects: Iterable[Any]) -> None:
+        """Expires when any of these is freed."""
+        self._watches += [weakref.ref(one, self._expire) for one in objects if type(one).__weakrefoffset__]
+
+    def _objects(self) -> Iterable[Any]:
+        tables = map(dict.values, filter(None, map(dict.get, *self._tables)))
+        return itertools.chain(map(dict.get, *self._others), *tables)
+
+    def is_current(self, root: nn.Module) -> bool:
+        return (
+            self._modules[0]() is root
+            and [*map(len, self._parts)] == self._sizes
+            and [*map(dict.get, *self._settings)] == self._values
+            and [*map(id, self._objects())] == self._identities
+            and [*map(type, map(operator.call, self._modules))] == self._types
+            and [*map(_forward, self._classes)] == self._forwards
+            and [*map(Tensor.data_ptr, map(operator.call, self._tensors))] == self._addresses  # type: ignore[arg-type]
+        )

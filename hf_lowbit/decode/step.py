@@ -1,0 +1,189 @@
+"""Runs a layer's program on one call's tensors and cache."""
+
+import struct
+from collections.abc import MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache, StaticLayer
+
+from hf_lowbit import compat, native
+from hf_lowbit.compat_decode import LinearAttentionLayer
+from hf_lowbit.decode.attention import attend_in_core, describe_heads, describe_mask, takes_mask
+from hf_lowbit.decode.cache import in_place
+from hf_lowbit.decode.program import Attending, Delegate, Program, Recurring, Value
+from hf_lowbit.native import abi, decode_abi
+from hf_lowbit.native.library import float_fields
+
+# A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
+_pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
+_NO_ROWS, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 14, (0,) * 6
+_STOCK_UPDATES = (Cache.update, StaticLayer.update)
+
+
+class Call(NamedTuple):
+    """A layer's arguments."""
+
+    inputs: Tensor
+    cache: Any
+    mask: Tensor | None
+    """For attention, true where a query sees a key. For other mixers, as the model gave it."""
+    angles: tuple[Tensor, Tensor] | None
+    side_inputs: Tensor | None
+    shared_states: MutableMapping[str, tuple[Tensor, Tensor]] | None
+    options: dict[str, Any]
+
+
+def takes_rows(tensor: Any, batch: int, tokens: int) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.dtype in native.DTYPES
+        and tensor.shape[:-1] in ((batch, tokens), (1, tokens))
+    )
+
+
+def _rows(tensor: Tensor | None) -> tuple[int, ...]:
+    if tensor is None:
+        return _NO_ROWS
+    (batch, _, width), (batch_stride, token_stride, _) = tensor.shape, tensor.stride()
+    return tensor.data_ptr(), native.DTYPES[tensor.dtype], batch_stride * (batch > 1), token_stride, width
+
+
+def cache_layer(cache: Any, index: int) -> Any:
+    """`None` if the cache must be reached through its own `update`."""
+    if type(cache).update is not _STOCK_UPDATES[0] or "update" in vars(cache) or cache.offloading:
+        return None
+    while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    return cache.layers[index]
+
+
+def can_keep_states(recurring: Recurring, call: Call) -> bool:
+    layer = cache_layer(call.cache, recurring.layer_index)
+    if call.mask is not None or type(layer) is not LinearAttentionLayer or layer.record_past:
+        return False
+    held = ((layer.conv_states[0], recurring.convolution), (layer.recurrent_states[0], recurring.recurrence))
+    return all(
+        state is None
+        or (state.shape == (len(call.inputs), *(shape or ())) and native.takes(state) and state.is_contiguous())
+        for state, shape in held
+    )
+
+
+def _states(recurring: Recurring, call: Call) -> tuple[int, ...]:
+    layer, (batch, tokens, _) = call.cache.layers[recurring.layer_index], call.inputs.shape
+    if layer.conv_states[0] is None:
+        layer.lazy_initialization(conv_states=call.inputs.new_empty((batch, *recurring.convolution)))
+    if recurring.recurrence and layer.recurrent_states[0] is None:
+        layer.lazy_initialization(recurrent_states=torch.empty((batch, *recurring.recurrence), dtype=torch.float32))
+    layer.has_previous_state[0] = True
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.add_(tokens)
+    return (*float_fields(layer.conv_states[0]), *float_fields(layer.recurrent_states[0]))
+
+
+def _claim_room(attending: Attending, call: Call, kv_bits: int | None) -> tuple[tuple[int, ...], Any] | None:
+    """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
+    if attending.shared_as is not None:
+        return None
+    layer, mask, size = cache_layer(call.cache, attending.layer_index), call.mask, attending.head_size
+    (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attending.keys.width // size
+    if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
+        if not layer.is_initialized:
+            layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
+        past, keys, tensors = int(layer.get_seq_length()), layer.max_cache_len, (layer.keys, layer.values)
+        kind = ((batch, heads, keys, size), dtype, True, 1)
+        if past + tokens > keys or any((t.shape, t.dtype, t.is_cpu, t.stride(3)) != kind for t in tensors):
+            return None
+        room = (*describe_heads(layer.keys), *describe_heads(layer.values), past)
+        is_causal = not past
+    elif (layer := in_place(layer, batch, heads, size, dtype, kv_bits)) is not None:
+        past = layer.visible()
+        room, keys, is_causal = layer.store.describe(past, tokens), past + tokens, not past or tokens == 1
+    else:
+        return None
+    # With no mask, torch lines the first query up with the first key.
+    if not (is_causal if mask is None else takes_mask(mask, batch, tokens, keys)):
+        return None
+    return (*room, *describe_mask(mask)), layer
+
+
+class _Registers:
+    """Those of every row of a call, for the steps that run outside the core."""
+
+    def __init__(self, program: Program, call: Call) -> None:
+        self.call, (self.batch, self.tokens, _) = call, call.inputs.shape
+        self.memory = call.inputs.new_empty(self.batch * self.tokens * program.row_floats, dtype=torch.float32)
+
+    def _view(self, value: Value, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        offset = value.place * self.batch * self.tokens + value.start
+        return self.memory.as_strided((self.batch, *shape), (self.tokens * value.stride, *strides), offset)
+
+    def rows(self, value: Value) -> Tensor:
+        return self._view(value, (self.tokens, value.width), (value.stride, 1))
+
+    def heads(self, value: Value, size: int) -> Tensor:
+        view = self._view(value, (value.width // size, self.tokens, size), (size, value.stride, 1))
+        return view.to(self.call.inputs.dtype, copy=True)
+
+    def delegate(self, step: Delegate) -> None:
+        call, module = self.call, step.module()
+        assert module is not None
+        inputs = self.rows(step.source).to(call.inputs.dtype, copy=True)
+        outputs = module(inputs, call.cache, attention_mask=call.mask) if step.takes_cache else module(inputs)
+        self.rows(step.target).copy_(outputs[0] if isinstance(outputs, tuple) else outputs)
+
+    def attend(self, step: Attending, operation: decode_abi.Operation) -> None:
+        call, size, options = self.call, step.head_size, dict(self.call.options)
+        shared: Any = call.shared_states
+        if not step.keys.width:
+            keys, values = shared[step.shared_as]
+        else:
+            extra = {"kwargs": options} if compat.CACHE_ARGUMENT == "cache" else {}
+            new = self.heads(step.keys, size), self.heads(step.values, size)
+            keys, values = call.cache.update(*new, step.layer_index, **extra)
+            if step.shared_as is not None:
+                shared[step.shared_as] = keys, values
+        queries = self.heads(step.queries, size)
+        keys, values = (t if t.stride(-1) == 1 else t.contiguous() for t in (keys, values))
+        attended = attend_in_core(
+            queries, keys, values, call.mask, operation.scale, True, operation.limit, operation.weight
+        )
+        if attended is None:
+            shapes = [None if t is None else (*t.shape, t.dtype) for t in (queries, keys, values, call.mask)]
+            raise RuntimeError(f"the queries, the cache's keys and values, and the mask must match, but are {shapes}")
+        self.rows(step.target).copy_(attended.flatten(2))
+
+
+def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
+    inputs, attending = call.inputs, program.attending
+    (batch, tokens, _), outputs = inputs.shape, torch.empty_like(inputs)
+    claimed = attending and _claim_room(attending, call, kv_bits)
+    cos, sin = call.angles or (None, None)
+    tensors = (
+        *(*_rows(inputs), *_rows(outputs), *_rows(call.side_inputs), *_rows(cos), *_rows(sin)),
+        *(claimed[0] if claimed else _NO_KEYS),
+        *(_states(program.recurring, call) if program.recurring else _NO_STATES),
+    )
+    pauses: list[tuple[int, Delegate | Attending]] = [*program.delegates]
+    if attending and not claimed:
+        pauses = sorted([*pauses, (attending.index, attending)], key=lambda pause: pause[0])
+    registers = _Registers(program, call) if pauses else None
+    address, first = registers.memory.data_ptr() if registers else 0, 0
+    for end, step in (*pauses, (len(program.operations), None)):
+        native.check(
+            native.core().lowbit_run(program.described, _pack_step(batch, tokens, first, end, address, *tensors))
+        )
+        first = end
+        if registers and isinstance(step, Delegate):
+            registers.delegate(step)
+        elif registers and isinstance(step, Attending):
+            registers.attend(step, program.operations[end])
+            first += 1
+    if claimed and type(layer := claimed[1]) is StaticLayer:
+        layer.cumulative_length += tokens
+    elif claimed:
+        claimed[1].advance(tokens)
+    return outputs

@@ -1,0 +1,34 @@
+// Where a head lies, and the sizes that the attention kernels and their callers agree on.
+#pragma once
+
+#include "common.h"
+
+namespace lowbit {
+namespace {
+
+constexpr int64_t kMaxHeadSize = 1024;
+constexpr int64_t kFewRows = 16;  // pairs of a query and a head that share one reading of the keys
+
+LOWBIT_INLINE int64_t head_item_size(int64_t dtype) { return dtype == LOWBIT_ROTATED_INT8 ? 1 : item_size(dtype); }
+
+LOWBIT_INLINE char* head_at(const lowbit_heads& heads, int64_t batch, int64_t head, int64_t token) {
+  const int64_t index = batch * heads.batch_stride + head * heads.head_stride + token * heads.token_stride;
+  return static_cast<char*>(heads.data) + index * head_item_size(heads.dtype);
+}
+
+// Scores are written a vector at a time from any key, so a row of them has a vector to spare.
+LOWBIT_INLINE int64_t score_stride(int64_t key_count) { return round_up(key_count, 16) + 16; }
+
+LOWBIT_INLINE int64_t few_scratch(int64_t rows, int64_t head_size, int64_t key_count) {
+  return (2 * rows + kKeyRun) * head_size + (rows + 1) * score_stride(key_count);
+}
+
+LOWBIT_INLINE bool is_usable(const lowbit_heads& heads) {
+  return heads.data && (is_dtype(heads.dtype) || heads.dtype == LOWBIT_ROTATED_INT8) && heads.batch_stride >= 0 &&
+         heads.head_stride >= 0 && heads.token_stride >= 0;
+}
+
+LOWBIT_INLINE bool is_head_size(int64_t size) { return size > 0 && size <= kMaxHeadSize && size % LOWBIT_HEAD_MULTIPLE == 0; }
+
+}  // namespace
+}  // namespace lowbit

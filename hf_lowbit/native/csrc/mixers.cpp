@@ -1,0 +1,176 @@
+// Routed experts, and the mixers that carry a state from token to token in place of keys and values.
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+
+#include "common.h"
+#include "slab.h"
+#include "tasks.h"
+
+namespace lowbit {
+namespace {
+
+// An expert with fewer weights than this is over too soon to share between threads.
+constexpr int64_t kSmallExpert = 8 << 20, kExpertsWorthSharing = 4;
+
+struct Route {
+  int64_t expert, place;  // `place` is where its row lies once rows are ordered by expert
+  float share;
+};
+
+void route(const lowbit_operation& operation, const float* scores, Route* routes) {
+  const int64_t experts = operation.second.width;
+  bool taken[kMaxExperts] = {};
+  for (int64_t choice = 0; choice < operation.count; ++choice) {
+    int64_t best = -1;
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      if (!taken[expert] && (best < 0 || scores[expert] > scores[best])) best = expert;
+    }
+    taken[routes[choice].expert = best] = true;
+  }
+  const float top = scores[routes[0].expert];
+  float total = 0;
+  for (int64_t expert = 0; expert < experts; ++expert) total += taken[expert] || !operation.size ? expf(scores[expert] - top) : 0.0f;
+  for (int64_t choice = 0; choice < operation.count; ++choice) routes[choice].share = expf(scores[routes[choice].expert] - top) / total;
+}
+
+void gate_row(const lowbit_operation& operation, float* gate_up, float* gated, int64_t inner) {
+  if (!operation.limit) return active_kernels().activate(gate_up, operation.variant, gate_up + inner, gated, inner);
+  const float limit = static_cast<float>(operation.limit), sharpness = static_cast<float>(operation.scale);
+  for (int64_t i = 0; i < inner; ++i) {
+    gated[i] = std::min(gate_up[2 * i], limit) * sharpness;
+    gate_up[i] = (std::clamp(gate_up[2 * i + 1], -limit, limit) + 1) / sharpness;
+  }
+  active_kernels().activate(gated, operation.variant, gate_up, gated, inner);
+}
+
+void widen(const lowbit_floats& floats, int64_t first, int64_t count, float* target) {
+  active_kernels().add_floats(item_at(floats.data, floats.dtype, first), static_cast<int>(floats.dtype), nullptr, target, LOWBIT_FLOAT32, count);
+}
+
+}  // namespace
+
+int mix_experts(const lowbit_operation& operation, const Slab& slab) {
+  const int64_t rows = slab.rows(), choices = operation.count, routed = rows * choices, experts = operation.second.width;
+  const int64_t width = operation.first.width, inner = operation.linears[1].weight.in_features;
+  const std::unique_ptr<Route[]> routes(new (std::nothrow) Route[routed]);
+  if (!routes) return LOWBIT_NO_MEMORY;
+  float *states = slab.at(operation.third), *gate_up = states + routed * width, *gated = gate_up + routed * 2 * inner;
+  const auto for_each_row = [&](const auto& body) {
+    parallel_for(rows, 4, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) body(row, routes.get() + row * choices);
+      return true;
+    });
+  };
+
+  for_each_row([&](int64_t row, Route* chosen) { route(operation, slab.at(operation.second, row), chosen); });
+  int64_t counts[kMaxExperts], starts[kMaxExperts], used[kMaxExperts], used_count = 0;
+  std::fill_n(counts, experts, 0);
+  for (int64_t i = 0; i < routed; ++i) routes[i].place = counts[routes[i].expert]++;
+  for (int64_t expert = 0, start = 0; expert < experts; start += counts[expert++]) {
+    starts[expert] = start;
+    if (counts[expert]) used[used_count++] = expert;
+  }
+  for_each_row([&](int64_t row, Route* chosen) {
+    for (Route* one = chosen; one < chosen + choices; ++one) {
+      one->place += starts[one->expert];
+      std::copy_n(slab.at(operation.first, row), width, states + one->place * width);
+    }
+  });
+
+  std::atomic<int> status{LOWBIT_OK};
+  const bool one_to_a_thread = 3 * width * inner < kSmallExpert && used_count >= kExpertsWorthSharing;
+  parallel_for(used_count, one_to_a_thread ? 1 : used_count, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t expert = used[i], first = starts[expert], count = counts[expert];
+      const lowbit_linear* linears = operation.linears + 2 * expert;
+      int result = lowbit_matmul(linears, states + first * width, gate_up + first * 2 * inner, count, LOWBIT_FLOAT32);
+      for (int64_t row = first; row < first + count; ++row) gate_row(operation, gate_up + row * 2 * inner, gated + row * inner, inner);
+      if (!result) result = lowbit_matmul(linears + 1, gated + first * inner, states + first * width, count, LOWBIT_FLOAT32);
+      if (result) status = result;
+    }
+    return true;
+  });
+
+  for_each_row([&](int64_t row, Route* chosen) {
+    float* target = slab.at(operation.target, row);
+    std::fill_n(target, width, 0.0f);
+    for (Route* one = chosen; one < chosen + choices; ++one) {
+      const float *state = states + one->place * width, share = one->share;
+      for (int64_t i = 0; i < width; ++i) target[i] += share * state[i];
+    }
+  });
+  return status;
+}
+
+int convolve(const lowbit_operation& operation, const Slab& slab) {
+  constexpr int64_t kColumns = 128;
+  const lowbit_floats& state = slab.step.convolution_state;
+  const int64_t width = operation.first.width, taps = operation.size, pieces = (width - 1) / kColumns + 1;
+  if (!holds(state, slab.step.batch * width * taps)) return LOWBIT_BAD_SIZE;
+  parallel_for(slab.sequences * pieces, 8 / slab.tokens + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t sequence = piece / pieces, first = piece % pieces * kColumns, columns = std::min(kColumns, width - first);
+      const int64_t first_held = ((slab.first_sequence + sequence) * width + first) * taps;
+      // Taps lie side by side in the weight and the state, and columns do here. `recent` is a ring.
+      float stored[kColumns * kMaxTaps], weights[kMaxTaps][kColumns], recent[kMaxTaps][kColumns], bias[kColumns] = {};
+      const auto transposed = [&](const lowbit_floats& source, int64_t from, float (*target)[kColumns]) {
+        widen(source, from, columns * taps, stored);
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          for (int64_t i = 0; i < columns; ++i) target[tap][i] = stored[i * taps + tap];
+        }
+      };
+      transposed(operation.weight, first * taps, weights);
+      transposed(state, first_held, recent);
+      if (operation.bias.data) widen(operation.bias, first, columns, bias);
+      for (int64_t token = 0; token < slab.tokens; ++token) {
+        const int64_t row = sequence * slab.tokens + token;
+        float *target = slab.at(operation.target, row) + first, *newest = recent[token % taps];
+        // Rounded as the state is, so that a token's result does not depend on where a pass ends.
+        active_kernels().add_floats(slab.at(operation.first, row) + first, LOWBIT_FLOAT32, nullptr, stored, static_cast<int>(state.dtype), columns);
+        widen({stored, 0, state.dtype}, 0, columns, newest);
+        std::copy_n(bias, columns, target);
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          const float* inputs = recent[(token + 1 + tap) % taps];
+          for (int64_t i = 0; i < columns; ++i) target[i] += weights[tap][i] * inputs[i];
+        }
+      }
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const float* inputs = recent[(slab.tokens + tap) % taps];
+        for (int64_t i = 0; i < columns; ++i) stored[i * taps + tap] = inputs[i];
+      }
+      active_kernels().add_floats(stored, LOWBIT_FLOAT32, nullptr, item_at(state.data, state.dtype, first_held), static_cast<int>(state.dtype), columns * taps);
+    }
+    return true;
+  });
+  return LOWBIT_OK;
+}
+
+int recur(const lowbit_operation& operation, const Slab& slab) {
+  const lowbit_floats& state = slab.step.recurrent_state;
+  const int64_t heads = operation.second.width, key_size = operation.size, value_size = operation.target.width / heads;
+  const int64_t key_width = operation.count * key_size;
+  if (state.dtype != LOWBIT_FLOAT32 || !holds(state, slab.step.batch * heads * key_size * value_size)) return LOWBIT_BAD_SIZE;
+  const Kernels& kernels = active_kernels();
+  parallel_for(slab.sequences * heads, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t head = i % heads, key_head = head / (heads / operation.count);
+      float *held = static_cast<float*>(state.data) + (slab.first_sequence * heads + i) * key_size * value_size, log_rate, bias;
+      widen(operation.weight, head, 1, &log_rate);
+      widen(operation.bias, head, 1, &bias);
+      for (int64_t row = i / heads * slab.tokens, end_row = row + slab.tokens; row < end_row; ++row) {
+        const float *inputs = slab.at(operation.first, row), time = slab.at(operation.third, row)[head] + bias;
+        const float softplus = time > 20 ? time : log1pf(expf(time)), decay = expf(-expf(log_rate) * softplus);
+        // A decay that leaves nothing would make subnormal numbers, which are slow.
+        kernels.delta_rule({inputs + key_head * key_size, inputs + key_width + key_head * key_size, inputs + 2 * key_width + head * value_size,
+                            held, slab.at(operation.target, row) + head * value_size, key_size, value_size,
+                            decay < 1e-20f ? 0.0f : decay, 1 / (1 + expf(-slab.at(operation.second, row)[head]))});
+      }
+    }
+    return true;
+  });
+  return LOWBIT_OK;
+}
+
+}  // namespace lowbit
