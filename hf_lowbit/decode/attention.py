@@ -18,7 +18,8 @@ IGNORED_BY_SDPA = frozenset(
     {"position_ids", "use_cache", "sliding_window", "output_hidden_states", "num_items_in_batch", "return_dict"}
     | {"logits_to_keep", "cache_position"}
     # Continuous batching gives these to its cache, and gives attention a mask.
-    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index", "logits_indices"}
+    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index"}
+    | {"logits_indices", "logits_processor_args"}
 )
 HEAD_DTYPES = native.DTYPES | {torch.int8: decode_abi.ROTATED_INT8}
 
@@ -95,7 +96,7 @@ def attend_in_core(
         *(batch, heads, key.shape[1], size, queries, keys),
         *(scale, softcap, sinks or abi.Floats(), causal, describe_mask(mask)),
     )
-    native.check(native.core().lowbit_attend(task))
+    native.check(native.core().lowbit_attend_heads(task))
     return output
 
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_lowbit import compat, compat_decode
 from hf_lowbit.decode.families import recipe_for
@@ -35,15 +36,24 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
+def _implementations(configs: list[PreTrainedConfig]) -> list[str | None]:
+    return [*map(compat.attention_implementation, configs)]
+
+
 class Binding(NotCopied):
     def __init__(self, layer: Any) -> None:
-        self.snapshot = Snapshot(layer)
+        self._snapshot = Snapshot(layer)
+        self._configs = [module.config for module in layer.children() if {"config", "is_causal"} <= vars(module).keys()]
+        self._implementations = _implementations(self._configs)
         self.obstacle = _obstacle(layer)
         self.is_captured = any(_hooks(module) for module in layer.modules() if module is not layer)
         self.disproof: str | None = None
         """What the last proof found, for `summary`."""
         self._code = tuple((type(module), type(module).forward) for module in layer.modules())
         self._programs: dict[tuple[int, bool], tuple[Program, Hashable] | str] = {}
+
+    def is_current(self, layer: nn.Module) -> bool:
+        return self._snapshot.is_current(layer) and _implementations(self._configs) == self._implementations
 
     def program(self, layer: Any, width: int, keeps_states: bool = True) -> tuple[Program, Hashable] | str:
         """The program and a key that it shares with those that one proof stands for; or why there is none."""
@@ -58,6 +68,6 @@ class Binding(NotCopied):
             program.finish(recipe(program, layer, program.load(width)))
         except (NoOperation, AttributeError) as error:
             return str(error)
-        self.snapshot.watch(storage() for storage in program.storages)
-        steps = tuple((operation.kind, operation.variant) for operation in program.operations)
-        return program, hash((self._code, steps))
+        self._snapshot.watch(storage() for storage in program.storages)
+        steps = tuple((operation.kind, operation.variant, operation.limit) for operation in program.operations)
+        return program, hash((self._code, steps, *self._implementations))

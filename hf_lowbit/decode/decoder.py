@@ -7,25 +7,24 @@ with or without hooks, adapters or offloading.
 
 import functools
 import inspect
+import logging
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.utils import logging
 
 from hf_lowbit import compat, compat_decode, native
 from hf_lowbit.decode import step
-from hf_lowbit.decode.attention import IMPLEMENTATION, is_neutral, with_contiguous_keys
+from hf_lowbit.decode.attention import is_neutral, with_contiguous_keys
 from hf_lowbit.decode.binding import Binding, NotCopied
 from hf_lowbit.decode.families import recipe_for
-from hf_lowbit.decode.program import Program
 from hf_lowbit.decode.proof import disprove
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
 
-logger = logging.get_logger(__name__)
+logger = logging.getLogger("hf_lowbit")
 
 MOST_STEP_TOKENS = 17
 """A call with more tokens than a draft has brings a new prompt, so its programs are proved again."""
@@ -99,7 +98,7 @@ class FusedLayer(nn.Module):
 
     def binding(self) -> Binding:
         binding = vars(self).setdefault("_lowbit_binding", None)
-        if binding is None or not binding.snapshot.is_current(self):
+        if binding is None or not binding.is_current(self):
             binding = vars(self)["_lowbit_binding"] = Binding(self)
         return binding
 
@@ -125,6 +124,8 @@ class FusedLayer(nn.Module):
             take("per_layer_input", None),
         )
         shared_states = take("shared_kv_states", None)
+        if mask is not None or arguments.get("is_causal"):  # a mask overrules it
+            take("is_causal", None)
         if not is_neutral(arguments):
             return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
         if not all(step.takes_rows(t, batch, tokens) for t in (*(angles or ()), *(() if side is None else (side,)))):
@@ -133,12 +134,9 @@ class FusedLayer(nn.Module):
             angles and (angles[0].contiguous(), angles[1].contiguous()),
             None if side is None else side.contiguous(),
         )
-        implementation = _implementation(program)
-        if implementation not in (None, IMPLEMENTATION, "eager"):
-            return f"its attention is {implementation}, or that function has been replaced"
         if (
             program.attending
-            and (mask is not None or implementation == "eager")
+            and (mask is not None or program.attending.is_eager)
             and (mask := generation.visible(mask)) is None
         ):
             return "its attention mask does more than hide keys"
@@ -148,14 +146,9 @@ class FusedLayer(nn.Module):
                 return found
             program, key = found
         if key not in generation.disproofs:
-            generation.disproofs[key] = disprove(self, super().forward, program, call, implementation == "eager")
+            generation.disproofs[key] = disprove(self, super().forward, program, call)
         binding.disproof = generation.disproofs[key]
         return binding.disproof or step.run(program, call, self.kv_bits)
-
-
-def _implementation(program: Program) -> str | None:
-    attention = program.attending and program.attending.module()
-    return attention and compat.attention_implementation(attention.config)
 
 
 @functools.cache

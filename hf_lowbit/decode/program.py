@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_lowbit import backends, compat, native
-from hf_lowbit.decode.attention import takes_head_size
+from hf_lowbit.decode.attention import IMPLEMENTATION, takes_head_size
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.native.decode_abi import Activation, Kind
@@ -64,7 +64,7 @@ class Attending(NamedTuple):
     """The program's attention, which goes through `cache.update` for a cache that the core cannot write to."""
 
     index: int
-    module: "weakref.ref[Any]"
+    is_eager: bool
     layer_index: int
     head_size: int
     queries: Value
@@ -123,6 +123,8 @@ class Program:
 
     def _matrices(self, module: PackedModule, name: str, bias: Tensor | None) -> list[abi.Linear]:
         """The packed weight's one matrix, or one for each expert."""
+        if module._parameters.get(name) is not None:
+            raise NoOperation("`functional_call` has given it a float weight")
         weight: PackedWeight = module.packed(name)
         for tensor in (weight.data, weight.columns):
             if tensor is not None:
@@ -254,12 +256,11 @@ class Program:
             raise NoOperation(f"its heads are {size} wide, which is not a multiple of {native.HEAD_MULTIPLE}")
         if not module.is_causal or module.training:
             raise NoOperation("its attention is not causal, or is in training mode")
-        places = (queries, keys, values, target)
-        self.attending = Attending(
-            len(self.operations), weakref.ref(module), module.layer_idx, size, *places, shared_as
-        )
+        if (function := compat.attention_implementation(module.config)) not in (IMPLEMENTATION, "eager"):
+            raise NoOperation(f"its attention is {function}, or that function has been replaced")
+        is_eager, places = function == "eager", (queries, keys, values, target)
+        self.attending = Attending(len(self.operations), is_eager, module.layer_idx, size, *places, shared_as)
         # Only the eager function applies these two.
-        is_eager = compat.attention_implementation(module.config) == "eager"
         softcap = getattr(module, "attn_logit_softcapping", None) if is_eager else None
         sinks = self._floats(getattr(module, "sinks", None) if is_eager else None)
         fields = {"size": size, "scale": module.scaling, "limit": softcap or 0.0, "weight": sinks}

@@ -71,11 +71,11 @@ def _error(actual: Tensor | None, expected: Tensor) -> float:
     return float(((actual - expected).norm(dim=1) / (expected.norm(dim=1) + 1e-30)).min())
 
 
-def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: Call, is_eager: bool) -> str | None:
+def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: Call) -> str | None:
     """How the two ways differ, if they do."""
     cache_size = 1 + max(getattr(module, "layer_idx", None) or 0 for module in layer.modules())
     ours, theirs = _probe(program, like, cache_size), _probe(program, like, cache_size)
-    dtype = like.inputs.dtype
+    dtype, is_eager = like.inputs.dtype, program.attending and program.attending.is_eager
     mask = torch.full((1, 1, TOKENS, TOKENS), -math.inf, dtype=dtype, device="cpu").triu(1) if is_eager else None
     arguments = {
         compat.CACHE_ARGUMENT: theirs.cache,

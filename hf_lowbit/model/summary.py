@@ -1,5 +1,6 @@
 """`summary`: what happened to each layer, and why."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -9,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit.decode.report import BlockSummary, summarize_blocks
 from hf_lowbit.model.devices import service_of
 from hf_lowbit.model.modules import count_parameters
 from hf_lowbit.nn import PackedModule
@@ -42,6 +44,8 @@ class Summary(PickledByName):
     layers: tuple[LayerSummary, ...]
     parameters: int
     bytes: int
+    blocks: tuple[BlockSummary, ...] = ()
+    """The decoder layers of a model that generates on a CPU."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -59,7 +63,18 @@ class Summary(PickledByName):
             rows.append(
                 (name, str(len(layers)), str(bits or "float"), str(group_size or ""), size, backend or "", reason)
             )
-        return f"{table(rows)}\n{self.parameters:,} parameters in {format_size(self.bytes)}"
+        totals = f"{self.parameters:,} parameters in {format_size(self.bytes)}"
+        return "\n".join([table(rows), *self._fusion(), totals])
+
+    def _fusion(self) -> list[str]:
+        if not self.blocks:
+            return []
+        counts = collections.Counter((block.fused, block.reason) for block in self.blocks if block.reason)
+        lines = [f"  {count} {'in part' if fused else 'not'}: {reason}" for (fused, reason), count in counts.items()]
+        return [
+            f"{sum(block.fused for block in self.blocks)} of {len(self.blocks)} blocks are fused in generation",
+            *lines,
+        ]
 
 
 def _layer_name(name: str) -> str:
@@ -79,7 +94,7 @@ def _describe(weight: LayerWeight, others: list[str], remark: str | None, reques
 
 
 def summary(model: nn.Module) -> Summary:
-    """Each layer's bits, bytes and back end, and why any stayed in float."""
+    """Each layer's bits, bytes and back end, why any stayed in float, and which blocks are fused."""
     quantizer = getattr(model, "hf_quantizer", None)
     config = getattr(quantizer, "quantization_config", None)
     config = config if isinstance(config, LowBitConfig) else LowBitConfig()
@@ -89,4 +104,4 @@ def summary(model: nn.Module) -> Summary:
         first, *others = (name for name in names if name in weights)
         layers.append(_describe(weights[first], others, remarks.get(first), config.backend))
     total = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
-    return Summary(tuple(layers), count_parameters(model), total)
+    return Summary(tuple(layers), count_parameters(model), total, summarize_blocks(model))

@@ -75,7 +75,7 @@ class Step(ctypes.Structure):
 
 
 SIGNATURES: dict[str, list[Any]] = {
-    "lowbit_attend": [POINTER(Attention)],
+    "lowbit_attend_heads": [POINTER(Attention)],
     "lowbit_copy_heads": [POINTER(Heads), POINTER(Heads), c_int64, c_int64, c_int64, c_int64],
     "lowbit_check_program": [POINTER(Program)],
     "lowbit_run": [POINTER(Program), c_void_p],

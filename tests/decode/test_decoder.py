@@ -1,75 +1,27 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
-from tiny import TOKENS, VOCAB, logits, relative_error, tiny_model
-from transformers import DynamicCache
+from decoding import in_steps, packed, stock
+from tiny import TOKENS, VOCAB, logits, relative_error
+from transformers import DynamicCache, DynamicLayer
+from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
-from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.decode import cache as rooms
-from hf_lowbit.decode import decoder, remove_acceleration
-
-
-@pytest.fixture
-def fused_steps(monkeypatch):
-    """The token count of each layer call that the core has run."""
-    counts, step = [], decoder._step
-
-    def counted(layer, inputs, *rest):
-        if (outputs := step(layer, inputs, *rest)) is not None:
-            counts.append(inputs.shape[1])
-        return outputs
-
-    monkeypatch.setattr(decoder, "_step", counted)
-    return counts
-
-
-def packed(family="qwen2", dtype="float32", int8=False, **fields):
-    """Large weights and uneven norms, so that a mistake in attention or in a norm shows in the logits."""
-    model = tiny_model(family, initializer_range=0.1, **{"head_dim": 32} | fields)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
-    return quantize(model, LowBitConfig(compute_dtype=dtype, int8_activations=int8))
-
-
-def stock(model):
-    model = copy.deepcopy(model)
-    remove_acceleration(model)
-    return model
-
-
-@torch.no_grad()
-def in_steps(model, tokens=TOKENS, sizes=(4, 1, 3, 1), cache=None):
-    cache = DynamicCache() if cache is None else cache
-    return torch.cat([model(part, cache=cache).logits.float() for part in tokens.split(list(sizes), 1)], 1)
-
-
-@pytest.mark.parametrize(
-    ("family", "fields"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", {}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 48}),
-    ],
-)
-def test_it_gives_the_logits_of_the_stock_layers(instruction_set, fused_steps, family, fields):
-    model = packed(family, **fields)
-    assert relative_error(in_steps(model), logits(stock(model))) < 1e-5
-    assert fused_steps == [4, 4, 1, 1, 3, 3, 1, 1]
+from hf_lowbit import compat, summary
+from hf_lowbit.decode import decoder
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float16", False), ("float32", True)])
 def test_it_rounds_no_worse_than_the_stock_layers(instruction_set, fused_steps, dtype, int8):
-    model, exact = packed(dtype=dtype, int8=int8), logits(packed())
+    model, exact = packed(dtype=dtype, int8=int8, kv_bits=None), logits(packed())
     assert relative_error(in_steps(model), exact) < 1.2 * relative_error(logits(stock(model)), exact)
     assert len(fused_steps) == 8
 
 
-def test_long_prompts_wide_batches_and_a_cache_that_outgrows_its_room(fused_steps, monkeypatch):
-    monkeypatch.setattr(rooms, "SPARE_TOKENS", 2)
+def test_long_prompts_and_wide_batches(fused_steps):
     model = packed()
     for batch, prompt in ((2, 300), (40, 9)):
         tokens = torch.randint(VOCAB, (batch, prompt + 7), generator=torch.Generator().manual_seed(0))
@@ -77,36 +29,18 @@ def test_long_prompts_wide_batches_and_a_cache_that_outgrows_its_room(fused_step
     assert len(fused_steps) == 32
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"num_beams": 3},
-        {"attention_mask": torch.tensor([[0, 0, 0] + [1] * 6, [1] * 9])},
-        {"prompt_lookup_num_tokens": 3, "inputs": TOKENS[:1].repeat(1, 2)},
-    ],
-    ids=["greedy", "beams", "padded", "speculative"],
-)
-def test_generation_gives_the_same_tokens(fused_steps, options):
-    model, options = packed(), {"inputs": TOKENS, "max_new_tokens": 12, "pad_token_id": 0} | options
-    assert torch.equal(model.generate(**options), stock(model).generate(**options))
-    assert fused_steps
-
-
-@pytest.mark.parametrize(
-    ("fields", "options"),
-    [({"sliding_window": 4}, {}), ({}, {"cache_implementation": "static"}), ({"hidden_act": "gelu"}, {})],
-)
-def test_what_it_cannot_do_is_left_to_the_stock_layers(fused_steps, fields, options):
-    model, options = packed("mistral", **fields), {"max_new_tokens": 8, "pad_token_id": 0} | options
-    assert torch.equal(model.generate(TOKENS, **options), stock(model).generate(TOKENS, **options))
-    assert not fused_steps
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("kv_bits", [8, 16, None])
+def test_a_tokens_result_does_not_depend_on_how_many_share_its_pass(family, kv_bits):
+    model = packed(family, int8=True, kv_bits=kv_bits)
+    tokens = torch.randint(3, VOCAB, (1, 97), generator=torch.Generator().manual_seed(0))
+    assert torch.equal(in_steps(model, tokens, [70, 17, 2, 8]), in_steps(model, tokens, [70] + [1] * 27))
 
 
 def test_a_plain_forward_pass_and_autograd_are_never_fused(fused_steps):
     model = packed()
     logits(model)
-    assert model(TOKENS, cache=DynamicCache()).logits.requires_grad
+    assert model(TOKENS, **{compat.CACHE_ARGUMENT: DynamicCache()}).logits.requires_grad
     assert not fused_steps
 
 
@@ -114,12 +48,18 @@ def _double(module, args, output):
     return output * 2
 
 
+class OtherMLP(Qwen2MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 CHANGES = {
     "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(_double),
     "pre-hook": lambda layer: layer.mlp.act_fn.register_forward_pre_hook(lambda module, args: args[0] * 2),
     "wrapped": lambda layer: setattr(layer.mlp, "up_proj", torch.nn.Sequential(layer.mlp.up_proj, torch.nn.Tanh())),
     "forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
-    "new norm": lambda layer: setattr(layer.input_layernorm.weight, "data", torch.full((96,), 2.0)),
+    "class": lambda layer: setattr(layer.mlp, "__class__", OtherMLP),
+    "new norm": lambda layer: setattr(layer.input_layernorm.weight, "data", torch.full((64,), 2.0)),
     "epsilon": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
     "scaling": lambda layer: setattr(layer.self_attn, "scaling", 1.0),
     "in place": lambda layer: layer.self_attn.v_proj.bias.data.add_(1),
@@ -144,14 +84,66 @@ def test_bidirectional_attention_is_left_to_the_stock_layers():
     )
 
 
-@pytest.mark.parametrize("patched", ["Qwen2MLP.forward", "apply_rotary_pos_emb"])
-def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched):
-    model = packed()
+QWEN2, _update = "transformers.models.qwen2.modeling_qwen2", DynamicLayer.update
+PATCHES = {
+    f"{QWEN2}.Qwen2MLP.forward": lambda mlp, x: x,
+    f"{QWEN2}.apply_rotary_pos_emb": lambda queries, keys, *angles: (queries, keys),
+    f"{QWEN2}.rotate_half": lambda x: x,
+    "transformers.DynamicLayer.update": lambda layer, keys, values, *_, **__: _update(layer, keys, 2 * values),
+}
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("patched", PATCHES)
+def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched, int8):
+    model = packed(int8=int8)
     before = in_steps(model)
-    monkeypatch.setattr(
-        f"transformers.models.qwen2.modeling_qwen2.{patched}", lambda a, b, *angles: (a, b) if angles else b
+    monkeypatch.setattr(patched, PATCHES[patched])
+    expected = in_steps(stock(model))
+    assert relative_error(in_steps(model), expected) < (0.03 if int8 else 1e-5) < relative_error(before, expected) / 5
+
+
+def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
+    model, proofs, disprove = packed(num_hidden_layers=3), [], decoder.disprove
+    monkeypatch.setattr(decoder, "disprove", lambda *arguments: proofs.append(1) or disprove(*arguments))
+    state = torch.get_rng_state()
+    for generations in (1, 2):
+        model.generate(TOKENS, max_new_tokens=4)
+        assert len(proofs) == generations
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_log_says_once_why_a_layer_is_not_fused_and_so_does_the_summary(caplog):
+    model = packed()
+    decoder._log_once.cache_clear()
+    model.model.layers[1].mlp.register_forward_hook(_double)
+    model.generate(TOKENS, max_new_tokens=3)
+    assert [record.message for record in caplog.records if record.name == "hf_lowbit"] == [
+        "hf_lowbit runs a Qwen2DecoderLayer unfused, which is slower: mlp has a hook"
+    ]
+    assert summary(model).to_dict()["blocks"] == (
+        {"name": "model.layers.0", "fused": True, "reason": None},
+        {"name": "model.layers.1", "fused": False, "reason": "mlp has a hook"},
     )
-    assert relative_error(in_steps(model), logits(model)) < 1e-5 < relative_error(before, logits(model)) / 100
+    assert "1 of 2 blocks are fused" in repr(summary(model)) and "mlp has a hook" in repr(summary(model))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_nothing_keeps_a_model_or_its_old_weights_alive(family):
+    model, cache = packed(family), DynamicCache()
+    in_steps(model, cache=cache)
+    gc.collect()
+    gc.disable()
+    try:
+        layer = model.model.layers[0]
+        old = [weakref.ref(t.untyped_storage()) for t in (layer.input_layernorm.weight, *layer.mlp.parameters())]
+        layer.input_layernorm.weight.data, layer.mlp = torch.ones(64), torch.nn.Identity()
+        assert not any(reference() is not None for reference in old)
+        rest = [weakref.ref(tensor) for tensor in model.model.layers.parameters()]
+        del model, layer
+        assert not any(reference() is not None for reference in rest)
+    finally:
+        gc.enable()
 
 
 def test_a_shallow_copy_of_a_layer_runs_its_own_parts():
@@ -162,12 +154,6 @@ def test_a_shallow_copy_of_a_layer_runs_its_own_parts():
     assert relative_error(in_steps(model), logits(stock(model))) < 1e-5
 
 
-def test_the_spare_room_of_a_cache_holds_nothing():
-    cache = DynamicCache()
-    in_steps(packed(), cache=cache)
-    assert not cache.layers[0].keys._base[:, :, 9:].any()
-
-
 def test_casting_copying_and_pickling_after_a_call(fused_steps):
     model = packed()
     expected = in_steps(model)
@@ -175,33 +161,3 @@ def test_casting_copying_and_pickling_after_a_call(fused_steps):
     assert relative_error(in_steps(model.to(torch.float16)), expected) < 5e-3
     assert all(torch.equal(in_steps(other), expected) for other in copies)
     assert len(fused_steps) == 4 * 8
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: _with_layers(cache, copy.copy)])
-def test_copies_of_a_cache_and_kept_tensors_do_not_disturb_each_other(duplicate):
-    model, cache, other_tokens = packed(), DynamicCache(), torch.cat([TOKENS[:, :5], TOKENS[:, :4]], 1)
-    in_steps(model, TOKENS[:, :5], [5], cache)
-    other = duplicate(cache)
-    for position in range(5, 9):
-        ours = in_steps(model, TOKENS[:, position, None], [1], cache)
-        theirs = in_steps(model, other_tokens[:, position, None], [1], other)
-    assert relative_error(ours, logits(model)[:, -1:]) < 1e-5
-    assert relative_error(theirs, logits(model, other_tokens)[:, -1:]) < 1e-5
-    kept = cache.layers[0].keys
-    values = kept.clone()
-    cache.crop(-3)
-    in_steps(model, TOKENS[:, :2], [1, 1], cache)
-    assert torch.equal(kept, values)
-
-
-def _with_layers(cache, duplicate):
-    other = copy.copy(cache)
-    other.layers = [duplicate(layer) for layer in cache.layers]
-    return other
-
-
-def test_a_cache_of_another_batch_size_is_still_an_error():
-    model, cache = packed(), DynamicCache()
-    in_steps(model, TOKENS[:1], [9], cache)
-    with pytest.raises(RuntimeError, match="must match"):
-        in_steps(model, TOKENS[:, :1], [1], cache)

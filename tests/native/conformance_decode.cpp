@@ -8,8 +8,8 @@ void check_attention(int64_t queries, int64_t keys, int64_t size, int64_t dtype)
   Floats q(2 * queries * size, dtype), k(keys * size, dtype), v(keys * size, dtype), out(2 * queries * size, dtype);
   const auto heads = [&](Floats& floats, int64_t tokens) { return lowbit_heads{floats.bytes.data(), dtype, 0, tokens * size, size}; };
   const lowbit_attention task{heads(q, queries), heads(k, keys), heads(v, keys), heads(out, queries), 1, 2, 1, size,
-                              queries, keys, 0.25, 1, nullptr, 0, 0};
-  bool right = lowbit_attend(&task) == LOWBIT_OK;
+                              queries, keys, 0.25, 0, {}, 1, {}};
+  bool right = lowbit_attend_heads(&task) == LOWBIT_OK;
   for (int64_t query = 0; query < 2 * queries; ++query) {
     Doubles mixed(size);
     double total = 0;
@@ -26,26 +26,60 @@ void check_attention(int64_t queries, int64_t keys, int64_t size, int64_t dtype)
   expect(right, "attention");
 }
 
-// Returns a layer's outputs for the same prompt, given whole or a token at a time.
-Doubles decode(int64_t tokens, bool whole) {
-  constexpr int64_t kWidth = 40, kInner = 70, kHead = 16;
+void check_int8_heads(int64_t size) {
+  Floats source(3 * size, LOWBIT_BFLOAT16), restored(3 * size, LOWBIT_FLOAT32);
+  std::vector<char> codes(3 * (size + 4));
+  const lowbit_heads from{source.bytes.data(), LOWBIT_BFLOAT16, 0, 0, size}, to{restored.bytes.data(), LOWBIT_FLOAT32, 0, 0, size};
+  const lowbit_heads stored{codes.data(), LOWBIT_ROTATED_INT8, 0, 0, size + 4};
+  bool right = !lowbit_copy_heads(&from, &stored, 1, 1, 3, size) && !lowbit_copy_heads(&stored, &to, 1, 1, 3, size);
+  for (int64_t i = 0; i < 3 * size; ++i) right &= std::fabs(source[i] - restored[i]) < 0.02;
+  expect(right, "int8 heads");
+}
+
+// Returns the outputs of a program with every kind of operation for the same prompt, given `count` tokens at a time.
+Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype) {
+  constexpr int64_t kWidth = 40, kInner = 35, kHead = 16, kTaps = 3;
   generator.seed(1);
   std::vector<Packed> weights;
-  const int64_t shapes[][2] = {{2 * kHead, kWidth}, {kHead, kWidth}, {kHead, kWidth}, {kWidth, 2 * kHead},
-                               {kInner, kWidth}, {kInner, kWidth}, {kWidth, kInner}};
-  for (const auto& shape : shapes) weights.emplace_back(4, 32, false, shape[0], shape[1]);
-  const auto floats = [](int64_t count) { return Floats(count, LOWBIT_FLOAT32); };
-  Floats gain = floats(kWidth), head_gain = floats(kHead), inputs = floats(tokens * kWidth), outputs = inputs;
-  Floats cos = floats(tokens * kHead), sin = floats(tokens * kHead), keys = cos, values = cos;
-  const auto linear = [&](int index) { return lowbit_linear{weights[index].view(), {}, 0}; };
-  const lowbit_norm norm{gain.view(), 1e-5}, head_norm{head_gain.view(), 1e-5};
-  const lowbit_decoder_layer layer{linear(0), linear(1), linear(2), linear(3), linear(4), linear(5), linear(6),
-                                   norm, norm, head_norm, head_norm, 2, 1, kHead, 0.1};
-  for (int64_t past = 0, count = whole ? tokens : 1; past < tokens; past += count) {
-    const lowbit_decoder_step step{LOWBIT_FLOAT32, 1, count, kWidth, past, tokens, &inputs.bytes[4 * past * kWidth],
-                                   &outputs.bytes[4 * past * kWidth], &cos.bytes[4 * past * kHead], &sin.bytes[4 * past * kHead],
-                                   0, keys.bytes.data(), values.bytes.data(), nullptr, 0};
-    expect(lowbit_decode(&layer, &step) == LOWBIT_OK, "decode status");
+  const int64_t shapes[][2] = {{6 * kHead, kWidth}, {kWidth, 2 * kHead}, {2 * kInner, kWidth}, {kWidth, kInner}, {2 * kInner, kWidth}, {kWidth, kInner}};
+  for (const auto& shape : shapes) weights.emplace_back(4, 32, LOWBIT_GRID, shape[0], shape[1]);
+  std::vector<lowbit_linear> linears;
+  for (Packed& weight : weights) linears.push_back({weight.view(), {}, 0});
+  const auto floats = [](int64_t size) { return Floats(size, LOWBIT_FLOAT32); };
+  Floats gain = floats(kWidth), inputs = floats(tokens * kWidth), outputs = inputs, cos = floats(tokens * kHead), sin = floats(tokens * kHead);
+  Floats keys = cos, values = cos, router = floats(2 * kWidth), taps = floats(4 * kHead * kTaps), recent = taps, pair = floats(2), state = floats(2 * kHead * kHead);
+
+  int64_t row_floats = 0;
+  const auto fresh = [&](int64_t width) { return lowbit_operand{(row_floats += width) - width, width, 0, width}; };
+  const auto heads = [&](lowbit_operand whole, int64_t first, int64_t number) { return lowbit_operand{whole.place, whole.stride, first * kHead, number * kHead}; };
+  const auto x = fresh(kWidth), normed = fresh(kWidth), all = fresh(6 * kHead), queries = fresh(2 * kHead), attended = fresh(2 * kHead);
+  const auto scores = fresh(2), mixed = fresh(4 * kHead), recalled = fresh(2 * kHead), branch = fresh(kWidth), room = fresh(kWidth + 3 * kInner);
+  const lowbit_operation operations[] = {
+      {LOWBIT_LOAD, x, {}, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_NORM, normed, x, {}, {}, kWidth, 0, 1, 0, 0, 1e-5, gain.view(), gain.view(), nullptr},
+      {LOWBIT_PRODUCT, all, normed, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[0]},
+      {LOWBIT_CLAMP, all, {}, {}, {}, 0, 0, 0, 0, 2, 0, {}, {}, nullptr},
+      {LOWBIT_PICK, queries, heads(all, 0, 4), {}, {}, kHead, 0, 1, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_ROTATE, queries, {}, {}, {}, kHead, 0, 0, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_ATTEND, attended, queries, heads(all, 4, 1), heads(all, 5, 1), kHead, 0, 0, 0.1, 5, 0, pair.view(), {}, nullptr},
+      {LOWBIT_DENSE, scores, normed, {}, {}, 0, 0, 0, 1, 0, 0, router.view(), pair.view(), nullptr},
+      {LOWBIT_CONVOLVE, mixed, heads(all, 0, 4), {}, {}, kTaps, 0, 0, 0, 0, 0, taps.view(), {}, nullptr},
+      {LOWBIT_NORM, mixed, mixed, {}, {}, kHead, 0, 0, 0.25, 0, 1e-5, {}, {}, nullptr},
+      {LOWBIT_RECUR, recalled, mixed, scores, scores, kHead, 1, 0, 0, 0, 0, pair.view(), pair.view(), nullptr},
+      {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU_TANH, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_PRODUCT, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
+      {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, {}, {}, &linears[2]},
+      {LOWBIT_ADD, x, normed, x, {}, 0, 0, 0, 100, 0, 0, {}, {}, nullptr},
+      {LOWBIT_STORE, {}, x, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
+  };
+  const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats}, cramped{operations, program.count, row_floats - 1};
+  expect(lowbit_check_program(&program) == LOWBIT_OK && lowbit_check_program(&cramped) == LOWBIT_BAD_SIZE, "checking a program");
+  const auto cached = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), cache_dtype, 0, 0, cache_dtype ? kHead + 4 : kHead}; };
+  for (int64_t past = 0; past < tokens; past += count) {
+    const auto rows = [&](Floats& source, int64_t width) { return lowbit_rows{&source.bytes[4 * past * width], LOWBIT_FLOAT32, 0, width, width}; };
+    const lowbit_step step{1, count, 0, program.count, nullptr, rows(inputs, kWidth), rows(outputs, kWidth), {}, rows(cos, kHead), rows(sin, kHead),
+                           cached(keys), cached(values), past, {}, recent.view(), state.view()};
+    expect(lowbit_run(&program, &step) == LOWBIT_OK, "a program's status");
   }
   Doubles result;
   for (int64_t i = 0; i < tokens * kWidth; ++i) result.push_back(outputs[i] - inputs[i]);
@@ -56,10 +90,14 @@ Doubles decode(int64_t tokens, bool whole) {
 
 void check_decoding() {
   for (const int64_t dtype : {0, 1, 2}) {
-    for (const int64_t queries : {1, 3, 13, 200}) check_attention(queries, queries + 18, dtype ? 80 : 16, dtype);
+    for (const int64_t queries : {1, 3, 17, 200}) check_attention(queries, queries + 18, dtype ? 80 : 16, dtype);
   }
-  const Doubles whole = decode(150, true), stepped = decode(150, false);
-  double error = 0, energy = 0;
-  for (size_t i = 0; i < whole.size(); ++i) error += std::pow(whole[i] - stepped[i], 2), energy += whole[i] * whole[i];
-  expect(std::sqrt(error / energy) < 1e-5, "a prompt whole and token by token");
+  for (const int64_t size : {16, 80, 128}) check_int8_heads(size);
+  for (const int64_t dtype : {int{LOWBIT_FLOAT32}, int{LOWBIT_ROTATED_INT8}}) {
+    const Doubles whole = decode(75, 75, dtype), stepped = decode(75, 1, dtype);
+    double error = 0, energy = 0;
+    for (size_t i = 0; i < whole.size(); ++i) error += std::pow(whole[i] - stepped[i], 2), energy += whole[i] * whole[i];
+    expect(std::sqrt(error / energy) < 1e-5, "a prompt whole and token by token");
+    expect(decode(75, 15, dtype) == stepped, "a draft and its tokens one by one");
+  }
 }

@@ -14,7 +14,7 @@ constexpr int64_t kProductsPerPiece = 1 << 14, kFloatsPerPiece = 1 << 14;
 
 }  // namespace
 
-int lowbit_attend(const lowbit_attention* attention) {
+int lowbit_attend_heads(const lowbit_attention* attention) {
   const lowbit_attention& task = *attention;
   if (!is_usable(task.queries) || !is_usable(task.keys) || !is_usable(task.values) || !is_usable(task.outputs) ||
       !is_dtype(task.queries.dtype) || !is_dtype(task.outputs.dtype) || task.keys.dtype != task.values.dtype ||

@@ -153,7 +153,7 @@ int attend(const lowbit_operation& operation, const Slab& slab) {
   const lowbit_attention attention{heads_of(operation.first), from_token(step.keys, 0), from_token(step.values, 0), heads_of(operation.target),
                                    slab.sequences, operation.first.width / size, key_heads, size, slab.tokens, past + slab.tokens,
                                    operation.scale, operation.limit, operation.weight, 1, mask};
-  return lowbit_attend(&attention);
+  return lowbit_attend_heads(&attention);
 }
 
 int run_on_slab(const lowbit_operation& operation, const Slab& slab) {

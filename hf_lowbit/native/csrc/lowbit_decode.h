@@ -99,7 +99,7 @@ typedef struct {
   lowbit_floats recurrent_state;   /* float32 [batch, head, key, value] */
 } lowbit_step;
 
-LOWBIT_API int lowbit_attend(const lowbit_attention* attention);
+LOWBIT_API int lowbit_attend_heads(const lowbit_attention* attention);
 /* Converts heads from one dtype to another. */
 LOWBIT_API int lowbit_copy_heads(const lowbit_heads* source, const lowbit_heads* target, int64_t batch, int64_t heads,
                                  int64_t tokens, int64_t head_size);

@@ -1,0 +1,102 @@
+"""Ordinary calls stay on the fast path: every layer call is fused, and the cache is allocated once."""
+
+import pytest
+import torch
+from decoding import in_steps, packed, stock
+from tiny import TOKENS, logits, relative_error
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
+
+from hf_lowbit import compat
+from hf_lowbit.decode import cache as stores
+
+PADDING = torch.tensor([[0, 0, 0] + [1] * 24, [1] * 27])
+PROMPTS = TOKENS.repeat(1, 3)
+
+
+@pytest.fixture
+def allocations(monkeypatch):
+    moves, move = [], stores.Store.move
+    monkeypatch.setattr(stores.Store, "move", lambda store, *added: moves.append(store.kind) or move(store, *added))
+
+    def count(batch):
+        return sum(kind[0] == batch and kind[4] == torch.float16 for kind in moves)  # a proof's are in float32
+
+    return count
+
+
+@pytest.mark.parametrize("family", ["qwen2", "ministral"])
+@pytest.mark.parametrize(
+    ("options", "batch"),
+    [
+        ({}, 2),
+        ({"num_beams": 3}, 6),
+        ({"attention_mask": PADDING}, 2),
+        ({"prompt_lookup_num_tokens": 3, "inputs": PROMPTS[:1]}, 1),
+        ({"output_hidden_states": True}, 2),
+    ],
+    ids=["greedy", "beams", "padded", "lookup", "hidden states"],
+)
+def test_generation(fused_steps, pauses, allocations, family, options, batch):
+    model, passes, options = packed(family, kv_bits=16), [], {"inputs": PROMPTS, "max_new_tokens": 12} | options
+    expected = stock(model).generate(**options)
+    model.register_forward_hook(lambda *_: passes.append(1))
+    assert torch.equal(model.generate(**options), expected)
+    assert (len(fused_steps), allocations(batch), pauses) == (2 * len(passes), 2, [])
+
+
+def test_a_second_turn(fused_steps, pauses, allocations):
+    model, results = packed(kv_bits=16), []
+    for one in (model, stock(model)):
+        options = {compat.CACHE_ARGUMENT: DynamicCache(), "max_new_tokens": 3}
+        answered = one.generate(PROMPTS, attention_mask=PADDING, **options)
+        mask = torch.cat([PADDING, torch.ones(2, 3, dtype=torch.long), PADDING], 1)  # with a gap
+        results.append(one.generate(torch.cat([answered, PROMPTS], 1), attention_mask=mask, **options))
+    assert torch.equal(*results)
+    assert (fused_steps[::2], allocations(2), pauses) == ([27, 1, 1, 28, 1, 1], 2, [])
+
+
+@pytest.mark.parametrize(("family", "left"), [("qwen2", 0), ("ministral", 8), ("lfm2", 0)])
+def test_a_static_cache(fused_steps, pauses, family, left):
+    model, options = packed(family), {"max_new_tokens": 8, "cache_implementation": "static", "attention_mask": PADDING}
+    assert torch.equal(model.generate(PROMPTS, **options), stock(model).generate(PROMPTS, **options))
+    assert (len(fused_steps), pauses.count("attend")) == (16, left)
+
+
+def test_calls_after_one_that_asked_for_what_is_inside_the_layers(fused_steps):
+    model = packed("mixtral", attn_implementation="eager")
+    options = {"output_attentions": True, "output_router_logits": True, compat.CACHE_ARGUMENT: DynamicCache()}
+    with torch.no_grad():
+        outputs = model(TOKENS, **options)
+    assert (len(outputs.attentions), len(outputs.router_logits), fused_steps) == (2, 2, [])
+    assert relative_error(in_steps(model), outputs.logits) < 1e-5
+    assert len(fused_steps) == 8
+    model.config.output_attentions = True
+    with torch.no_grad():
+        assert len(model(TOKENS, **{compat.CACHE_ARGUMENT: DynamicCache()}).attentions) == 2
+
+
+@pytest.mark.parametrize(("fields", "paused"), [({"r": 5}, False), ({"r": 16}, False), ({"use_dora": True}, True)])
+def test_unmerged_adapters(instruction_set, fused_steps, pauses, fields, paused):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1, **fields)
+    plain = logits(model := packed())
+    model = peft.get_peft_model(model, config).eval()
+    adapted = logits(model)
+    assert relative_error(in_steps(model), adapted) < 1e-5 < relative_error(plain, adapted) / 100
+    with model.disable_adapter():
+        assert relative_error(in_steps(model), plain) < 1e-5
+    assert relative_error(in_steps(model), adapted) < 1e-5
+    model.base_model.model.model.layers[1].mlp.up_proj.scale_layer(3)
+    assert relative_error(in_steps(model), logits(model)) < 1e-5 < relative_error(logits(model), adapted) / 100
+    assert (len(fused_steps), bool(pauses)) == (32, paused)
+
+
+@pytest.mark.skipif(compat.CACHE_ARGUMENT != "cache", reason="this Transformers pages inside its attention function")
+def test_continuous_batching(fused_steps):
+    model, prompts = packed(), [PROMPTS[0].tolist(), TOKENS[1].tolist()]
+    expected = [stock(model).generate(torch.tensor([one]), max_new_tokens=4)[0, -4:].tolist() for one in prompts]
+    limits = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    config = GenerationConfig(max_new_tokens=4, eos_token_id=-1)
+    results = model.generate_batch(prompts, config, continuous_batching_config=limits, progress_bar=False)
+    assert [result.generated_tokens for result in results.values()] == expected
+    assert sum(fused_steps) >= 2 * (27 + 9 + 2 * 3)
