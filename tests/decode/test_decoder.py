@@ -161,3 +161,15 @@ def test_casting_copying_and_pickling_after_a_call(fused_steps):
     assert relative_error(in_steps(model.to(torch.float16)), expected) < 5e-3
     assert all(torch.equal(in_steps(other), expected) for other in copies)
     assert len(fused_steps) == 4 * 8
+
+
+@torch.no_grad()
+def test_a_layer_is_fused_under_either_name_of_the_cache(fused_steps):
+    model, outputs = packed(), []
+    inputs = model.model.embed_tokens(TOKENS[:1, :1])
+    rotation = model.model.rotary_emb(inputs, torch.zeros(1, 1))
+    for name in ("cache", "past_key_values"):
+        decoder._note_cache(model, (inputs,), {name: (cache := DynamicCache())})
+        outputs.append(model.model.layers[0](inputs, position_embeddings=rotation, **{name: cache}))
+        assert cache.get_seq_length() == 1
+    assert torch.equal(*outputs) and fused_steps == [1, 1]
