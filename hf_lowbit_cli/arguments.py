@@ -26,6 +26,12 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)
+
+
 def device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
         raise argparse.ArgumentTypeError(f"expected cpu, cuda, cuda:N or auto, not {text!r}")
@@ -57,6 +63,16 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     group.add_argument("--backend", choices=["auto", *BACKEND_NAMES])
     group.add_argument("--int8-activations", action=argparse.BooleanOptionalAction, help="on a CPU (default: on)")
     group.add_argument("--kv-bits", type=number_or_word, help="8, 16, auto, or none for the compute dtype")
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser, *, max_new_tokens: int) -> None:
+    parser.add_argument(
+        "--max-new-tokens", type=positive_integer, default=max_new_tokens, help="(default: %(default)s)"
+    )
+    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    parser.add_argument(
+        "--no-draft", dest="draft", action="store_false", help="one token a pass, with no guessing ahead"
+    )
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

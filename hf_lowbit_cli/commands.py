@@ -8,10 +8,12 @@ from hf_lowbit_cli.arguments import (
     SHARD_SIZE,
     WINDOW_TOKENS,
     WINDOWS,
+    add_decoding_arguments,
     add_dry_run_arguments,
     add_json_argument,
     add_kernel_arguments,
     add_model_arguments,
+    port_number,
     positive_integer,
 )
 
@@ -20,12 +22,27 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     """Stream a model's answer to a prompt, then print its size and speed."""
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    parser.add_argument("--max-new-tokens", type=positive_integer, default=256, help="(default: 256)")
-    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    parser.add_argument("--image", action="append", metavar="FILE", help="for a vision-language model; may be repeated")
+    add_decoding_arguments(parser, max_new_tokens=256)
     parser.add_argument("--no-chat", action="store_true", help="continue the text without the chat template")
     parser.add_argument("--compare", action="store_true", help="also time the float model")
     parser.add_argument("--float-model", metavar="MODEL", help="what to compare with (default: the source model)")
     add_json_argument(parser)
+
+
+def _chat(parser: argparse.ArgumentParser) -> None:
+    """Chat with a model in the terminal."""
+    add_model_arguments(parser)
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    add_decoding_arguments(parser, max_new_tokens=1024)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    """Serve a model through Transformers' OpenAI-compatible server."""
+    add_model_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s, which only this machine can reach)")
+    parser.add_argument("--port", type=port_number, default=8000, help="(default: 8000; 0 takes any free one)")
+    parser.add_argument("--batch-size", type=positive_integer, default=16, help="requests at a time (default: 16)")
 
 
 def _quantize(parser: argparse.ArgumentParser) -> None:
@@ -122,6 +139,6 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 def add_commands(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action="version", version=f"hf-lowbit {metadata.version('hf_lowbit')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for define in (_generate, _quantize, _plan, _eval, _bench, _transcribe, _export, _run, _doctor):
+    for define in (_generate, _chat, _serve, _quantize, _plan, _eval, _bench, _transcribe, _export, _run, _doctor):
         name, summary = define.__name__.removeprefix("_"), define.__doc__
         define(subparsers.add_parser(name, help=summary, description=summary))

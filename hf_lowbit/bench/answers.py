@@ -1,10 +1,11 @@
 """What `hf-lowbit generate` reports."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from transformers import PreTrainedModel, TextStreamer
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_lowbit.bench.generation import timed_generate
 from hf_lowbit.text.sizes import format_size
@@ -17,27 +18,33 @@ class Answer:
     bytes: int
     new_tokens: int
     tokens_per_second: float | None
+    drafting: bool
+    """With it, the speed depends on how much of the answer could be guessed."""
 
     def __str__(self) -> str:
-        speed = "" if self.tokens_per_second is None else f"{self.tokens_per_second:7.1f} tokens a second"
+        unit = "tokens a second, drafting on" if self.drafting else "tokens a second"
+        speed = "" if self.tokens_per_second is None else f"{self.tokens_per_second:7.1f} {unit}"
         return f"{self.label:<10}{format_size(self.bytes):>11}{speed}"
 
 
 def answer(
     model: PreTrainedModel,
-    tokenizer: Any,
-    tokens: torch.Tensor,
+    tokenizer: PreTrainedTokenizerBase,
+    inputs: Mapping[str, Tensor],
     *,
     stream: bool,
-    max_new_tokens: int,
-    temperature: float,
+    **settings: Any,
 ) -> Answer:
-    """Greedy at a temperature of 0."""
-    if not temperature >= 0:
-        raise ValueError(f"the temperature must be 0 or more, not {temperature}")
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    """The settings are `generate`'s."""
+    images = {
+        name: one.to(model.device, model.dtype if one.is_floating_point() else None)
+        for name, one in inputs.items()
+        if name not in ("input_ids", "attention_mask")
+    }
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
-    new, timing = timed_generate(model, tokens, streamer, max_new_tokens=max_new_tokens, **sampling)
+    new, timing = timed_generate(model, inputs["input_ids"], streamer, **images, **settings)
     label = "hf_lowbit" if getattr(model, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
     text = tokenizer.decode(new, skip_special_tokens=True)
-    return Answer(label, text, model.get_memory_footprint(), len(new), timing.decode_rate)
+    return Answer(
+        label, text, model.get_memory_footprint(), len(new), timing.decode_rate, "custom_generate" in settings
+    )

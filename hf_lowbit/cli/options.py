@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Turns the arguments that several commands share into what the library takes."""
 
 import argparse
 import json
@@ -6,9 +6,13 @@ import os
 import sys
 from typing import Any
 
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
+from hf_lowbit.decode.drafting import speculate
 from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.planning.plan_file import read_plan
+from hf_lowbit.recipe.skeleton import read_config
 
 
 def config_from(args: argparse.Namespace) -> LowBitConfig:
@@ -33,6 +37,25 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
         elif gpu_count() and getattr(args, "backend", saved.config.backend) != "cpu":
             device = "cuda" if saved.parallelism in ("none", "data") else "auto"
     return {"trust_remote_code": args.trust_remote_code} | ({"device_map": device} if device else {})
+
+
+def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
+    read_config(args.model, args.trust_remote_code)  # for its clearer errors
+    return AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+
+
+def load_processor(args: argparse.Namespace) -> ProcessorMixin | PreTrainedTokenizerBase:
+    """The tokenizer, for a model that takes only text."""
+    read_config(args.model, args.trust_remote_code)
+    return AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+
+
+def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `generate`."""
+    if not args.temperature >= 0:
+        raise ValueError(f"the temperature must be 0 or more, not {args.temperature}")
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    return {"max_new_tokens": args.max_new_tokens, **sampling} | ({"custom_generate": speculate} if args.draft else {})
 
 
 def print_report(report: Any, args: argparse.Namespace) -> None:

@@ -3,7 +3,10 @@ import math
 
 import pytest
 import torch
+from PIL import Image
+from published import fails, float_checkpoint, succeeds
 from tiny import saved, tiny_model
+from transformers import AutoTokenizer, CLIPImageProcessor, LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
 from hf_lowbit import quantize
 from hf_lowbit.cli import main
@@ -74,3 +77,33 @@ def test_a_mistake_is_one_clear_line(capsys, tmp_path, arguments, message):
     assert main([argument.format(folder=tmp_path, **folders) for argument in arguments]) == 1
     errors = capsys.readouterr().err
     assert message in errors.splitlines()[-1] and "Traceback" not in errors
+
+
+def test_a_drafted_speed_says_so(capsys, tmp_path):
+    words = ["generate", float_checkpoint(tmp_path), "w5 w6 w5 w6", "--max-new-tokens", 12, "--no-int8-activations"]
+    (drafted,), (plain,) = (report(capsys, *words, *flag)["answers"] for flag in ([], ["--no-draft"]))
+    assert drafted["drafting"] and not plain["drafting"] and drafted["text"] == plain["text"]
+    assert "drafting on" in succeeds(*words, "--compare") and "draft" not in succeeds(*words, "--compare", "--no-draft")
+
+
+def test_generate_shows_the_model_an_image(capsys, tmp_path):
+    text_only, folder = float_checkpoint(tmp_path / "text"), tmp_path / "vision"
+    vision = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
+    text = tiny_model(initializer_range=0.2).config
+    config = LlavaConfig(vision_config=vision | {"image_size": 16}, text_config=text, image_token_index=3)
+    model = LlavaForConditionalGeneration(config)
+    model.model.multi_modal_projector.linear_2.weight.data *= 100
+    model.save_pretrained(folder)
+    template = "{% for part in messages[0].content %}{{ part.text or 'w3 ' }} {% endfor %}"
+    pixels = CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    tokenizer = AutoTokenizer.from_pretrained(text_only, extra_special_tokens={"image_token": "w3"})
+    LlavaProcessor(pixels, tokenizer, 8, "default", template, num_additional_image_tokens=1).save_pretrained(folder)
+    answers = set()
+    for colour in ("red", "blue"):
+        Image.new("RGB", (20, 20), colour).save(image := tmp_path / f"{colour}.png")
+        (answer,) = report(capsys, "generate", folder, "w5 w6", "--image", image, "--max-new-tokens", 6)["answers"]
+        answers.add(answer["text"])
+    assert len(answers) == 2
+    assert "takes no images" in fails("generate", text_only, "w5", "--image", image)
+    assert "no image file" in fails("generate", folder, "w5", "--image", tmp_path / "absent.png")
+    assert "LICENSE" in fails("generate", folder, "w5", "--image", text_only / "LICENSE")

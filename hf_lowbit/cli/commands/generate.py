@@ -3,9 +3,12 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
+from collections.abc import Mapping
 
-from transformers import AutoTokenizer
+from torch import Tensor
+from transformers.image_utils import load_image
 
 from hf_lowbit.bench.answers import answer
 from hf_lowbit.bench.generation import prompt_tokens
@@ -14,18 +17,38 @@ from hf_lowbit.evaluate.quality import float_model_name
 from hf_lowbit.interop.pretrained import load_model
 
 
+def _with_images(args: argparse.Namespace, prompt: str) -> Mapping[str, Tensor]:
+    for path in args.image:
+        if not os.path.isfile(path):
+            raise ValueError(f"there is no image file {path}")
+    processor = options.load_processor(args)
+    if getattr(processor, "image_processor", None) is None:
+        raise ValueError(f"{args.model} takes no images")
+    images = [load_image(os.path.abspath(path)) for path in args.image]
+    if args.no_chat or not processor.chat_template:
+        return processor(images=images, text=prompt, return_tensors="pt")
+    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    turn = [{"role": "user", "content": content}]
+    return processor.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+
 def run(args: argparse.Namespace) -> None:
     config, loading = options.config_from(args), options.loading_options(args)
     compared = args.compare or args.float_model
     float_name = float_model_name(args.model, args.float_model, args.trust_remote_code) if compared else None
+    tokenizer, settings = options.load_tokenizer(args), options.decoding_options(args)
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if args.image:
+        inputs = _with_images(args, prompt)
+    else:
+        inputs = {"input_ids": prompt_tokens(tokenizer, prompt, chat=not args.no_chat)}
     model = load_model(args.model, config, **loading)
-    tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
-    tokens = prompt_tokens(tokenizer, sys.stdin.read() if args.prompt == "-" else args.prompt, chat=not args.no_chat)
-    settings = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature}
-    answers = [answer(model, tokenizer, tokens, stream=not args.json, **settings)]
+    answers = [answer(model, tokenizer, inputs, stream=not args.json, **settings)]
     if float_name is not None:
         model = load_model(float_name, None, **loading, dtype=model.dtype)
-        answers.append(answer(model, tokenizer, tokens, stream=False, **settings))
+        answers.append(answer(model, tokenizer, inputs, stream=False, **settings))
     if args.json:
         print(json.dumps({"answers": [*map(dataclasses.asdict, answers)]}, indent=2, ensure_ascii=False))
     else:

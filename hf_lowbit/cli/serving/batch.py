@@ -1,0 +1,134 @@
+"""Sequences that decode together, and join or leave between any two tokens.
+
+Transformers' continuous batching has a paged cache, under which no layer is fused. This is an ordinary left-padded
+batch, so a lone sequence runs as it does in `generate`, and several share each reading of the weights.
+"""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import (
+    DynamicCache,
+    DynamicLayer,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+
+from hf_lowbit import compat
+from hf_lowbit.decode.drafting.sampling import quicker
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    ids: Tensor
+    """The prompt and the answer so far, as `[1, length]`. The cache holds all but the last."""
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    generator: torch.Generator | None
+    """Its own, so that a seed gives the same answer in any company. `None` is greedy."""
+    is_finished: bool = False
+    error: Exception | None = None
+
+    def pick(self, logits: Tensor) -> None:
+        try:
+            scores = self.processors(self.ids, logits[None].to(self.ids.device, torch.float32, copy=True))
+            if self.generator is None:
+                token = scores.argmax(-1, keepdim=True)
+            else:
+                token = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)
+            self.ids = torch.cat([self.ids, token], dim=1)
+            self.is_finished = bool(self.criteria(self.ids, None))
+        except Exception as error:  # one request's settings must not end the others
+            self.error, self.is_finished = error, True
+
+
+def can_batch(model: PreTrainedModel) -> bool:
+    """Whether padding on the left, and other rows, leave a sequence's logits as they are."""
+    config = model.config
+    return (
+        model.can_generate()
+        and not config.is_encoder_decoder
+        and config.get_text_config() is config
+        and {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
+        and not compat.is_stateful(model)
+        and not any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+        and all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
+    )
+
+
+def _as_sequence(
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    **model_kwargs: Any,
+) -> Sequence:
+    """In place of `generate`'s loop, so that every setting means what it does there."""
+    generator = None
+    if generation_config.do_sample:
+        generator = torch.Generator(input_ids.device).manual_seed(int(torch.randint(2**62, ())))
+    return Sequence(input_ids, quicker(logits_processor), stopping_criteria, generator)
+
+
+def _fitted(states: Tensor, length: int) -> Tensor:
+    """Keys or values, padded or cut on the left."""
+    return functional.pad(states, (0, 0, length - states.shape[2], 0))
+
+
+class Batch:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.rows: dict[Sequence, tuple[DynamicCache, int]] = {}
+        """Where each sequence's keys and values are."""
+        self.merged: list[Sequence] = []
+        """Those that share one cache, in its order."""
+
+    def _logits(self, tokens: Tensor, cache: DynamicCache, **inputs: Tensor | None) -> Tensor:
+        inputs[compat.CACHE_ARGUMENT] = cache
+        return self.model(input_ids=tokens, use_cache=True, logits_to_keep=1, **inputs).logits[:, -1]
+
+    def add(self, prompt: Tensor, **settings: Any) -> Sequence:
+        """Reads the prompt and picks the first token. The settings are `generate`'s."""
+        mask = torch.ones_like(prompt)
+        sequence = self.model.generate(prompt, attention_mask=mask, custom_generate=_as_sequence, **settings)
+        cache = DynamicCache(config=self.model.config)
+        sequence.pick(self._logits(prompt, cache)[0])
+        self.rows[sequence] = cache, 0
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.rows[sequence]
+
+    def _merge(self, length: int) -> None:
+        merged = DynamicCache(config=self.model.config)
+        caches = list({cache for cache, _ in self.rows.values()})
+        for index in range(len(caches[0].layers)):
+            states = {cache: (cache.layers[index].keys, cache.layers[index].values) for cache in caches}
+            keys, values = (
+                torch.cat([_fitted(states[cache][part][row, None], length) for cache, row in self.rows.values()])
+                for part in range(2)
+            )
+            merged.update(keys, values, index)
+        self.rows = {sequence: (merged, row) for row, sequence in enumerate(self.rows)}
+
+    def step(self) -> None:
+        """Picks one more token for each sequence."""
+        sequences = list(self.rows)
+        lengths = [sequence.ids.shape[1] for sequence in sequences]
+        longest, device = max(lengths), sequences[0].ids.device
+        if sequences != self.merged and (len(sequences) > 1 or sequences[0] in self.merged):
+            self._merge(longest - 1)
+        self.merged = sequences
+        positions = torch.tensor(lengths, device=device)[:, None] - 1
+        mask = None if min(lengths) == longest else torch.arange(longest, device=device) >= longest - 1 - positions
+        tokens = torch.cat([sequence.ids[:, -1:] for sequence in sequences])
+        logits = self._logits(tokens, self.rows[sequences[0]][0], attention_mask=mask, position_ids=positions)
+        for sequence, row in zip(sequences, logits, strict=True):
+            sequence.pick(row)
