@@ -1,4 +1,4 @@
-"""What `hf-lowbit serve` uses of Transformers' server, which documents only its command line."""
+"""What the commands use of Transformers, whose server documents only its command line."""
 
 import inspect
 import socket
@@ -10,6 +10,9 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_lowbit.compat import _find
+
+load_image = _find("transformers.image_utils", "load_image")
+is_serve_available = _find("transformers.utils.import_utils", "is_serve_available")
 
 
 def _serve_command() -> Any:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import openai
 import pytest
 import torch
 from published import fails, float_checkpoint, succeeds
@@ -130,7 +131,6 @@ def test_an_older_server_says_what_it_takes(folder, monkeypatch):
 
 @contextlib.contextmanager
 def serving(*arguments):
-    openai = pytest.importorskip("openai")
     command = [sys.executable, "-m", "hf_lowbit", "serve", *map(str, arguments), "--port", "0"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
@@ -169,8 +169,9 @@ def test_the_openai_client_gets_what_generate_gives(folder):
 
         full = complete([5] * 60)
         assert (full.usage.total_tokens, full.choices[0].finish_reason) == (64, "length")
-        with pytest.raises(Exception, match="at most 64"):
+        with pytest.raises(openai.BadRequestError) as refused:
             complete([5] * 64)
+        assert "at most 64" in refused.value.response.text
         server.send_signal(signal.SIGINT)
         assert server.wait(60) == 130 and "Traceback" not in server.stderr.read()
 

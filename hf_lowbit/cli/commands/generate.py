@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping
 
 from torch import Tensor
-from transformers.image_utils import load_image
 
 from hf_lowbit.bench.answers import answer
 from hf_lowbit.bench.generation import prompt_tokens
 from hf_lowbit.cli import options
+from hf_lowbit.compat_cli import load_image
 from hf_lowbit.evaluate.quality import float_model_name
 from hf_lowbit.interop.pretrained import load_model
 

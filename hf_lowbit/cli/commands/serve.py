@@ -6,7 +6,6 @@ import sys
 import threading
 
 import transformers
-from transformers.utils.import_utils import is_serve_available
 
 from hf_lowbit import compat_cli
 from hf_lowbit.cli import options
@@ -39,7 +38,7 @@ def _serve_without_our_engine(args: argparse.Namespace, config: LowBitConfig) ->
 
 
 def run(args: argparse.Namespace) -> None:
-    if not is_serve_available():
+    if not compat_cli.is_serve_available():
         raise ValueError('serving needs more packages: pip install "transformers[serving]"')
     config = options.config_from(args)
     if not compat_cli.server_takes_an_engine():
