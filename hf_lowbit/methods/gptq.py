@@ -21,6 +21,8 @@ DAMPING = 0.1
 DAMPING_FOR_FEW_ROWS = 0.9
 """Times `sqrt(in / rows)`, which is how far a sample's eigenvalues stray from the true ones."""
 WEIGHTS_AT_ONCE = 1 << 22
+GPU_WEIGHTS_AT_ONCE = 1 << 28
+"""Each strip of rows repeats every launch, so on a GPU only an output head is cut up."""
 GRAM_STRIP = 256
 
 
@@ -122,7 +124,8 @@ def quantize_gptq(
         if (factors := column_factors(packed)) is not None:
             factors.copy_(columns.finish(weight, columns.for_inputs(weight, largest, statistics.gram.diagonal())))
         order, lower = _factorize(_transformed_gram(statistics, packed, overwrite), scheme)
-        tiles = max(1, WEIGHTS_AT_ONCE // (TILE_ROWS * scheme.padded_in))
+        at_once = WEIGHTS_AT_ONCE if weight.is_cpu else GPU_WEIGHTS_AT_ONCE
+        tiles = max(1, at_once // (TILE_ROWS * scheme.padded_in))
         for rows, data in zip(weight.split(tiles * TILE_ROWS), packed.data.split(tiles), strict=True):
             _round_rows(PackedWeight(scheme._replace(out_features=len(rows)), data, packed.columns), rows, order, lower)
     return packed

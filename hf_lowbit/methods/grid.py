@@ -15,6 +15,8 @@ LARGEST_SCALE = 63488.0
 """Leaves room below float16's infinity for rounding and for the zero point's bits."""
 PORTABLE_SPARE_BITS = 3
 """Portable scales clear these, so they are exact in bfloat16 too and survive export unchanged."""
+GPU_TRIALS_AT_ONCE = 1 << 25
+"""Weights times candidates. A GPU is bound by its launches, and a CPU, which takes one candidate, by its cache."""
 
 
 @functools.cache
@@ -30,9 +32,17 @@ def candidates(bits: int, group_size: int, portable: bool) -> tuple[tuple[float,
     return tuple((clip * clip_step, shift * shift_step) for clip in clips for shift in shifts)
 
 
-def _affine_scales(low: torch.Tensor, high: torch.Tensor, clip: float, shift: float, scheme: Scheme) -> torch.Tensor:
+@functools.cache
+def _trials(bits: int, group_size: int, portable: bool, device: torch.device) -> torch.Tensor:
+    """`[candidates, 3, 1]`: each one's clip and shift, and the share of the range that it keeps."""
+    rows = [(clip, shift, 1 - clip / (2**bits - 1)) for clip, shift in candidates(bits, group_size, portable)]
+    return torch.tensor(rows, dtype=torch.float32, device=device)[..., None]
+
+
+def _affine_scales(
+    low: torch.Tensor, high: torch.Tensor, kept: torch.Tensor, shift: torch.Tensor, scheme: Scheme
+) -> torch.Tensor:
     levels, (_, zero_step) = 2**scheme.bits - 1, zero_rule(scheme)
-    kept = 1 - clip / levels
     # The zero point moves only so far from the middle, so a lopsided group needs a wider step.
     reach = levels / 2 + LARGEST_OFFSET * zero_step
     step = (torch.maximum((high - low) / levels, torch.maximum(high, -low) / reach) * kept).clamp(max=LARGEST_SCALE)
@@ -44,7 +54,7 @@ def _affine_scales(low: torch.Tensor, high: torch.Tensor, clip: float, shift: fl
     return torch.where(offset < 0, -magnitude, magnitude)
 
 
-def _symmetric_scales(low: torch.Tensor, high: torch.Tensor, clip: float, scheme: Scheme) -> torch.Tensor:
+def _symmetric_scales(low: torch.Tensor, high: torch.Tensor, clip: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     # The grid has one more level below zero than above; the sign turns that side to the largest weight.
     extreme = torch.where(high > -low, high, low)
     step = (extreme / -(zero_rule(scheme)[0] + clip / 2)).clamp(-LARGEST_SCALE, LARGEST_SCALE)
@@ -76,14 +86,25 @@ def search(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     )
 
 
+def _best_of(
+    trials: torch.Tensor, rows: torch.Tensor, low: torch.Tensor, high: torch.Tensor, scheme: Scheme
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row the scale of the first of the best candidates, and its squared error."""
+    clip, shift, kept = trials.unbind(1)
+    if scheme.portable:
+        scales = _symmetric_scales(low, high, clip, scheme)
+    else:
+        scales = _affine_scales(low, high, kept, shift, scheme)
+    error, which = round_to_grid(rows, scales, scheme)[1].sub_(rows).square_().sum(-1).min(0)
+    return scales.gather(0, which[None])[0], error
+
+
 def search_in_torch(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    rows = groups.reshape(-1, groups.shape[-1])
+    low, high = rows.amin(-1).clamp(max=0), rows.amax(-1).clamp(min=0)
     best, least = torch.zeros_like(low, dtype=torch.float16), torch.full_like(low, torch.inf)
-    for clip, shift in candidates(scheme.bits, scheme.group_size, scheme.portable):
-        if scheme.portable:
-            scales = _symmetric_scales(low, high, clip, scheme)
-        else:
-            scales = _affine_scales(low, high, clip, shift, scheme)
-        error = round_to_grid(groups, scales, scheme)[1].sub_(groups).square_().sum(-1)
+    at_once = 1 if rows.is_cpu else max(1, GPU_TRIALS_AT_ONCE // rows.numel())
+    for trials in _trials(scheme.bits, scheme.group_size, scheme.portable, rows.device).split(at_once):
+        scales, error = _best_of(trials, rows, low, high, scheme)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
-    return best
+    return best.reshape(groups.shape[:-1])

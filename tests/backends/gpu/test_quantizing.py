@@ -8,7 +8,7 @@ from hf_lowbit import formats, native
 from hf_lowbit.backends import stored
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.methods import quantize_weight
+from hf_lowbit.methods import grid, quantize_weight
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -20,3 +20,13 @@ def test_the_torch_path_keeps_to_the_weights_device(portable, monkeypatch):
     with torch.device("meta"):
         restored = formats.dequantize(stored(LAYOUT.repack(quantize_weight(weight, scheme))))
     assert relative_error(restored, weight) == pytest.approx(by_core, rel=0.01)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_candidates_tried_at_once_give_the_same_scales(portable, monkeypatch):
+    groups, scheme = torch.randn(3, 50, 32), Scheme.for_shape((1, 32), 4, portable=portable)
+    one_by_one = grid.search_in_torch(groups, scheme)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    for at_once in (7 * groups.numel(), 1 << 25):
+        monkeypatch.setattr(grid, "GPU_TRIALS_AT_ONCE", at_once)
+        assert torch.equal(grid.search_in_torch(groups, scheme), one_by_one)
