@@ -1,4 +1,4 @@
-"""Every private or undocumented name that we use from Transformers, accelerate and torch.
+"""Every private or undocumented name that we use from Transformers, accelerate, PEFT and torch.
 
 Each has a contract in `tests/test_compat.py`. Where the installed version lacks one, a fast path steps aside, and
 anything else raises `UnsupportedVersion` when it is used.
@@ -7,14 +7,17 @@ anything else raises `UnsupportedVersion` when it is used.
 import importlib
 import inspect
 import operator
+import socket
+import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from queue import SimpleQueue
+from typing import Any, NoReturn, Self
 
 import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 
@@ -178,6 +181,25 @@ class ChoosesAttention:
         return self.chosen_attention()
 
 
+# Transformers: decoder layers and their caches
+
+GradientCheckpointingLayer: Any = _find("transformers.modeling_layers", "GradientCheckpointingLayer")
+DynamicSlidingWindowLayer: Any = _find("transformers.cache_utils", "DynamicSlidingWindowLayer")
+LinearAttentionLayer: Any = _find("transformers.cache_utils", "LinearAttentionLayer")
+_CAPTURING = "transformers.utils.output_capturing"
+_collector = _find(_CAPTURING, "_active_collector")
+
+
+def is_capturing_hook(hook: object) -> bool:
+    """Whether it is one that Transformers leaves behind once it has been asked for hidden states or attentions."""
+    return has(_collector) and getattr(hook, "__module__", None) == _CAPTURING
+
+
+def captures_inside_layers() -> bool:
+    """Whether those hooks now collect anything but hidden states, which they take from a layer as a whole."""
+    return any("hidden_states" not in name for name in _collector.get() or ())
+
+
 # Transformers: generating
 
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
@@ -314,6 +336,46 @@ def is_sharded(module: nn.Module) -> bool:
     return "_hf_quantized_needs_local_tp" in vars(module)
 
 
+# Transformers: the server, which documents only its command line
+
+load_image = _find("transformers.image_utils", "load_image")
+is_serve_available = _find("transformers.utils.import_utils", "is_serve_available")
+
+
+def _serve_command() -> Any:
+    return _find("transformers.cli.serve", "Serve")
+
+
+def server_takes_an_engine() -> bool:
+    run = getattr(_serve_command(), "run", None)
+    return run is not None and "engine_connection" in inspect.signature(run).parameters
+
+
+def run_stock_server(name: str, **options: Any) -> None:
+    """`transformers serve`, which loads the model itself."""
+    _serve_command()(name, **options)
+
+
+def run_server(
+    name: str,
+    model: PreTrainedModel,
+    processor: PreTrainedTokenizerBase | ProcessorMixin,
+    listener: socket.socket,
+    put_request: Callable[[tuple[Any, ...]], None],
+    results: SimpleQueue[Any],
+) -> None:
+    """The HTTP side of `transformers serve` alone, as each process of its `--api-server-count` runs it."""
+
+    class ServeOurEngine(_serve_command()):  # type: ignore[misc]
+        def run(self) -> None:
+            self.loader = types.SimpleNamespace(
+                load_config=lambda name: (model.config, model.generation_config), load_processor=lambda name: processor
+            )
+            super().run(listener, engine_connection=(types.SimpleNamespace(put=put_request), results, 0))
+
+    ServeOurEngine(name)
+
+
 # accelerate
 
 
@@ -321,6 +383,22 @@ def offload_hooks(module: nn.Module) -> list[Any]:
     """Those of accelerate's hooks that bring the module's tensors in for each call."""
     hook = getattr(module, "_hf_hook", None)
     return [one for one in getattr(hook, "hooks", [hook]) if getattr(one, "offload", False)]
+
+
+# PEFT
+
+
+def _is_called_by(package: str, function: str) -> bool:
+    """PEFT has no hook for the layers of a quantizer that it does not know, so only the stack tells what it wants."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname == function and frame.f_globals["__name__"].startswith(f"{package}."):
+            return True
+    return False
+
+
+def peft_copies_module_to_save() -> bool:
+    return _is_called_by("peft", "ModulesToSaveWrapper.update")
 
 
 # torch: modules
@@ -349,6 +427,30 @@ def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) 
     for key in [key for key, hook in hooks.items() if is_ours(hook)]:
         del hooks[key]
         _read(module, "_forward_pre_hooks_with_kwargs", "torch").pop(key, None)
+
+
+def remove_state_dict_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Without its handle, which a copy or a pickle of the module does not carry along."""
+    hooks = _read(module, "_state_dict_pre_hooks", "torch")
+    for key in [key for key, registered in hooks.items() if registered is hook]:
+        del hooks[key]
+
+
+class Replicated:
+    """For a module that has a say in the copies that `DataParallel` makes of it."""
+
+    def adopt(self, replica: Self) -> None:
+        """Called before the replica is given its tensors."""
+        raise NotImplementedError
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()  # type: ignore[misc]
+        self.adopt(replica)
+        return replica
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
 
 
 def non_persistent_buffers(module: nn.Module) -> set[str]:

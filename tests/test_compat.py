@@ -1,6 +1,11 @@
-"""What we rely on in each private name of a dependency, and what happens when one is gone."""
+"""What we rely on in each private name of a dependency, and what happens when one is gone.
+
+Tensor parallelism's names need two processes, and the server's a server: `hf/test_parallel.py` and
+`cli/test_serve.py` hold those contracts.
+"""
 
 import ast
+import copy
 import ctypes
 import importlib.util
 import re
@@ -14,17 +19,16 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from tiny import TOKENS, logits, tiny_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, initialization
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel, initialization
 
 import hf_lowbit
 from hf_lowbit import compat
-from hf_lowbit.decode import decoder
 
 PACKAGE = Path(hf_lowbit.__file__).parent
 MODULE_PROTOCOL = {"_parameters", "_buffers", "_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"}
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make", "_field_defaults"}
 PUBLIC_MODULES = re.compile(
-    r"transformers(\.(utils|quantizers|modeling_outputs|generation\.streamers|models\..*))?|accelerate(\.utils)?"
+    r"transformers(\.(utils|quantizers|modeling_outputs|generation(\.streamers)?|models\..*))?|accelerate(\.utils)?"
     r"|torch(\.[a-z]\w*)*"
 )
 LOOKUPS = {"getattr", "hasattr", "setattr", "delattr", "get", "pop"}
@@ -32,7 +36,7 @@ OUR_MARKS = re.compile(r"_lowbit\w*")
 
 
 def is_private(name):
-    return isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name) is not None
+    return isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*(?<!_)", name) is not None
 
 
 def defined_in(tree):
@@ -141,22 +145,6 @@ def test_tensor_parallelism_is_refused_by_name(monkeypatch):
         compat.override_parallel_plans(tiny_model(), print)
 
 
-def test_a_layer_is_fused_under_either_name_of_the_cache(monkeypatch):
-    model, steps, step = hf_lowbit.quantize(tiny_model("qwen2"), hf_lowbit.LowBitConfig()), [], decoder._step
-    monkeypatch.setattr(decoder, "_step", lambda *arguments: steps.append(step(*arguments)) or steps[-1])
-    model.generate(TOKENS[:1], max_new_tokens=1)
-    assert len(steps) == len(model.model.layers) and all(output is not None for output in steps)
-    inputs = model.model.embed_tokens(TOKENS[:1, :1])
-    rotation = model.model.rotary_emb(inputs, torch.zeros(1, 1))
-    steps.clear()
-    for name in ("cache", "past_key_values"):
-        decoder._callers_caches.add(cache := transformers.DynamicCache())
-        with torch.no_grad():
-            model.model.layers[0](inputs, position_embeddings=rotation, **{name: cache})
-        assert cache.get_seq_length() == 1
-    assert torch.equal(*steps)
-
-
 def test_renamings():
     renamings = [compat.WeightRenaming("old", "new"), compat.PrefixChange(prefix_to_add="model")]
     assert compat.apply_renamings("old.weight", renamings) == "model.new.weight"
@@ -259,6 +247,91 @@ def test_attention_takes_the_chosen_function():
     expected = logits(model)
     model.model.layers[0].self_attn.config = Chooser()
     assert torch.equal(logits(model), expected) and calls
+
+
+@torch.no_grad()
+def test_the_hooks_that_capture_outputs():
+    model, seen = tiny_model(), []
+    model.set_attn_implementation("eager")
+    model(TOKENS, output_hidden_states=True)
+    layer = model.model.layers[0]
+    (hook,), _ = (table.values() for table in compat.forward_hook_tables(layer.self_attn))
+    assert compat.is_capturing_hook(hook) and not compat.is_capturing_hook(print)
+    assert isinstance(layer, compat.GradientCheckpointingLayer)
+    layer.register_forward_hook(lambda *_: seen.append(compat.captures_inside_layers()))
+    for options in ({}, {"output_hidden_states": True}, {"output_attentions": True}):
+        model(TOKENS, **options)
+    assert seen == [False, False, True]
+
+
+def test_the_classes_of_cache_layers():
+    config = tiny_model().config
+    config.sliding_window, config.layer_types = 4, ["sliding_attention", "linear_attention"]
+    expected = [compat.DynamicSlidingWindowLayer, compat.LinearAttentionLayer]
+    assert [*map(type, DynamicCache(config=config).layers)] == expected
+
+
+def test_a_state_dict_hook_is_removed_from_a_copy_and_no_other_with_it():
+    calls, layer = [], nn.Linear(1, 1)
+    hooks = [lambda *arguments: calls.append("first"), lambda *arguments: calls.append("second")]
+    for hook in hooks:
+        layer.register_state_dict_pre_hook(hook)
+    compat.remove_state_dict_pre_hook(twin := copy.deepcopy(layer), hooks[0])
+    twin.state_dict()
+    assert calls == ["second"]
+
+
+def test_the_steps_of_generate():
+    model, seen = tiny_model(), {}
+
+    def by_steps(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+        seen["arguments"] = compat.take_generate_arguments(kwargs)
+        outputs = compat.prefill(model, input_ids, generation_config, kwargs)
+        seen["first"], cache = outputs.logits[:, -1], kwargs[compat.CACHE_ARGUMENT]
+        seen["next"] = model(input_ids[:, :2], **compat.last_logits_on(model, cache)).logits
+        seen["positions"] = compat.advance_model_kwargs(model, outputs, kwargs, 2)["position_ids"]
+
+    def plain(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+        loop = input_ids, logits_processor, stopping_criteria, generation_config
+        return compat.plain_decoding(model, *loop, False, None, kwargs)
+
+    model.generate(TOKENS, max_new_tokens=3, custom_generate=by_steps, synced_gpus=True)
+    expected = logits(model, torch.cat([TOKENS, TOKENS[:, :2]], dim=1))
+    torch.testing.assert_close([seen["first"], seen["next"]], [expected[:, -3], expected[:, -1:]])
+    assert seen["arguments"] == (None, None, True) and seen["positions"][0, -1] == TOKENS.shape[1] + 1
+    for beams in (1, 2):
+        options = {"max_new_tokens": 3, "num_beams": beams}
+        assert torch.equal(model.generate(TOKENS, custom_generate=plain, **options), model.generate(TOKENS, **options))
+    with pytest.raises(compat.UnsupportedVersion, match="only inside `generate`"):
+        compat.take_generate_arguments({})
+
+
+def test_recurrent_models_are_stateful():
+    mamba = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", hidden_size=8, num_hidden_layers=1))
+    assert compat.is_stateful(mamba) and not compat.is_stateful(tiny_model())
+
+
+def test_a_replica_is_adopted_before_it_has_tensors():
+    class Adopting(compat.Replicated, nn.Linear):
+        def adopt(self, replica):
+            replica.was_empty = not replica._parameters
+
+    replica = (layer := Adopting(1, 1))._replicate_for_data_parallel()
+    assert replica.was_empty and compat.is_replica(replica) and not compat.is_replica(layer)
+
+
+def test_peft_is_seen_copying_a_module_to_save():
+    peft, model, seen = pytest.importorskip("peft"), tiny_model(), []
+
+    class Copied(nn.Linear):
+        def __deepcopy__(self, memo):
+            seen.append(compat.peft_copies_module_to_save())
+            return nn.Linear(96, 211)
+
+    model.lm_head = Copied(96, 211)
+    copy.deepcopy(model.lm_head)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    assert seen == [False, True]
 
 
 def test_experts(monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_lowbit import compat, compat_decode
+from hf_lowbit import compat
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.decode.program import NoOperation, Program
 from hf_lowbit.decode.snapshot import Snapshot
@@ -29,7 +29,7 @@ def _obstacle(layer: nn.Module) -> str | None:
     for name, module in layer.named_modules():
         if name and "forward" in vars(module):
             return f"{name} is offloaded, or has a `forward` of its own"
-        if name and not all(map(compat_decode.is_capturing_hook, _hooks(module))):
+        if name and not all(map(compat.is_capturing_hook, _hooks(module))):
             return f"{name} has a hook"
         if isinstance(module, nn.Dropout) and module.training and module.p:
             return f"{name} is in training mode"

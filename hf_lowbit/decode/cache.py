@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from hf_lowbit import native
-from hf_lowbit.compat_decode import DynamicSlidingWindowLayer
+from hf_lowbit.compat import DynamicSlidingWindowLayer
 from hf_lowbit.decode.attention import describe_heads
 from hf_lowbit.native.decode_abi import SCALE_BYTES, Heads
 

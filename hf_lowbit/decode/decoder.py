@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from hf_lowbit import compat, compat_decode, native
+from hf_lowbit import compat, native
 from hf_lowbit.decode import step
 from hf_lowbit.decode.attention import is_neutral, with_contiguous_keys
 from hf_lowbit.decode.binding import Binding, NotCopied
@@ -115,7 +115,7 @@ class FusedLayer(nn.Module):
         binding, (batch, tokens, width) = self.binding(), inputs.shape
         if isinstance(found := binding.program(self, width), str):
             return found
-        if compat.may_have_global_hooks() or (binding.is_captured and compat_decode.captures_inside_layers()):
+        if compat.may_have_global_hooks() or (binding.is_captured and compat.captures_inside_layers()):
             return "a global hook is set, or outputs from inside it are asked for"
         program, key = found
         mask, angles, side = (

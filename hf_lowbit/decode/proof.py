@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer
 
 from hf_lowbit import compat
-from hf_lowbit.compat_decode import LinearAttentionLayer
+from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode import step
 from hf_lowbit.decode.program import Program
 from hf_lowbit.decode.step import Call

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_lowbit.compat_decode import GradientCheckpointingLayer
+from hf_lowbit.compat import GradientCheckpointingLayer
 from hf_lowbit.decode.decoder import FusedLayer
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.pickles import PickledByName

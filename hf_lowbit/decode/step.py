@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache, StaticLayer
 
 from hf_lowbit import compat, native
-from hf_lowbit.compat_decode import LinearAttentionLayer
+from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode.attention import attend_in_core, describe_heads, describe_mask, takes_mask
 from hf_lowbit.decode.cache import in_place
 from hf_lowbit.decode.program import Attending, Delegate, Program, Recurring, Value

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from hf_lowbit import compat_modules
+from hf_lowbit import compat
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn.layouts import LayoutKeeper
 from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable
@@ -26,7 +26,7 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
             vars(module)[key] = types.MethodType(new_class.forward, module)
 
 
-class PackedModule(compat_modules.Replicated, LayoutKeeper):
+class PackedModule(compat.Replicated, LayoutKeeper):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
     The attribute named for a packed weight gives a `WeightView`.
@@ -140,7 +140,7 @@ class PackedModule(compat_modules.Replicated, LayoutKeeper):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if compat_modules.is_replica(self) and name in self._parameters:
+        if compat.is_replica(self) and name in self._parameters:
             self._parameters[name] = value  # copies that are no longer leaves, which torch would keep elsewhere
         elif name not in self.__dict__.get("slots", ()):
             super().__setattr__(name, value)
@@ -189,7 +189,7 @@ class PackedModule(compat_modules.Replicated, LayoutKeeper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
-        if compat_modules.peft_copies_module_to_save():
+        if compat.peft_copies_module_to_save():
             # It is about to train the copy, or to look for the copy's keys among an adapter's float tensors.
             for name in list(twin.slots):
                 twin.unpack(name)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import compat, compat_saving
+from hf_lowbit import compat
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.model import notice
 from hf_lowbit.nn import PackedModule, WeakMethod
@@ -119,7 +119,7 @@ def guard_saving(model: nn.Module) -> None:
     """Makes every module in or around this one refuse a save that would not say how its layers are packed."""
     for name, module in model.named_modules():
         if isinstance(module, PackedModule):
-            compat_saving.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
+            compat.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
             module.register_state_dict_pre_hook(_refuse_foreign_saver)
         if not _saves_packed(model):
             _guard_container(module)
@@ -133,7 +133,7 @@ def guard_saving(model: nn.Module) -> None:
 def release_saving(model: nn.Module) -> None:
     """For a model that is float again."""
     for module in model.modules():
-        compat_saving.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
+        compat.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
         for method in () if _saves_packed(module) else _saving_methods(module):
             vars(module).pop(method, None)
 

@@ -14,10 +14,10 @@ from published import fails, float_checkpoint, succeeds
 from tiny import load, tiny_model
 from transformers import AutoTokenizer
 
-from hf_lowbit import LowBitConfig, compat_cli, quantize
+from hf_lowbit import LowBitConfig, compat, quantize
 from hf_lowbit.cli.serving.engine import Engine
 
-needs_engine = pytest.mark.skipif(not compat_cli.server_takes_an_engine(), reason="this Transformers takes no engine")
+needs_engine = pytest.mark.skipif(not compat.server_takes_an_engine(), reason="this Transformers takes no engine")
 EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}
 
 
@@ -125,7 +125,7 @@ def test_a_port_that_is_taken(folder):
 
 
 def test_an_older_server_says_what_it_takes(folder, monkeypatch):
-    monkeypatch.setattr(compat_cli, "server_takes_an_engine", lambda: False)
+    monkeypatch.setattr(compat, "server_takes_an_engine", lambda: False)
     assert "hf-lowbit quantize" in fails("serve", folder)
 
 

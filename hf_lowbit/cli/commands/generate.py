@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_lowbit.bench.answers import answer
 from hf_lowbit.bench.generation import prompt_tokens
 from hf_lowbit.cli import options
-from hf_lowbit.compat_cli import load_image
+from hf_lowbit.compat import load_image
 from hf_lowbit.evaluate.quality import float_model_name
 from hf_lowbit.interop.pretrained import load_model
 

@@ -7,7 +7,7 @@ import threading
 
 import transformers
 
-from hf_lowbit import compat_cli
+from hf_lowbit import compat
 from hf_lowbit.cli import options
 from hf_lowbit.cli.serving.engine import Engine
 from hf_lowbit.config import LowBitConfig
@@ -34,14 +34,14 @@ def _serve_without_our_engine(args: argparse.Namespace, config: LowBitConfig) ->
         )
     register_in_children()
     loading = {"device": args.device or "auto", "trust_remote_code": args.trust_remote_code}
-    compat_cli.run_stock_server(args.model, host=args.host, port=args.port, **loading)
+    compat.run_stock_server(args.model, host=args.host, port=args.port, **loading)
 
 
 def run(args: argparse.Namespace) -> None:
-    if not compat_cli.is_serve_available():
+    if not compat.is_serve_available():
         raise ValueError('serving needs more packages: pip install "transformers[serving]"')
     config = options.config_from(args)
-    if not compat_cli.server_takes_an_engine():
+    if not compat.server_takes_an_engine():
         return _serve_without_our_engine(args, config)
     # First, so that a port that is taken costs no loading.
     with _listen(args.host, args.port) as listener:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{type(model).__name__} does not generate text")
         engine = Engine(model, processor, args.batch_size)
         parts = args.model, model, processor, listener, engine.put, engine.results
-        server = threading.Thread(target=compat_cli.run_server, args=parts, daemon=True)
+        server = threading.Thread(target=compat.run_server, args=parts, daemon=True)
         server.start()
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
