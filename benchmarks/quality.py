@@ -25,6 +25,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_lowbit import LowBitConfig, summary
 from hf_lowbit.evaluate.quality import compare, load_computing_in_float32, read_windows, window_logits
+from hf_lowbit.text.tables import table
 
 PEER_GROUP = 64
 PEER_GROUP_BITS = 32
@@ -129,12 +130,39 @@ def family(method: str) -> str:
     return names.get(method[:3], "llama.cpp")
 
 
-def plot(rows: list[dict[str, Any]], path: Path) -> None:
+def by_window(rows: list[dict[str, Any]]) -> torch.Tensor:
+    return torch.tensor([error for row in rows for error in row["kl"]])
+
+
+def standard_error(values: torch.Tensor) -> torch.Tensor:
+    return values.std() / len(values) ** 0.5
+
+
+def report(methods: dict[str, list[dict[str, Any]]], peers: list[str]) -> str:
+    """Means over windows, each with two standard errors. A ratio pairs the windows, so it is surer than its parts."""
+    lines = [["", "MiB", "by text", "all", *(f"over {peer}" for peer in peers)]]
+    for method, rows in methods.items():
+        errors = by_window(rows)
+        texts = " ".join(f"{row['text']} {by_window([row]).mean():.4f}" for row in rows)
+        line = [
+            method,
+            f"{rows[0]['bytes'] / 2**20:.0f}",
+            texts,
+            f"{errors.mean():.4f} ± {2 * standard_error(errors):.4f}",
+        ]
+        for theirs in (by_window(methods[peer]) for peer in peers):
+            ratio = errors.mean() / theirs.mean()
+            line.append(f"{ratio:.2f} ± {2 * standard_error(errors - ratio * theirs) / theirs.mean():.2f}")
+        lines.append(line)
+    return table(lines, figures_from=1)
+
+
+def plot(methods: dict[str, list[dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    rows = [row for row in rows if "portable" not in row["method"]]
+    rows = [own[0] | {"kl": by_window(own).mean().item()} for name, own in methods.items() if "portable" not in name]
     for label in sorted({family(row["method"]) for row in rows}, key=lambda label: ("hf_lowbit" not in label, label)):
         points = sorted(
             (row["bytes"] / 2**20, row["kl"], row["method"]) for row in rows if family(row["method"]) == label
@@ -145,7 +173,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
             if method.endswith(".gguf"):
                 axes.annotate(Path(method).stem, (size, divergence), (4, 4), textcoords="offset points", fontsize=8)
     axes.set(xlabel="size of the whole model (MiB)", ylabel="KL divergence from float32", yscale="log")
-    axes.set_title(f"{rows[0]['model']}, {rows[0]['text']}")
+    axes.set_title(rows[0]["model"])
     axes.grid(alpha=0.3)
     axes.legend(fontsize=8)
     figure.savefig(path, dpi=110)
@@ -159,7 +187,8 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--window-tokens", type=int, default=512)
     parser.add_argument("--results", type=Path, help="a JSON Lines file to read and add to")
-    parser.add_argument("--plot", type=Path, help="an image of this model's results on its first text")
+    parser.add_argument("--plot", type=Path, help="an image of this model's results")
+    parser.add_argument("--over", action="append", default=[], metavar="METHOD", help="give ratios to this one")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the float model's logits between runs")
     args = parser.parse_intermixed_args()
     if (args.methods and not args.text) or not all("=" in text for text in args.text):
@@ -180,18 +209,19 @@ def main() -> None:
             expected = {label: float_logits(args.model, texts[label], args.cache or Path(scratch)) for label in todo}
             logits, size = open_method(args.model, method, args.window_tokens)
             for label in todo:
-                quality = compare(logits(texts[label]), expected[label], texts[label])
-                rows.append(
-                    setting | {"text": label, "method": shown, "bytes": size, "kl": round(quality.kl_divergence, 5)}
-                )
+                windows = zip(logits(texts[label]), expected[label], texts[label], strict=True)
+                errors = [compare([ours], [theirs], window[None]).kl_divergence for ours, theirs, window in windows]
+                rows.append(setting | {"text": label, "method": shown, "bytes": size, "kl": errors})
                 if args.results:
                     with args.results.open("a") as results:
                         print(json.dumps(rows[-1]), file=results)
             del logits
-    for row in rows:
-        print(f"{row['method']:44}{row['text']:12}{row['bytes'] / 2**20:9.1f} MiB{row['kl']:10.4f}")
-    if args.plot and rows:
-        plot([row for row in rows if row["text"] == rows[0]["text"]], args.plot)
+    methods: dict[str, list[dict[str, Any]]] = {}
+    for row in sorted(rows, key=lambda row: row["text"]):
+        methods.setdefault(row["method"], []).append(row)
+    print(report(methods, args.over))
+    if args.plot:
+        plot(methods, args.plot)
 
 
 if __name__ == "__main__":

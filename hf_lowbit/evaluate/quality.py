@@ -43,13 +43,17 @@ class Quality:
 def read_windows(
     path: str, tokenizer: Any, windows: int = DEFAULT_WINDOWS, window_tokens: int = DEFAULT_WINDOW_TOKENS
 ) -> torch.Tensor:
-    """The first tokens of a text file as `[windows, window_tokens]`. A short file gives fewer or shorter ones."""
+    """The first tokens of a text file as `[windows, window_tokens]`. A short file gives fewer or shorter ones.
+
+    Each begins with the start token if the tokenizer gives texts one: some models predict nonsense without it.
+    """
+    start = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     tokens = tokenizer(read_text(path), add_special_tokens=False, verbose=False).input_ids
-    window_tokens = min(window_tokens, len(tokens))
-    if window_tokens < 2:
-        raise ValueError(f"a window needs at least 2 tokens, and {path} gives {window_tokens}")
-    windows = min(windows, len(tokens) // window_tokens)
-    return torch.tensor(tokens[: windows * window_tokens]).reshape(windows, window_tokens)
+    length = min(window_tokens - len(start), len(tokens))
+    if len(start) + length < 2:
+        raise ValueError(f"a window needs at least 2 tokens, and {path} gives {len(start) + length}")
+    windows = min(windows, len(tokens) // length)
+    return torch.tensor([start + tokens[index * length : (index + 1) * length] for index in range(windows)])
 
 
 @torch.no_grad()
