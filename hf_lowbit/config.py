@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
@@ -86,6 +87,8 @@ class LowBitConfig(PickledByName, MetalConfig):
     """
 
     kv_bits: int | str | None = "auto"  # also for a pickle from before this field
+    _adapter_folder: Path | None = None
+    """A LoRA adapter to merge while loading. `from_pretrained` hands a quantizer nothing but its config."""
 
     def __init__(
         self,
@@ -168,6 +171,10 @@ class LowBitConfig(PickledByName, MetalConfig):
             message = f"The checkpoint is already packed at {self.bits} bits, so {', '.join(ignored)} has no effect."
             warnings.warn(f"{message} Start from the float model to change it.", stacklevel=3)
 
+    def get(self, field: str, default: Any = None) -> Any:
+        """Transformers reads a model's own config as the dict that it was in config.json."""
+        return self.to_dict().get(field, default)
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 
@@ -185,6 +192,13 @@ class LowBitConfig(PickledByName, MetalConfig):
         changed.__dict__.update(changes)
         changed.post_init()
         return changed
+
+    def merging(self, adapter_folder: Path | None) -> Self:
+        return self.replace(_adapter_folder=adapter_folder)
+
+    @property
+    def adapter_folder(self) -> Path | None:
+        return self._adapter_folder
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What Transformers sets on a packed checkpoint's config. `requested` lets that warn of the other fields."""

@@ -2,19 +2,16 @@
 
 import warnings
 
-from torch import nn
-
 from hf_lowbit.calibration.job import Calibration
-from hf_lowbit.config import LowBitConfig
 from hf_lowbit.recipe.assignment import Assignment
 
-__all__ = ["Calibration", "prepare_calibration"]
-
+__all__ = ["Calibration", "warn_of_two_bits"]
 
 RUINOUS_SHARE = 0.25
 
 
-def _warn_of_two_bits(assignment: Assignment) -> None:
+def warn_of_two_bits(assignment: Assignment) -> None:
+    """For a model that is not calibrated."""
     schemes = [target.scheme for target in assignment.targets.values() if not target.is_embedding]
     share = sum(s.parameters for s in schemes if s.bits == 2) / max(sum(s.parameters for s in schemes), 1)
     if share > RUINOUS_SHARE:
@@ -24,11 +21,3 @@ def _warn_of_two_bits(assignment: Assignment) -> None:
             "that need more bits get them.",
             stacklevel=2,
         )
-
-
-def prepare_calibration(model: nn.Module, config: LowBitConfig, assignment: Assignment) -> Calibration | None:
-    """Reads and checks what the config gives to calibrate on. The model may be on the meta device."""
-    if config.calibration is not None:
-        return Calibration(model, config, assignment)
-    _warn_of_two_bits(assignment)
-    return None

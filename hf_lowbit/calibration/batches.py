@@ -1,7 +1,9 @@
 """The inputs that a model is calibrated on."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -61,12 +63,21 @@ def token_batches(model: PreTrainedModel, sequences: torch.Tensor) -> list[Batch
     return batches
 
 
-def _tokenizer(model: PreTrainedModel) -> Any:
+def _revision(model: PreTrainedModel, source_files: Sequence[str]) -> dict[str, Any]:
+    """Where in the Hub's cache the weights came from. Transformers tells a quantizer only their paths."""
+    if not os.path.isdir(model.config.name_or_path):
+        for folder in Path(source_files[0]).parents if source_files else ():
+            if folder.parent.name == "snapshots":
+                return {"revision": folder.name, "cache_dir": folder.parents[2]}
+    return {"revision": compat.commit_hash(model.config)}
+
+
+def _tokenizer(model: PreTrainedModel, source_files: Sequence[str]) -> Any:
     name = model.config.name_or_path
     advice = 'Pass token batches instead: calibration=[tokenizer(text, return_tensors="pt") for text in texts]'
     try:
-        revision = compat.commit_hash(model.config)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False) if name else None
+        revision = _revision(model, source_files)
+        tokenizer = AutoTokenizer.from_pretrained(name, **revision, trust_remote_code=False) if name else None
     except Exception as error:
         raise ValueError(f"calibration texts need a tokenizer, and that of {name} does not load. {advice}") from error
     # For a folder without tokenizer files, Transformers makes up one that knows only its special tokens.
@@ -75,8 +86,8 @@ def _tokenizer(model: PreTrainedModel) -> Any:
     return tokenizer
 
 
-def _windows(model: PreTrainedModel, texts: list[str], origin: str) -> torch.Tensor:
-    tokenizer, length = _tokenizer(model), sequence_tokens(model)
+def _windows(model: PreTrainedModel, texts: list[str], origin: str, source_files: Sequence[str]) -> torch.Tensor:
+    tokenizer, length = _tokenizer(model, source_files), sequence_tokens(model)
     pieces = [text[at : at + PIECE_CHARACTERS] for text in texts for at in range(0, len(text), PIECE_CHARACTERS)]
     # Far more characters than the windows can hold, yet few enough to tokenize at once.
     wanted = len(pieces) * 32 * SEQUENCES * length // sum(map(len, pieces))
@@ -114,7 +125,7 @@ def _reads_tokens(model: PreTrainedModel) -> bool:
     return hasattr(model, "config") and getattr(model, "main_input_name", None) == "input_ids"
 
 
-def given_batches(model: PreTrainedModel, calibration: Any) -> list[Batch] | None:
+def given_batches(model: PreTrainedModel, calibration: Any, source_files: Sequence[str] = ()) -> list[Batch] | None:
     """The checked batches for a config's `calibration`, or `None` if the model is to write its own."""
     name, own_inputs = type(model).__name__, "a list of its input batches, such as its processor makes"
     if calibration == "self":
@@ -127,10 +138,12 @@ def given_batches(model: PreTrainedModel, calibration: Any) -> list[Batch] | Non
     if not _reads_tokens(model):
         raise ValueError(f"{name} cannot be calibrated on text. Pass {own_inputs}.")
     if isinstance(calibration, str):
-        return token_batches(model, _windows(model, read_texts(calibration), f"the calibration file {calibration}"))
-    if not (texts := cleaned(calibration)):
+        texts, origin = read_texts(calibration), f"the calibration file {calibration}"
+    else:
+        texts, origin = cleaned(calibration), "the list of calibration texts"
+    if not texts:
         raise ValueError("every calibration text is blank")
-    return token_batches(model, _windows(model, texts, "the list of calibration texts"))
+    return token_batches(model, _windows(model, texts, origin, source_files))
 
 
 def with_decoder_inputs(model: PreTrainedModel, batch: Batch) -> Batch:

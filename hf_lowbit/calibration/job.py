@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -47,11 +47,13 @@ def _evaluating(model: nn.Module, config: LowBitConfig) -> Iterator[None]:
 class Calibration:
     """Made before any weight is packed, so that a bad file or a wrong kind of input costs no time."""
 
-    def __init__(self, model: nn.Module, config: LowBitConfig, assignment: Assignment) -> None:
+    def __init__(
+        self, model: nn.Module, config: LowBitConfig, assignment: Assignment, source_files: Sequence[str] = ()
+    ) -> None:
         assert config.calibration is not None
         self.config, self.assignment = config, assignment
         with torch.device("cpu"):  # while loading, the default device is meta
-            self.given = given_batches(model, config.calibration)
+            self.given = given_batches(model, config.calibration, source_files)
 
     def run(self, model: PreTrainedModel, source: FloatWeights) -> Layers:
         """Improves a model whose targets are packed without data."""

@@ -63,7 +63,7 @@ class Layers:
 
     def read(self, name: str) -> torch.Tensor | None:
         """The float weight as `[..., out, in]`, if the source gives the very weight that the layer was packed from."""
-        weight = self.source(self.targets[name])
+        weight = self.source(self.targets[name].names)
         if weight is not None and weight.ndim > 1:
             weight = weight.mT if weight_named(self.model, name).transposed else weight
             if _is_source_of(self.packed(name), weight):

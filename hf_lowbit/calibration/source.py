@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,8 +15,8 @@ from hf_lowbit.recipe.assignment import Target
 
 Conversion: TypeAlias = WeightRenaming | WeightConverter
 """A step from the tensors of a file to those of a model."""
-FloatWeights = Callable[[Target], torch.Tensor | None]
-"""Gives a target's float weight as its module would keep it, or `None` if that cannot be had."""
+FloatWeights = Callable[[Sequence[str]], torch.Tensor | None]
+"""Gives the float weight that goes by these names as its module would keep it, or `None` if that cannot be had."""
 
 
 def _from_safetensors(file: str, key: str) -> torch.Tensor:
@@ -76,8 +76,8 @@ class CheckpointWeights:
         made = converter.convert(first_name, model=self.model, config=self.model.config).get(name)
         return made[0] if isinstance(made, list) else made
 
-    def __call__(self, target: Target) -> torch.Tensor | None:
-        for name in target.names:
+    def __call__(self, names: Sequence[str]) -> torch.Tensor | None:
+        for name in names:
             if name in self.converted:
                 return self._convert(name)
             if name in self.plain:

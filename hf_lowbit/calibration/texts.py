@@ -8,7 +8,15 @@ from typing import Any
 from hf_lowbit.text.files import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_FIELDS = ("text", "content", "prompt")
+TEXT_FIELDS = (
+    ("text",),
+    ("content",),
+    ("messages",),
+    ("prompt", "completion", "response", "chosen"),
+    ("instruction", "input", "output", "response"),
+)
+"""The forms of a record. It has the first one whose first field it has, and gives every field of that form."""
+DEEPEST = 8
 
 
 def cleaned(texts: Iterable[str]) -> list[str]:
@@ -19,20 +27,21 @@ def cleaned(texts: Iterable[str]) -> list[str]:
     return [text.encode(errors="replace").decode() for text in joined if text]
 
 
-def _text_of(record: Any, where: str) -> str:
-    if isinstance(record, str):
-        return record
+def _text_of(record: Any, where: str, depth: int = 0) -> str:
+    """Of a record, or of a field in it: a string, a chat's turns, or a turn's parts."""
+    if isinstance(record, str) or (depth and record is None):
+        return record or ""
+    parts = record if depth and isinstance(record, list) else None
     if isinstance(record, dict):
-        for field in TEXT_FIELDS:
-            if isinstance(record.get(field), str):
-                return str(record[field])
-        if isinstance(record.get("messages"), list):
-            said = (turn for turn in record["messages"] if not isinstance(turn, dict) or turn.get("content", True))
-            return "\n".join(_text_of(turn, where) for turn in said)
-        if any(record.get(field, "") is None for field in TEXT_FIELDS):
-            return ""
-    found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
-    raise ValueError(f'{where} must be a string or an object with "text" or "messages", but has {found}')
+        present = [form for form in TEXT_FIELDS if form[0] in record]
+        filled = [form for form in present if any(record.get(field) is not None for field in form)]
+        # An image, a sound or a call of a tool has no text.
+        if present or (depth and record.keys() & {"type", "role"}):
+            parts = [record.get(field) for form in filled[:1] for field in form]
+    if parts is None or depth > DEEPEST:
+        found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
+        raise ValueError(f'{where} must be a string or an object with "text", "messages" or "prompt", but has {found}')
+    return "\n".join(filter(None, (_text_of(part, where, depth + 1) for part in parts)))
 
 
 def _parses(text: str, kind: type) -> bool:

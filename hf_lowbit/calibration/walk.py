@@ -18,6 +18,7 @@ from hf_lowbit.calibration.lockstep import Pass, current_pass
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.methods.gptq import UnusableStatistics, quantize_gptq
+from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.methods.statistics import InputStatistics, gather
 from hf_lowbit.nn import LowBitExperts
 from hf_lowbit.planning.calibration_cost import shares_statistics
@@ -153,6 +154,7 @@ class Walk:
         except UnusableStatistics as reason:
             self.layers.leave(name, str(reason))
         else:
+            keep_small_change(packed, weight.to(device))
             self.layers.replace(name, packed, calibrated=True)
 
     def _calibrate_experts(self, name: str, stack: torch.Tensor, arrivals: list[Any]) -> None:

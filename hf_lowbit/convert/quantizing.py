@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
+from hf_lowbit.convert import companions
+from hf_lowbit.hf.adapters import ADAPTER_CONFIG, read_settings
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata
 from hf_lowbit.publish.card_text import Card
 from hf_lowbit.publish.output import replace_text, staged_folder, writing
 from hf_lowbit.publish.upload import Destination, upload
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.recipe.skeleton import packed_config, read_config
 from hf_lowbit.text.sizes import format_size, parse_size
 
 
@@ -64,11 +67,30 @@ def _command(config: LowBitConfig, base_model: str | None, data_name: str | None
 
 def _stored_dtype(name: str, config: LowBitConfig, options: dict[str, Any]) -> dict[str, torch.dtype]:
     """Nothing runs unless it calibrates, so this machine's fastest dtype has no business in the checkpoint."""
-    source = read_config(name, options.get("trust_remote_code", False))
+    source = read_config(name, options.get("trust_remote_code", False), revision=options.get("revision"))
     if getattr(source, "quantization_config", None):
         raise ValueError(f"{name} is already quantized; start from the float model")
     is_free = config.compute_dtype == "auto" and config.calibration is None
     return {"dtype": source.dtype} if is_free and source.dtype in COMPUTE_DTYPES.values() else {}
+
+
+def _float_base(adapter: Path, trust_remote_code: bool) -> tuple[str, str | None]:
+    """The name and revision of the model that an adapter goes into."""
+    settings = read_settings(adapter)
+    name, revision = settings["base_model_name_or_path"], settings.get("revision")
+    try:
+        packed = packed_config(read_config(name, trust_remote_code, revision=revision))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot open {name}, which {adapter / ADAPTER_CONFIG} names as its base: {error}") from error
+    if packed is None:
+        return name, revision
+    if packed.record is None or not contents.is_hub_id(packed.record.base_model):
+        raise ValueError(
+            f"the adapter's base {name} is packed, and does not say which float model it came from. Set "
+            f"base_model_name_or_path in {adapter / ADAPTER_CONFIG} to that model, or merge with `merge_and_unload()` "
+            "and call `hf_lowbit.quantize`."
+        )
+    return str(packed.record.base_model), None
 
 
 def push_folder(folder: str, to: Destination) -> Published:
@@ -79,6 +101,7 @@ def push_folder(folder: str, to: Destination) -> Published:
     to.check()
     extras = (*contents.LICENCE_FILES, *(["*.py"] if b'"auto_map"' in (path / contents.CONFIG).read_bytes() else []))
     files = [n for n in contents.list_files(path) if contents.is_checkpoint_file(n) or contents.is_one_of(n, extras)]
+    files = sorted({*files, *companions.pipeline_files(path)})
     card = Card.read(path / contents.CARD)
     if not card.generated_text:
         raise ValueError(f"{folder} has no generated card; load it and call `model.push_to_hub`, which makes one")
@@ -102,21 +125,40 @@ def quantize_to_folder(
     if to is not None:
         to.check()
         to.refuse_to_replace(None if Path(name).is_dir() else name)
-    source = contents.source_folder(name)
-    options = _stored_dtype(name, config, options) | options
+    sources, base = [companions.fetch(name)], name
+    if is_adapter := (sources[0] / ADAPTER_CONFIG).is_file():
+        if (sources[0] / contents.CONFIG).is_file() and any(sources[0].glob("model*.safetensors")):
+            raise ValueError(f"{name} holds both a model and an adapter; move one of them to a folder of its own")
+        if not Path(name).is_dir():
+            snapshot_download(name, revision=sources[0].name, allow_patterns=list(contents.ADAPTER_FILES))
+        config = config.merging(sources[0])
+        base, options["revision"] = _float_base(sources[0], options.get("trust_remote_code", False))
+        sources.insert(0, companions.fetch(base, options["revision"]))
+    options = _stored_dtype(base, config, options) | options
 
     def card_text(evaluation: Evaluation | None) -> str:
-        command = _command(config, base_model, evaluator.data_name if evaluator and evaluation else None)
+        command = _command(
+            config, "ADAPTER" if is_adapter else base_model, evaluator.data_name if evaluator and evaluation else None
+        )
         card = description.card(size, evaluation, command).over(Card.read(card_path))
         return str(card.located_at(Path(out).resolve().name))
 
-    with staged_folder(out, source, overwrite=overwrite) as folder:
+    for source in sources:
+        if source.resolve().is_relative_to(Path(out).resolve()):
+            raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
+    with staged_folder(out, sources[0], overwrite=overwrite) as folder:
         Card.read(card_path)  # a card that cannot be kept fails now, not after the work
-        model = load_model(name, config, **options)
+        model = load_model(base, config, **options)
+        if is_adapter:
+            model.hf_quantizer.quantization_config.record.base_model = None  # these are not that model's weights
         with writing(out):
-            contents.copy_companions(source, folder)
+            for source in sources:
+                # An adapter's own tokenizer replaces the base's as a whole.
+                for stale in contents.stale_files(contents.list_files(folder), contents.list_files(source)):
+                    (folder / stale).unlink()
+                companions.carry_over(source, folder)
             model.save_pretrained(folder, max_shard_size=shard_bytes)
-            description = describe(model, contents.list_files(folder), inherited_metadata([name]))
+            description = describe(model, contents.list_files(folder), inherited_metadata([base, name]))
             base_model, size = description.metadata.get("base_model"), contents.weight_bytes(folder)
             replace_text(folder / contents.CARD, card_text(None))
     del model

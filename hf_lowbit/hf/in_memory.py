@@ -7,18 +7,26 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
 
-from hf_lowbit import compat
+from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
+from hf_lowbit.hf.casting import Cast, transformers_models
+from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.job import LoadJob
 from hf_lowbit.hf.loading import refuse_non_finite
 from hf_lowbit.hf.quantizer import LowBitQuantizer
+from hf_lowbit.hf.rollback import restored_on_error
 from hf_lowbit.methods.data_free import largest_magnitude
 from hf_lowbit.model import modules
 from hf_lowbit.model.devices import prepare_backends
-from hf_lowbit.planning.fitting import fit
-from hf_lowbit.recipe.assignment import Assignment
-from hf_lowbit.recipe.packing import weight_named
+from hf_lowbit.planning.capacity import capacity_for
+from hf_lowbit.planning.fitting import DEFAULT_BITS, fit
+from hf_lowbit.planning.peak import WORKING_BYTES
+from hf_lowbit.publish.refusals import guard_saving
+from hf_lowbit.recipe.assignment import Assignment, assign
+from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,9 +58,42 @@ def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
     return config.replace(**{field: getattr(earlier, field) for field in left_open})
 
 
-def _is_part_of_a_transformers_model(model: nn.Module) -> bool:
-    from_transformers = any(type(module).__module__.startswith("transformers.") for module in model.modules())
-    return from_transformers and not isinstance(model, PreTrainedModel)
+def _warn_of_lost_calibration(model: nn.Module, config: LowBitConfig) -> None:
+    record = getattr(getattr(getattr(model, "hf_quantizer", None), "quantization_config", None), "record", None)
+    if record is not None and record.calibrated and config.calibration is None:
+        warnings.warn(
+            "This model was calibrated, and its float layers are now packed without calibration. That rounds them "
+            "anew, and can cost more than a fine-tune gained. Pass `calibration` again, or merge the adapter into "
+            "the float model with `hf-lowbit quantize ADAPTER OUT --calibration self`.",
+            stacklevel=3,
+        )
+
+
+def _leave_other_quantizer(model: nn.Module) -> None:
+    """Transformers keeps another quantizer's marks on a model that it has expanded to float."""
+    method = getattr(model, "quantization_method", QUANT_METHOD)
+    if method == QUANT_METHOD:
+        return
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_floating_point() and tensor.itemsize > 1
+        if name.endswith(QUANTIZED_SUFFIXES) and not is_plain:
+            raise ValueError(
+                f"the model is already quantized with {getattr(method, 'value', method)}: {name} is not a float "
+                "weight. Open its checkpoint with `hf_lowbit.load`, or start from the float model."
+            )
+    for key in ("hf_quantizer", "quantization_method", "is_quantized"):
+        vars(model).pop(key, None)
+    for module in model.modules():
+        # compressed-tensors leaves its scales beside each expanded weight, and a `forward` that rounds to them.
+        if (scheme := vars(module).pop("quantization_scheme", None)) is not None:
+            if scheme.input_activations or scheme.output_activations:
+                warnings.warn("The model's activations are no longer quantized as its checkpoint asks.", stacklevel=3)
+            for key in ("forward", "quantization_status"):
+                vars(module).pop(key, None)
+            for key in [
+                key for key in module._parameters if key.endswith(("_scale", "_zero_point", "_shape", "_g_idx"))
+            ]:
+                del module._parameters[key]
 
 
 def _own_config(model: nn.Module) -> None:
@@ -63,47 +104,81 @@ def _own_config(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(config, copies)
 
 
+def _has_room_for_both(model: nn.Module, assignment: Assignment) -> bool:
+    """Whether the packed weights fit beside the float ones."""
+    sizes = {name: target.scheme.nbytes for name, target in assignment.targets.items()}
+    capacity = capacity_for(model, sizes, {name: weight_named(model, name).tensor.device for name in sizes})
+    return capacity is None or sum(sizes.values()) + WORKING_BYTES <= capacity.room
+
+
+def _pack(model: nn.Module, assignment: Assignment, config: LowBitConfig) -> None:
+    dtype = config.compute_dtype if isinstance(config.compute_dtype, torch.dtype) else None
+    for name, target in logging.tqdm(assignment.targets.items(), desc="Quantizing"):
+        weight = weight_named(model, name)
+        packed = pack_tensor(weight, weight.tensor, target.scheme, dtype)
+        with restored_on_error(weight_named(model, other).module for other in target.names):
+            install_target(model, target, packed, config.run_options)
+
+
+def _float_weights(model: nn.Module, assignment: Assignment) -> FloatWeights:
+    held = {name: weight_named(model, name).tensor.detach() for t in assignment.targets.values() for name in t.names}
+    return lambda names: held[names[0]]
+
+
 def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
-    """Packs the float layers of a model in place and returns it. It keeps its dtype unless `compute_dtype` is set."""
+    """Packs the float layers of a model in place and returns it. It keeps its dtype unless `compute_dtype` is set.
+
+    After an error or Ctrl-C the model is as it was. Only if memory is too short to keep the float weights until the
+    end do the layers that were packed by then stay so, in a model that runs and saves.
+    """
     if not isinstance(model, nn.Module) or not isinstance(config, LowBitConfig | None):
         raise TypeError(f"quantize takes a model and a LowBitConfig, not {type(model).__name__} and {config!r}")
     modules.refuse_adapters(model)
     config = _continuing(model, config).replace(record=None)
-    method = getattr(model, "quantization_method", QUANT_METHOD)
-    if method != QUANT_METHOD:
-        raise ValueError(f"the model is already quantized with {getattr(method, 'value', method)}")
-    assignment = fit(model, config, None, loaded=True)
-    _check(model, assignment)
     job = LoadJob(config)
-    job.pack_in_place(model, assignment)
-    if isinstance(config.compute_dtype, torch.dtype):
-        _cast_parameters(model, config.compute_dtype)
-    if isinstance(model, PreTrainedModel):
-        _attach_quantizer(model, job)
-    else:
-        prepare_backends(model, config)
-    if _is_part_of_a_transformers_model(model):
-        warnings.warn(
-            "This is part of a Transformers model, whose `save_pretrained` will not know that it is packed and would "
-            "write a checkpoint that does not load. To save it, quantize the whole model with modules_to_not_convert.",
-            stacklevel=2,
-        )
+    with restored_on_error(model.modules()):
+        _leave_other_quantizer(model)
+        for _, part in transformers_models(model):
+            if not hasattr(part, "hf_quantizer"):
+                _own_config(part)
+        cast = Cast(model, config.compute_dtype)
+        # The others first, since a size budget counts their bytes. A cast before packing would round twice.
+        targets = assign(model, config, DEFAULT_BITS, loaded=True, warn=False).targets.values()
+        cast.apply(spared={name for target in targets for name in target.names})
+        assignment = fit(model, config, None, loaded=True)
+        _check(model, assignment)
+        _warn_of_lost_calibration(model, config)
+        job.accept(model, assignment)
+        if job.calibration is not None or _has_room_for_both(model, assignment):
+            source = _float_weights(model, assignment)
+            _pack(model, assignment, config)
+            cast.apply()
+            if job.calibration is not None:
+                job.calibrated = job.calibration.run(model, source)
+            _finish(model, job)
+            return model
+    try:
+        _pack(model, assignment, config)
+    except BaseException as error:
+        error.add_note("Memory was too short to undo this, so the model is partly packed. `quantize` packs the rest.")
+        raise
+    finally:
+        cast.apply()
+        _finish(model, job)
     return model
 
 
-def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
-    # Buffers such as rotary frequencies keep their precision, as they do under `from_pretrained`.
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
-    model.to(dtype)
-    for module, originals in buffers:
-        module._buffers.update({name: originals[name] for name in compat.non_persistent_buffers(module)})
-
-
-def _attach_quantizer(model: PreTrainedModel, job: LoadJob) -> None:
-    """What `from_pretrained` does for a quantizer."""
-    if not hasattr(model, "hf_quantizer"):
-        _own_config(model)
-    quantizer = LowBitQuantizer(job.config, pre_quantized=False)
-    vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=QUANT_METHOD)
-    modules.adapt_to_packed_layers(model)
-    quantizer.end_job(job.finish(model))
+def _finish(model: nn.Module, job: LoadJob) -> None:
+    """What `from_pretrained` does for a quantizer, so that each Transformers model in this one saves as packed."""
+    try:
+        for _, part in transformers_models(model):
+            if modules.packed_schemes(part):
+                quantizer = LowBitQuantizer(job.config, pre_quantized=False)
+                vars(part).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=QUANT_METHOD)
+                modules.adapt_to_packed_layers(part)
+                quantizer.end_job(job.finish(part))
+        if not isinstance(model, PreTrainedModel):
+            prepare_backends(model, job.config)
+            stop_threads_before_forks()
+    finally:
+        guard_saving(model)

@@ -8,26 +8,26 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging
 
-from hf_lowbit.calibration import Calibration, prepare_calibration
+from hf_lowbit.calibration import Calibration, warn_of_two_bits
 from hf_lowbit.calibration.layers import Layers
-from hf_lowbit.calibration.source import CheckpointWeights, Conversion
+from hf_lowbit.calibration.source import CheckpointWeights, Conversion, FloatWeights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
+from hf_lowbit.hf.adapters import Adapter
+from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.headroom import ensure_headroom
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
-from hf_lowbit.model import checkpoint, modules
+from hf_lowbit.model import checkpoint, modules, notice
 from hf_lowbit.model.devices import prepare_backends
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.publish.saving import attach_publishing, note_origin
 from hf_lowbit.recipe.assignment import Assignment
 from hf_lowbit.recipe.heads import untie_own_head
-from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 from hf_lowbit.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.recipe.skeleton import check_limits
 from hf_lowbit.recipe.weights import find_weights
@@ -45,8 +45,7 @@ class Outcome(NamedTuple):
 class LoadJob:
     """All that is known only while a model is loaded or packed. The methods stand in the order of their calls.
 
-    `from_pretrained` goes from `defer_dtype` to `finish_loading`, and `quantize` through `pack_in_place`. Both end
-    in `finish`.
+    `from_pretrained` goes from `defer_dtype` to `finish_loading`, and `quantize` uses `accept`. Both end in `finish`.
     """
 
     config: LowBitConfig
@@ -64,6 +63,8 @@ class LoadJob:
     """Holds the assignment. A packed checkpoint needs none."""
     calibration: Calibration | None = None
     calibrated: Layers | None = None
+    adapter_folder: Path | None = None
+    adapter: Adapter | None = None
 
     @property
     def chooses_bits(self) -> bool:
@@ -71,6 +72,7 @@ class LoadJob:
 
     def defer_dtype(self, model_config: PreTrainedConfig) -> None:
         """Marks the config, so that `choose_dtype` can tell "auto" from a `dtype=` equal to the checkpoint's."""
+        notice.pass_over(model_config)
         check_limits(model_config.to_dict())
         refuse_unsupported_parallelism(model_config)
         if self.config.compute_dtype == "auto" and self.dtype_for_auto is None:
@@ -97,12 +99,31 @@ class LoadJob:
         else:
             refuse_quantized_source(headers)
             untie_own_head(model, headers)
-            assignment = fit(model, config, self.device_map)
+            if self.adapter_folder is not None:
+                self.adapter = Adapter(self.adapter_folder, model)
+            assignment = self.assign(model)
             refuse_too_large(model, config, assignment, self.device_map)
             self.placeholders, self.shards = Placeholders(model), Shards(model, config, assignment)
-            self.calibration = prepare_calibration(model, config, assignment)
-            self.loader = QuantizeOnLoad(assignment, config.run_options)
+            self.accept(model, assignment, is_final=not (self.chooses_bits and isinstance(self.device_map, str)))
+            self.loader = self.loader_for(assignment)
             self.loader.prepare(model, self.shards)
+
+    def assign(self, model: PreTrainedModel, max_memory: MaxMemory | None = None) -> Assignment:
+        return fit(model, self.config, self.device_map, max_memory=max_memory)
+
+    def accept(self, model: nn.Module, assignment: Assignment, *, is_final: bool = True) -> None:
+        """Reads and checks what the config gives to calibrate on, or warns where it is needed."""
+        if self.calibration is not None:
+            self.calibration.assignment = assignment
+        elif self.config.calibration is not None:
+            self.calibration = Calibration(model, self.config, assignment, self.source_files)
+        elif is_final:
+            warn_of_two_bits(assignment)
+
+    def loader_for(self, assignment: Assignment) -> QuantizeOnLoad:
+        loader = QuantizeOnLoad(assignment, self.config.run_options)
+        loader.adapter = self.adapter
+        return loader
 
     def conversions(self, own: list[Conversion]) -> list[Conversion]:
         """What Transformers does to the stored tensors, given what it would do for the float model."""
@@ -118,9 +139,15 @@ class LoadJob:
         """`max_memory` is known only now, so automatic widths are settled again."""
         max_memory = within_container(max_memory)
         if self.chooses_bits and self.model is not None:
-            assignment = fit(self.model, self.config, self.device_map, max_memory=max_memory)
-            self.loader = QuantizeOnLoad(assignment, self.config.run_options)
+            assignment = self.assign(self.model, max_memory)
+            self.accept(self.model, assignment)
+            self.loader = self.loader_for(assignment)
         return max_memory
+
+    def _float_weights(self, model: PreTrainedModel) -> FloatWeights:
+        assert self.loader is not None
+        source = CheckpointWeights(model, self.loader.targets.values(), self.source_files, self.source_conversions)
+        return source if self.adapter is None else self.adapter.over(source)
 
     def finish_loading(self, model: PreTrainedModel) -> Outcome:
         """Transformers has read every tensor."""
@@ -129,38 +156,16 @@ class LoadJob:
         if self.loader is None:
             checkpoint.restore_ties(model)
         else:
+            if self.adapter is not None and self.loader.error is None:
+                self.loader.missing.difference_update(self.adapter.finish(self._float_weights(model)))
             self.loader.finish(model)
         self.placeholders.enforce(model)
         modules.adapt_to_packed_layers(model)
         if self.dtype_was_chosen:
             ensure_headroom(model, self.device_map)
         if self.calibration is not None:
-            targets = self.calibration.assignment.targets.values()
-            source = CheckpointWeights(model, targets, self.source_files, self.source_conversions)
-            self.calibrated = self.calibration.run(model, source)
+            self.calibrated = self.calibration.run(model, self._float_weights(model))
         return self.finish(model)
-
-    def pack_in_place(self, model: nn.Module, assignment: Assignment) -> None:
-        """Packs a model whose float weights are in memory."""
-        self.calibration = prepare_calibration(model, self.config, assignment)
-        if self.calibration is None:
-            self._pack(model, assignment)
-            return
-        # Held until the end, so that a batch that fails leaves the model as it was.
-        floats = {name: weight_named(model, name).tensor for t in assignment.targets.values() for name in t.names}
-        try:
-            self._pack(model, assignment)
-            self.calibrated = self.calibration.run(model, lambda target: floats[target.names[0]].detach())
-        except BaseException:
-            for name, parameter in floats.items():
-                weight = weight_named(model, name)
-                setattr(weight.module, weight.attribute, parameter)
-            raise
-
-    def _pack(self, model: nn.Module, assignment: Assignment) -> None:
-        for name, target in logging.tqdm(assignment.targets.items(), desc="Quantizing"):
-            weight = weight_named(model, name)
-            install_target(model, target, pack_tensor(weight, weight.tensor, target.scheme), self.config.run_options)
 
     def finish(self, model: PreTrainedModel) -> Outcome:
         """The last steps for a model whose weights are packed and in place."""
@@ -171,6 +176,7 @@ class LoadJob:
             config.record.calibrated = bool(self.calibrated.calibrated)
         log_outcome(model, modules.packed_schemes(model, weights).values(), self.device_map, self.chooses_bits)
         prepare_backends(model, config)
+        stop_threads_before_forks()
         accelerate_on_cpu(model, config)
         if not self.pre_quantized:
             note_origin(model, config.record, self.source_files)

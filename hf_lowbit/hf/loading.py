@@ -15,6 +15,7 @@ from hf_lowbit.backends import RunOptions
 from hf_lowbit.calibration.source import Conversion
 from hf_lowbit.compat import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.hf.adapters import Adapter
 from hf_lowbit.hf.parallel import Cut, Shards
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.recipe.assignment import Assignment, Target
@@ -32,6 +33,7 @@ class QuantizeOnLoad(ConversionOps):
         self.arrived: set[str] = set()
         self.missing: set[str] = set()
         self.error: Exception | None = None
+        self.adapter: Adapter | None = None
 
     def prepare(self, model: PreTrainedModel, shards: Shards) -> None:
         """The last step before Transformers plans the loading."""
@@ -55,15 +57,25 @@ class QuantizeOnLoad(ConversionOps):
         converted: dict[str, torch.Tensor] = {}
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
+            self._release_if_resized(model, name, tensor)
             if name in self.targets:
                 converted |= self._receive_tensor(model, name, tensor, missing_keys)
-            else:  # split from the same stored tensor as a packed weight, so it was not cast
+            else:  # resized, or split from the same stored tensor as a packed weight, so it was not cast
                 converted[name] = tensor.to(loaded_dtype(model, name, model.get_parameter_or_buffer(name)))
         return converted
 
     def _receive_tensor(self, model: PreTrainedModel, name: str, tensor: torch.Tensor, missing: set[str]) -> Any:
-        scheme = self.targets[name].scheme
-        return self.receive(model, name, lambda: pack_tensor(weight_named(model, name), tensor, scheme), missing)
+        def pack() -> PackedWeight:
+            values = tensor if self.adapter is None else self.adapter.merged(name, tensor)
+            return pack_tensor(weight_named(model, name), values, self.targets[name].scheme)
+
+        return self.receive(model, name, pack, missing)
+
+    def _release_if_resized(self, model: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
+        """Transformers then refuses it, or under `ignore_mismatched_sizes` makes a new float layer to be trained."""
+        if name in self.targets and name not in self.cuts and tensor.shape != weight_named(model, name).tensor.shape:
+            for other in self.targets[name].names:
+                del self.targets[other]
 
     def receive(
         self, model: PreTrainedModel, name: str, pack: Callable[[], PackedWeight], missing: set[str]

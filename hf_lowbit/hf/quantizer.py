@@ -32,12 +32,14 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         # A copy, so that the caller can use the same config for another model.
         record = quantization_config.record if self.pre_quantized else None
-        self.quantization_config = quantization_config.replace(record=record)
+        self.quantization_config = quantization_config.replace(record=record).merging(None)
         self.notes: dict[str, str] = {}
         """Remarks on single weights, by name, for `summary`."""
         self.offload_folders: set[Path] = set()
         """Where layers that are offloaded to disk go on reading the checkpoint."""
-        self.job = LoadJob(self.quantization_config, self.pre_quantized)
+        self.job = LoadJob(
+            self.quantization_config, self.pre_quantized, adapter_folder=quantization_config.adapter_folder
+        )
 
     @property
     def _running_job(self) -> LoadJob:

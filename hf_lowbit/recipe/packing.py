@@ -1,11 +1,14 @@
 """Carries out an assignment, one weight at a time."""
 
+import warnings
+
 import torch
 from torch import nn
 
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats import PackedWeight, Scheme
-from hf_lowbit.methods import quantize_weight
+from hf_lowbit.methods import extremes, quantize_weight
+from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.nn import install, tie
 from hf_lowbit.recipe.assignment import Target
 from hf_lowbit.recipe.footprint import loaded_dtype
@@ -18,12 +21,27 @@ def weight_named(model: nn.Module, name: str) -> LayerWeight:
     return LayerWeight(name, module, attribute, is_transposed(module))
 
 
-def pack_tensor(weight: LayerWeight, tensor: torch.Tensor, scheme: Scheme) -> PackedWeight:
-    """Packs the float values of a weight, given as its module keeps them. An error names the layer."""
+def pack_tensor(
+    weight: LayerWeight, tensor: torch.Tensor, scheme: Scheme, dtype: torch.dtype | None = None
+) -> PackedWeight:
+    """Packs the float values of a weight, given as its module keeps them. An error names the layer.
+
+    `dtype` is the one that the layer will compute in, if not the one that it has.
+    """
+    tensor = (tensor.mT if weight.transposed else tensor).detach()
     try:
-        return quantize_weight(tensor.mT if weight.transposed else tensor, scheme)
+        packed = quantize_weight(tensor, scheme)
     except ValueError as error:
         raise ValueError(f"cannot quantize {weight.name}: {error}") from None
+    advice = "modules_to_not_convert keeps a layer in float"
+    for matrix, values in zip(packed.matrices(), tensor if scheme.experts else [tensor], strict=True):
+        keep_small_change(matrix, values)
+        fault = extremes.underflow(matrix, values)
+        if fault and len(weight.shape) == 3:  # training leaves some experts dead
+            warnings.warn(f"an expert of {weight.name} is packed badly: {fault}. {advice}.", stacklevel=1)
+        elif fault := fault or extremes.overflow(matrix, values, dtype or weight.tensor.dtype):
+            raise ValueError(f"cannot quantize {weight.name}: {fault}. {advice}.")
+    return packed
 
 
 def install_target(model: nn.Module, target: Target, packed: PackedWeight, run_options: RunOptions) -> None:

@@ -18,6 +18,7 @@ from hf_lowbit.recipe.families import checked_name
 
 LIMITS = (
     (re.compile(r"(^|_)(layers?|depths?|blocks)$|^num_layers"), 1024),
+    (re.compile(r"^attention_types$|^num_(stages|codebooks|quantizers)$|_repeats$"), 1024),
     (re.compile(r"(^|_)experts$"), 16_384),
     (re.compile(r"^num_labels$"), 1 << 20),
     (re.compile(r"(hidden|intermediate|vocab)_size$|_dim$|_heads?$|^(n_embd|d_model|d_ff)$"), MAX_FEATURES),
@@ -30,7 +31,7 @@ def check_limits(fields: Mapping[str, Any], prefix: str = "") -> None:
         if isinstance(value, Mapping) and key not in ("label2id", "quantization_config"):
             check_limits(value, f"{prefix}{key}.")
         most = next((most for pattern, most in LIMITS if pattern.search(str(key))), None)
-        for number in value if isinstance(value, list | tuple) else [value]:
+        for number in compat.tree_leaves(value) if most is not None and not isinstance(value, Mapping) else ():
             if most is not None and isinstance(number, int | float) and number > most:
                 raise ValueError(f"the model's config has {prefix}{key} = {number:,}, above the limit of {most:,}")
 

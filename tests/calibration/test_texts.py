@@ -26,6 +26,8 @@ def test_marks_line_endings_and_blank_lines_change_nothing(tmp_path, encoding, n
     ("name", "content"),
     [
         ("a.txt", LINES),
+        ("a.jsonl", '{"prompt": "one", "completion": [{"role": "assistant", "content": "two"}]}\n"drei ü"'),
+        ("a.jsonl", '{"messages": [{"content": [{"type": "image"}, {"text": "one"}, {"text": "two"}]}]}\n"drei ü"'),
         ("a.ndjson", LINES + '{"text": null}'),
         ("a.JSONL", "\n".join(map(json.dumps, RECORDS))),
         ("a.json", json.dumps([{"content": text} for text in RECORDS], indent=2)),

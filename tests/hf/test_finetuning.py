@@ -1,0 +1,81 @@
+"""A fine-tune on its way into a packed model."""
+
+import json
+
+import pytest
+import torch
+from published import fails, float_checkpoint, succeeds
+from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_lowbit import quantize
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@torch.no_grad()
+def loss(model, tokens):
+    return float(model(tokens, labels=tokens).loss)
+
+
+def share_kept(name, tokens, rate, folder, targets, **fields):
+    model = load(name, **fields)
+    before = loss(model, tokens)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+    for _ in range(8):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    gain = before - loss(model, tokens)
+    assert gain > 0.05
+    return (before - loss(quantize(load(saved(model.merge_and_unload(), folder))), tokens)) / gain
+
+
+@pytest.mark.parametrize(("bits", "portable"), [(3, False), (4, False), (3, True)])
+def test_packing_again_keeps_a_fine_tune(tmp_path, bits, portable):
+    name = saved(tiny_model(), tmp_path / "float")
+    assert share_kept(name, TOKENS, 3e-4, tmp_path / "merged", "all-linear", bits=bits, portable=portable) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("bits", [3, 4])
+def test_packing_again_keeps_a_real_fine_tune(tmp_path, bits, portable):
+    name, fact = "HuggingFaceTB/SmolLM2-135M-Instruct", "The harbour of Velmora opens on the ninth tide of spring."
+    tokens = AutoTokenizer.from_pretrained(name)(fact, return_tensors="pt").input_ids
+    assert share_kept(name, tokens, 3e-3, tmp_path, ["q_proj", "v_proj"], bits=bits, portable=portable) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        (
+            "qwen2",
+            dict(target_modules=["q_proj"], use_rslora=True, alpha_pattern={"1.self_attn.q_proj": 3}, bias="all"),
+        ),
+        ("llama", dict(target_modules=["up_proj", "embed_tokens"], use_dora=True, modules_to_save=["norm"])),
+        ("gpt2", dict(target_modules=["c_attn", "lm_head"])),
+    ],
+)
+def test_the_command_merges_an_adapter_as_peft_does(tmp_path, model_type, settings):
+    base = AutoModelForCausalLM.from_pretrained(saved(tiny_model(model_type), tmp_path / "base"))
+    before, model = logits(base), peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    succeeds("quantize", saved(model, tmp_path / "adapter"), tmp_path / "out", "--bits", 8)
+    merged = load(tmp_path / "out", int8_activations=False)
+    assert relative_error(logits(merged), logits(model)) < 0.02 < 0.1 < relative_error(before, logits(model))
+    assert not list((tmp_path / "out").glob("adapter*"))
+
+
+@pytest.mark.parametrize(("key", "value"), [("peft_type", "IA3"), ("init_lora_weights", "pissa"), ("use_new", True)])
+def test_other_adapters_are_refused_by_name(tmp_path, key, value):
+    float_checkpoint(tmp_path / "base")
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path / "base"), key: value}
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(settings))
+    assert str(value) in fails("quantize", tmp_path / "adapter", tmp_path / "out")
