@@ -17,6 +17,7 @@ import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -97,6 +98,10 @@ def set_weight_conversions(model: PreTrainedModel, conversions: list[Any] | None
 
 def keys_ignored_on_save(model: nn.Module) -> set[str]:
     return set(_read(model, "_keys_to_ignore_on_save") or ()) if isinstance(model, PreTrainedModel) else set()
+
+
+def ignore_missing_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_missing = {*(_read(model, "_keys_to_ignore_on_load_missing") or ()), *patterns}
 
 
 def ignore_unexpected_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
@@ -401,6 +406,18 @@ def peft_copies_module_to_save() -> bool:
     return _is_called_by("peft", "ModulesToSaveWrapper.update")
 
 
+def peft_saves_adapter() -> bool:
+    return _is_called_by("peft", "get_peft_model_state_dict")
+
+
+def peft_loads_adapter() -> bool:
+    return _is_called_by("peft", "set_peft_model_state_dict")
+
+
+def transformers_loads_adapter() -> bool:
+    return _is_called_by("transformers", "PeftAdapterMixin.load_adapter")
+
+
 # torch: modules
 
 tree_leaves = _find("torch.utils._pytree", "tree_leaves")
@@ -449,6 +466,11 @@ class Replicated:
         return replica
 
 
+def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """What `load_state_dict` will hand to the module of this prefix."""
+    return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+
+
 def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
@@ -462,21 +484,32 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
 make_wrapper_subclass = _find("torch", "Tensor._make_wrapper_subclass")
 DisableTorchFunctionSubclass = _find("torch._C", "DisableTorchFunctionSubclass")
 set_requires_grad = _find("torch", "Tensor.requires_grad.__set__")
+any_autocast = _find("torch._C", "_is_any_autocast_enabled")
+_NoDispatch = _find("torch._C", "_DisableTorchDispatch")
 _dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 _functorch_is_active = _find("torch._C", "_are_functorch_transforms_active")
 _SEES_TRANSFORMS = has(_dispatch_modes, _functorch_is_active)
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _functorch_is_active() or forward_ad._current_level >= 0
+
+
+def is_recorded() -> bool:
+    """Whether anything but autograd has to see a product as an operator."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(_dispatch_modes()) or is_transformed()
+
+
 def is_plain_inference() -> bool:
     """Whether nothing is recording torch's operations, so that they can be bypassed."""
-    return _SEES_TRANSFORMS and not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch.jit.is_tracing()
-        or torch.is_autocast_enabled("cpu")
-        or _dispatch_modes()
-        or _functorch_is_active()
-    )
+    return _SEES_TRANSFORMS and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_recorded())
+
+
+def give_memory(wrapper: Tensor, values: Tensor) -> None:
+    """Has a wrapper subclass point at the memory of a tensor of its shape."""
+    with DisableTorchFunctionSubclass(), _NoDispatch(), torch.inference_mode(wrapper.is_inference()), torch.no_grad():
+        wrapper.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
 
 
 class LoadedParameter:

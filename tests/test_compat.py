@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from tiny import TOKENS, logits, tiny_model
+from tiny import TOKENS, logits, saved, tiny_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel, initialization
@@ -334,6 +334,49 @@ def test_peft_is_seen_copying_a_module_to_save():
     assert seen == [False, True]
 
 
+def test_an_ignored_key_is_not_reported_missing(tmp_path):
+    class Ignoring(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            compat.ignore_missing_keys(self, [r"lm_head\.weight"])
+
+    folder = saved(tiny_model().model, tmp_path)
+    reports = [
+        kind.from_pretrained(folder, output_loading_info=True)[1] for kind in (transformers.LlamaForCausalLM, Ignoring)
+    ]
+    assert [set(report["missing_keys"]) for report in reports] == [{"lm_head.weight"}, set()]
+
+
+def test_an_adapter_is_seen_being_saved_and_loaded(tmp_path):
+    peft, seen = pytest.importorskip("peft"), set()
+    questions = compat.peft_saves_adapter, compat.peft_loads_adapter, compat.transformers_loads_adapter
+
+    def watched():
+        def note(*_):
+            seen.update(question for question in questions if question())
+
+        model = tiny_model()
+        model.lm_head.register_state_dict_pre_hook(note)
+        model.lm_head.register_load_state_dict_pre_hook(note)
+        return model
+
+    saved(peft.get_peft_model(watched(), peft.LoraConfig()), tmp_path)
+    assert seen == {compat.peft_saves_adapter}
+    peft.PeftModel.from_pretrained(watched(), tmp_path)
+    assert compat.peft_loads_adapter in seen and compat.transformers_loads_adapter not in seen
+    watched().load_adapter(tmp_path)
+    assert compat.transformers_loads_adapter in seen
+
+
+def test_a_state_dict_carries_metadata_to_its_module():
+    model, seen = nn.Sequential(nn.Linear(2, 2)), []
+    state = model.state_dict()
+    compat.state_metadata(state, "0.")["note"] = 1
+    model[0].register_load_state_dict_pre_hook(lambda module, given, prefix, metadata, *_: seen.append(metadata))
+    model.load_state_dict(state)
+    assert seen[0]["note"] == 1
+
+
 def test_experts(monkeypatch):
     model = tiny_model("mixtral")
     experts, gate_up = model.model.layers[0].mlp.experts, torch.randn(3, 8)
@@ -401,7 +444,12 @@ def test_plain_inference_sees_whatever_records():
         with FlopCounterMode(display=False):
             seen.append(compat.is_plain_inference())
         torch.vmap(lambda row: seen.append(compat.is_plain_inference()) or row)(torch.ones(1))
-    assert seen == [True, False, False]
+        with torch.autograd.forward_ad.dual_level():
+            seen.append(compat.is_plain_inference())
+    assert seen == [True, False, False, False]
+    with torch.autocast("cpu"):
+        assert compat.any_autocast()
+    assert not compat.any_autocast()
 
 
 def test_tensor_subclasses():
@@ -421,6 +469,9 @@ def test_tensor_subclasses():
     with compat.DisableTorchFunctionSubclass():
         assert (hollow.shape, hollow.dtype) == ((2, 3), torch.float16)
     assert calls == [compat.set_requires_grad]
+    compat.give_memory(hollow, values := torch.ones(2, 3, dtype=torch.float16))
+    with compat.DisableTorchFunctionSubclass():
+        assert hollow.data_ptr() == values.data_ptr()
 
 
 def test_writes_and_trees():

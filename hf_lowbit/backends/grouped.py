@@ -59,25 +59,31 @@ def _(inputs: Tensor, experts: Tensor, data: Tensor, columns: Any, scheme: list[
 
 
 @torch.library.custom_op("hf_lowbit::grouped_input_grad", mutates_args=())
-def _input_grad_op(grad: Tensor, experts: Tensor, data: Tensor, columns: Tensor | None, scheme: list[int]) -> Tensor:
+def _input_grad_op(
+    grad: Tensor, experts: Tensor, data: Tensor, columns: Tensor | None, scheme: list[int], backend: str
+) -> Tensor:
     weight = PackedWeight(scheme_from_descriptor(scheme).checked(), data, columns)
     return _by_expert(
-        grad, experts, weight, weight.scheme.in_features, lambda rows, one: rows @ ops.dequantize(one, rows.dtype)
+        grad,
+        experts,
+        weight,
+        weight.scheme.in_features,
+        lambda rows, one: rows @ ops.dequantize(one, rows.dtype, backend),
     )
 
 
 @_input_grad_op.register_fake
-def _(grad: Tensor, experts: Tensor, data: Tensor, columns: Any, scheme: list[int]) -> Tensor:
+def _(grad: Tensor, experts: Tensor, data: Tensor, columns: Any, scheme: list[int], backend: str) -> Tensor:
     return grad.new_empty(grad.shape[0], scheme_from_descriptor(scheme).in_features)
 
 
 def _keep_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, experts, data, columns, ctx.scheme, *_ = inputs
+    _, experts, data, columns, ctx.scheme, ctx.backend, _ = inputs
     ctx.save_for_backward(experts, data, columns)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _input_grad_op(grad, *ctx.saved_tensors, ctx.scheme), *[None] * 6
+    return _input_grad_op(grad, *ctx.saved_tensors, ctx.scheme, ctx.backend), *[None] * 6
 
 
 grouped_matmul_op.register_autograd(_backward, setup_context=_keep_packed)

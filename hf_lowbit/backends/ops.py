@@ -1,9 +1,10 @@
 """The three verbs on a packed weight: matmul, lookup and dequantize.
 
-Each goes straight to its back end in eager mode. Autograd and `torch.compile` need a `torch.library` operator,
-whose dispatch costs several times a small layer's product, so only they go through one.
+Each goes straight to its back end in eager mode. Autograd, `torch.func` and the compiler need a `torch.library`
+operator, whose dispatch costs several times a small layer's product, so only they go through one.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,39 +15,46 @@ from torch.compiler import is_compiling
 from hf_lowbit.backends.base import Backend, BackendFailure
 from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.selection import RunOptions, choose, give_up
+from hf_lowbit.compat import any_autocast, is_recorded, is_transformed
 from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.weight import STORED, PackedWeight
 
 Result = TypeVar("Result")
 
 
-def _is_recorded() -> bool:
-    return is_compiling() or torch.jit.is_tracing()
+def _autocasts(device: torch.device) -> bool:
+    return any_autocast() and device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOptions) -> Tensor:
-    """`inputs [..., in] @ weight.T + bias`, in the inputs' dtype."""
-    if _is_recorded() or (
+    """`inputs [..., in] @ weight.T + bias`, in the inputs' dtype or autocast's."""
+    if any_autocast() and _autocasts(inputs.device) and inputs.is_floating_point() and inputs.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(inputs.device.type)
+        inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
+    if not is_recorded() and not (
         torch.is_grad_enabled() and (inputs.requires_grad or (bias is not None and bias.requires_grad))
     ):
-        return matmul_op(inputs, weight.data, weight.columns, bias, descriptor_of(weight.scheme), *run, weight.layout)
-    return _matmul(inputs, weight, bias, run)
+        return _matmul(inputs, weight, bias, run)
+    if not is_compiling() and is_transformed():
+        product = _Product.apply(inputs, weight.data, weight.columns, _Settings(weight, run))
+        return product if bias is None else product + bias.to(product.dtype)
+    return matmul_op(inputs, weight.data, weight.columns, bias, descriptor_of(weight.scheme), *run, weight.layout)
 
 
 def lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, run: RunOptions) -> Tensor:
     """The rows `indices [...]` of the weight, as `[..., in]`."""
-    if _is_recorded():
+    if is_recorded():
         return lookup_op(
             indices, weight.data, weight.columns, descriptor_of(weight.scheme), dtype, run.backend, weight.layout
         )
     return _lookup(indices, weight, dtype, run.backend)
 
 
-def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """The float weight, `scheme.shape`."""
-    if _is_recorded():
-        return dequantize_op(weight.data, weight.columns, descriptor_of(weight.scheme), dtype, weight.layout)
-    return _dequantize(weight, dtype)
+def dequantize(weight: PackedWeight, dtype: torch.dtype, backend: str = "auto") -> Tensor:
+    """The float weight, `scheme.shape`, for a layer that runs on `backend`."""
+    if is_recorded():
+        return dequantize_op(weight.data, weight.columns, descriptor_of(weight.scheme), dtype, weight.layout, backend)
+    return _dequantize(weight, dtype, backend)
 
 
 def routed_matmul(inputs: Tensor, experts: Tensor, stack: PackedWeight, run: RunOptions) -> Tensor | None:
@@ -55,7 +63,7 @@ def routed_matmul(inputs: Tensor, experts: Tensor, stack: PackedWeight, run: Run
     Gives `None` where the caller should loop over the experts instead: on a CPU, for many rows, or under autograd.
     """
     scheme = stack.scheme
-    if torch.is_grad_enabled() and inputs.requires_grad:
+    if (torch.is_grad_enabled() and inputs.requires_grad) or is_transformed() or _autocasts(inputs.device):
         return None
     if inputs.shape != (*experts.shape, scheme.in_features) or inputs.ndim != 2 or experts.device != inputs.device:
         raise ValueError(f"expected inputs of [rows, {scheme.in_features}] and an expert for each, on one device")
@@ -74,7 +82,9 @@ def _on_backend(
     while True:
         backend = choose(weight.scheme, device, dtype, requested).backend
         try:
-            return work(backend, weight if backend.reads(weight.layout) else stored(weight))
+            # Autocast would round a rotation that is done in torch.
+            with torch.autocast(device.type, enabled=False) if _autocasts(device) else contextlib.nullcontext():
+                return work(backend, weight if backend.reads(weight.layout) else stored(weight))
         except BackendFailure as failure:
             give_up(backend, weight.scheme, device, requested, failure)
 
@@ -85,8 +95,10 @@ def _lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, requested
     return _on_backend(weight, dtype, requested, lambda by, weight: by.lookup(indices, weight, dtype))
 
 
-def _dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    return _on_backend(weight, dtype, "auto", lambda by, weight: by.dequantize(weight, dtype))
+def _dequantize(weight: PackedWeight, dtype: torch.dtype, backend: str) -> Tensor:
+    # Any other back end that was asked for may take products alone, or one dtype.
+    requested = backend if backend == "reference" else "auto"
+    return _on_backend(weight, dtype, requested, lambda by, weight: by.dequantize(weight, dtype))
 
 
 def _matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOptions) -> Tensor:
@@ -128,18 +140,68 @@ def _(inputs: Tensor, data: Tensor, columns: Any, bias: Any, scheme: list[int], 
 
 
 def _keep_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, data, columns, _, ctx.scheme, _, _, ctx.layout = inputs
+    _, data, columns, _, ctx.scheme, ctx.backend, _, ctx.layout = inputs
     ctx.save_for_backward(data, columns)
+
+
+def _input_grad(ctx: Any, grad: Tensor) -> Tensor:
+    return grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout, ctx.backend)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wants_inputs, _, _, wants_bias, *_ = ctx.needs_input_grad
-    grad_inputs = grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout) if wants_inputs else None
+    grad_inputs = _input_grad(ctx, grad) if wants_inputs else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
     return grad_inputs, None, None, grad_bias, None, None, None, None
 
 
 matmul_op.register_autograd(_backward, setup_context=_keep_packed)
+
+
+def _register_vmap(operator: Any) -> None:
+    """For an operator whose first argument takes any leading dimensions."""
+
+    @operator.register_vmap
+    def _(info: Any, dimensions: tuple[Any, ...], first: Tensor, *others: Any) -> tuple[Tensor, int]:
+        if any(isinstance(dimension, int) for dimension in dimensions[1:]):
+            raise ValueError("cannot `vmap` over packed weights; call `dequantize()` on the models first")
+        return operator(first.movedim(dimensions[0], 0), *others), 0
+
+
+_register_vmap(matmul_op)
+
+
+class _Settings:
+    """Not a tuple, which `torch.func` would take apart."""
+
+    def __init__(self, weight: PackedWeight, run: RunOptions) -> None:
+        self.scheme, self.layout, self.run = weight.scheme, weight.layout, run
+
+
+class _Product(torch.autograd.Function):
+    """For `torch.func` and forward-mode derivatives, which an operator's own autograd does not serve."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(inputs: Tensor, data: Tensor, columns: Tensor | None, settings: _Settings) -> Tensor:
+        return matmul_op(inputs, data, columns, None, descriptor_of(settings.scheme), *settings.run, settings.layout)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, data, columns, settings = inputs
+        ctx.scheme, ctx.layout, ctx.backend = descriptor_of(settings.scheme), settings.layout, settings.run.backend
+        ctx.save_for_backward(data, columns)
+        ctx.save_for_forward(data, columns)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _input_grad(ctx, grads[0]), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        weight = dequantize_op(*ctx.saved_tensors, ctx.scheme, tangents[0].dtype, ctx.layout, ctx.backend)
+        return tangents[0] @ weight.T
 
 
 @torch.library.custom_op("hf_lowbit::lookup", mutates_args=())
@@ -155,16 +217,21 @@ def lookup_op(
     return _lookup(indices, _weight(scheme, data, columns, layout), dtype, backend).contiguous()
 
 
+_register_vmap(lookup_op)
+
+
 @lookup_op.register_fake
 def _(indices: Tensor, data: Tensor, columns: Any, scheme: list[int], dtype: torch.dtype, *run: Any) -> Tensor:
     return data.new_empty(*indices.shape, scheme_from_descriptor(scheme).in_features, dtype=dtype)
 
 
 @torch.library.custom_op("hf_lowbit::dequantize", mutates_args=())
-def dequantize_op(data: Tensor, columns: Tensor | None, scheme: list[int], dtype: torch.dtype, layout: str) -> Tensor:
-    return _dequantize(_weight(scheme, data, columns, layout), dtype)
+def dequantize_op(
+    data: Tensor, columns: Tensor | None, scheme: list[int], dtype: torch.dtype, layout: str, backend: str = "auto"
+) -> Tensor:
+    return _dequantize(_weight(scheme, data, columns, layout), dtype, backend)
 
 
 @dequantize_op.register_fake
-def _(data: Tensor, columns: Any, scheme: list[int], dtype: torch.dtype, layout: str) -> Tensor:
+def _(data: Tensor, columns: Any, scheme: list[int], dtype: torch.dtype, *run: Any) -> Tensor:
     return data.new_empty(scheme_from_descriptor(scheme).shape, dtype=dtype)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import compat_loading
+from hf_lowbit import compat
 from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.nn import is_conv1d
 from hf_lowbit.recipe.assignment import name_in_model
@@ -146,7 +146,7 @@ class Adapter:
         self.model.all_tied_weights_keys.clear()
         for config in (self.model.config, self.model.config.get_text_config(decoder=True)):
             config.tie_word_embeddings = False
-        compat_loading.ignore_missing_keys(self.model, map(re.escape, ties))
+        compat.ignore_missing_keys(self.model, map(re.escape, ties))
         self.pending |= ties.keys()
         return ties
 

@@ -27,7 +27,7 @@ class LayoutKeeper(SlotHolder):
         return bool(self._repacked_names())
 
     def _repacked_names(self) -> list[str]:
-        return [name for name, slot in self.slots.items() if slot.layout != STORED]
+        return [name for name in self.slots if self.packed(name).layout != STORED]
 
     def _change_layout(self, name: str, change: Callable[[PackedWeight], PackedWeight]) -> None:
         old = self.packed(name)

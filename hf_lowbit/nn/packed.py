@@ -11,6 +11,7 @@ from torch import nn
 
 from hf_lowbit import compat
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.nn import state_dicts
 from hf_lowbit.nn.layouts import LayoutKeeper
 from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable
 from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, Tie, stored_tensors
@@ -89,6 +90,7 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         keeper.register_parameter(name, weight)
         for view in [view for module in modules for view in live_views(module, name)]:
             view.bind(keeper)
+            view.filled()
         for module in modules:
             module._become_float(name, weight)
 
@@ -142,10 +144,12 @@ class PackedModule(compat.Replicated, LayoutKeeper):
     def __setattr__(self, name: str, value: Any) -> None:
         if compat.is_replica(self) and name in self._parameters:
             self._parameters[name] = value  # copies that are no longer leaves, which torch would keep elsewhere
+        elif name.endswith(TENSOR_SUFFIXES) and compat.transformers_loads_adapter():
+            pass  # the first release's adapters hold a copy of their base's head, without its scheme
         elif name not in self.__dict__.get("slots", ()):
             super().__setattr__(name, value)
         elif isinstance(value, WeightView):
-            if name == value.weight_name == "weight" and value.is_packed and not value.steps:
+            if name == value.weight_name == "weight" and value.is_packed and not (value.steps or value.requires_grad):
                 self.share_weight(value.module)
             else:
                 self._become_float(name, nn.Parameter(value.read()))
@@ -172,8 +176,18 @@ class PackedModule(compat.Replicated, LayoutKeeper):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._held_parameters_only():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+        compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = state_dicts.descriptors(self)
+        if compat.peft_saves_adapter():
+            state_dicts.save_for_adapter(self, destination, prefix)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        metadata, *_, errors = args
+        for name in self.slots:
+            if problem := state_dicts.conflict(self, name, state_dict, prefix, metadata):
+                state_dict = {key: value for key, value in state_dict.items() if not key.startswith(prefix + name)}
+                # The first release's adapters hold a copy of their base's head, which this base can do without.
+                if not (prefix.endswith(".base_layer.") and compat.peft_loads_adapter()):
+                    errors.append(problem)
         # Under `strict=False` a float weight would be passed over in silence.
         for name in [name for name in self.slots if prefix + name in state_dict]:
             if state_dict[prefix + name].is_floating_point():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_lowbit import compat
-from hf_lowbit.nn.slots import COLUMN_DTYPES, SlotHolder
+from hf_lowbit.nn.slots import COLUMN_DTYPES, DATA_SUFFIX, SlotHolder
 from hf_lowbit.nn.view import WeightView
 
 _DATA: Any = Tensor.data
@@ -165,6 +165,10 @@ class ParameterTable(dict[str, Any]):
                 return
             if key != "weight":
                 raise ValueError(f"{key} stands for packed experts and takes no values; `dequantize()` the model first")
+        elif key == "weight" + DATA_SUFFIX and type(value) is nn.Parameter and value.is_meta and value.ndim == 1:
+            # Offloading leaves a back end's layout behind: it brings back the bytes of a state dict.
+            module: Any = self.owner()
+            value = nn.Parameter(value.new_empty(module.slots["weight"].scheme.data_shape), requires_grad=False)
         elif isinstance(value, ColumnBytes):
             value = value.source
         elif getattr(value, "dtype", None) == torch.int8:

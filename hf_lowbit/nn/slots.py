@@ -89,12 +89,17 @@ class SlotHolder(nn.Module):
         held: dict[str, Any] = self._parameters
         scheme, _, _, layout = self.slots[name]
         columns = None if (kind := scheme.rules.columns) is None else held[name + kind.suffix]
-        return PackedWeight(scheme, held[name + DATA_SUFFIX], columns, layout)
+        data = held[name + DATA_SUFFIX]
+        if layout != STORED and data.ndim == 2 + bool(scheme.experts) and data.shape == scheme.data_shape:
+            layout = STORED  # put here from a state dict, as offloading does
+        return PackedWeight(scheme, data, columns, layout)
 
     def dequantized(self, name: str = "weight", dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight as the float module would hold it."""
         slot = self.slots[name]
-        weight = backends.dequantize(self.packed(name), dtype or self.float_dtype(name))
+        if hasattr(self.packed(name).data, "placements"):
+            raise RuntimeError("cannot read a packed weight while FSDP has it sharded; call `unshard()` first")
+        weight = backends.dequantize(self.packed(name), dtype or self.float_dtype(name), self.run_options.backend)
         return weight.mT.contiguous() if slot.transposed else weight
 
     @property

@@ -15,6 +15,7 @@ from hf_lowbit.nn.slots import SlotHolder
 aten = torch.ops.aten
 ViewStep = Callable[[torch.Tensor], torch.Tensor]
 NEED_REAL_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+ASK_FOR_ADDRESS = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.storage, torch.Tensor.__dlpack__)
 ASK_FOR_GRADIENTS = (torch.Tensor.requires_grad_, compat.set_requires_grad)
 
 
@@ -38,6 +39,10 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
     weight_name: str
     steps: tuple[ViewStep, ...]
     """The view operations that lead here from the whole weight."""
+    is_alias = False
+    """It came from `.data`, `detach()` or a view operation, so it shares the values but is not the parameter."""
+    memory: torch.Tensor | None = None
+    """Only `.data`, `detach()` and their views have any: `other.data = alias` takes it with no call that we see."""
 
     @staticmethod
     def __new__(
@@ -51,7 +56,7 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
             dtype=module.float_dtype(name) if like is None else like.dtype,
             device=module.packed(name).data.device,
         )
-        view.weight_name, view.steps = name, steps
+        view.weight_name, view.steps, view.is_alias = name, steps, like is not None
         view.bind(module)
         return view
 
@@ -76,7 +81,7 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
 
     def operand(self) -> Operand | None:
         """The packed form, if this is the whole weight or one whole expert, as stored or transposed."""
-        if not self.is_packed:
+        if not self.is_packed or self.requires_grad:
             return None
         weight, slot = self.module.packed(self.weight_name), self.module.slots[self.weight_name]
         if not self.steps:
@@ -94,7 +99,7 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
         if not self.is_packed:
             return self._writable()
         if self.steps and (operand := self.operand()):  # one expert, without unpacking the others
-            values = backends.dequantize(operand.weight, self.dtype)
+            values = backends.dequantize(operand.weight, self.dtype, self.module.run_options.backend)
             return values.mT if operand.transposed else values
         return self._replay(self.module.dequantized(self.weight_name))
 
@@ -103,17 +108,41 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
             self.module.unpack_for_write(self.weight_name)
         return self._replay(getattr(self.module, self.weight_name).data)
 
+    def filled(self) -> "WeightView":
+        """Gives it memory with its values, for as long as it lives, since someone may read that directly."""
+        if not self.is_packed:
+            compat.give_memory(self, self._writable().to(self.dtype))
+        elif not self.is_meta:
+            self.memory = self.module.dequantized(self.weight_name) if self.memory is None else self.memory
+            compat.give_memory(self, self._replay(self.memory).to(self.dtype))
+        return self
+
+    def _relative(self, like: torch.Tensor, *steps: ViewStep) -> "WeightView":
+        # Autograd links a view to its base, which it cannot do between an inference tensor and a normal one.
+        with torch.inference_mode(self.is_inference()):
+            view = WeightView(self.module, self.weight_name, like, (*self.steps, *steps))
+        view.memory = self.memory
+        return view if view.memory is None else view.filled()
+
     @property
     def data(self) -> torch.Tensor:
-        return self
+        return self._relative(self).filled() if self.is_packed else self._writable()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value is self:
+        if isinstance(value, WeightView):
+            if (value.module, value.weight_name, value.steps) == (self.module, self.weight_name, self.steps):
+                return
+            value = value.read()
+        if self.is_alias:  # as with any tensor, what it was taken from stays as it is
+            if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+                raise RuntimeError("cannot give a view of a packed weight another shape, dtype or device; `clone` it")
+            keeper = torch.nn.Module()
+            setattr(keeper, self.weight_name, value)
+            self.steps = ()
+            self.bind(keeper)
+            self.filled()
             return
-        if self.steps:
-            raise RuntimeError("cannot set `.data` of a part of a packed weight; use `copy_`")
-        value = value.read() if isinstance(value, WeightView) else value
         self._writable()
         getattr(self.module, self.weight_name).data = value
 
@@ -131,7 +160,11 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
         kwargs = kwargs or {}
         if func in NEED_REAL_MEMORY:
             return func(args[0].read(), *args[1:], **kwargs)
-        if func in ASK_FOR_GRADIENTS and all([*args[1:], *kwargs.values()]):
+        if func in ASK_FOR_ADDRESS:
+            args[0].filled()
+        if func is torch.Tensor.detach:
+            return args[0]._relative(args[0]).filled()
+        if func in ASK_FOR_GRADIENTS and not args[0].is_alias and all([*args[1:], *kwargs.values()]):
             # A view is gone after its use, and a gradient would go with it.
             args[0]._writable()
             return getattr(args[0].module, args[0].weight_name).requires_grad_()
@@ -143,12 +176,15 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
     @classmethod
     def _dispatch(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is aten.detach.default:
+            return args[0]._relative(args[0])
         # In inference mode `to` and `reshape` arrive whole, and only their parts tell a view from a copy.
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if args and isinstance(view := args[0], cls) and view.is_packed:
             if func.is_view:
-                return view._derive(lambda tensor: func(tensor, *args[1:], **kwargs))
+                others = args[1:]
+                return view._derive(lambda tensor: func(tensor, *others, **kwargs))
             only_scales = func in SCALINGS and not view.steps and _is_power_of_two(args[1])
             if only_scales and view.module.rescale(view.weight_name, args[1] ** SCALINGS[func]):
                 return view
@@ -164,14 +200,9 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
         """The result of a view operation, still lazy, so that a later write through it reaches the layer."""
         shape, dtype = self.module.slots[self.weight_name].float_shape, self.module.float_dtype(self.weight_name)
         like = step(self._replay(torch.empty(shape, dtype=dtype, device="meta")))
-        # Autograd links a view to its base, which it cannot do between an inference tensor and a normal one.
-        with torch.inference_mode(self.is_inference()):
-            if isinstance(like, torch.Tensor):
-                return WeightView(self.module, self.weight_name, like, (*self.steps, step))
-            return [
-                WeightView(self.module, self.weight_name, part, (*self.steps, _part(step, index)))
-                for index, part in enumerate(like)
-            ]
+        if isinstance(like, torch.Tensor):
+            return self._relative(like, step)
+        return [self._relative(part, _part(step, index)) for index, part in enumerate(like)]
 
 
 _LIVE_VIEWS: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[int, WeightView]] = weakref.WeakKeyDictionary()

@@ -29,11 +29,12 @@ def test_parallelism_is_refused_by_name_where_transformers_cannot_carry_it(monke
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_float_tensor_of_the_wrong_shape_is_refused(tmp_path, packed):
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_a_tensor_of_the_wrong_shape_is_refused(tmp_path, packed, name):
     file = saved(quantize(tiny_model()) if packed else tiny_model(), tmp_path) / "model.safetensors"
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
-    save_file(tensors | {"model.norm.weight": torch.ones(1)}, file, {"format": "pt"})  # it would broadcast
-    with pytest.raises((ValueError, RuntimeError), match=r"model\.norm\.weight|mismatched_sizes"):
+    save_file(tensors | {name: torch.ones(1)}, file, {"format": "pt"})  # it would broadcast
+    with pytest.raises((ValueError, RuntimeError), match=f"{name}|mismatched_sizes"):
         AutoModelForCausalLM.from_pretrained(tmp_path) if packed else load(tmp_path)
 
 

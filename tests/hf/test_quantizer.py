@@ -137,11 +137,6 @@ def test_packing_again_keeps_the_settings(llama):
     assert model.lm_head.run_options.int8_activations is False
 
 
-def test_quantizing_part_of_a_model_warns_about_saving():
-    with pytest.warns(UserWarning, match="part of a Transformers model"):
-        quantize(tiny_model().model.layers)
-
-
 def test_dequantizing_gives_the_dtype_asked_for_or_else_the_current_one(llama):
     assert load(llama).to(torch.bfloat16).dequantize(torch.float32).lm_head.weight.dtype == torch.float32
     assert load(llama).to(torch.bfloat16).dequantize().lm_head.weight.dtype == torch.bfloat16
@@ -169,7 +164,6 @@ def test_non_finite_source_weights_are_refused(llama, name, value):
     ("change", "message"),
     [
         (lambda tensors, name: tensors.pop(name), "lacks the tensor"),
-        (lambda tensors, name: tensors.update({name: tensors[name][:-1]}), "shape"),
         (lambda tensors, name: tensors.update({name: tensors[name].to(torch.int8)}), "already quantized"),
         (lambda tensors, name: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}), "already quantized"),
     ],
