@@ -5,6 +5,7 @@ For each packed weight they meet a `StandIn`, and then the bytes, which is all t
 """
 
 import contextlib
+import re
 import weakref
 from collections.abc import Iterator
 from typing import Any, Self
@@ -17,6 +18,8 @@ from hf_lowbit.nn.slots import COLUMN_DTYPES, DATA_SUFFIX, SlotHolder
 from hf_lowbit.nn.view import WeightView
 
 _DATA: Any = Tensor.data
+WRITES = re.compile(r"(?!requires_grad|share_memory|detach)[a-z]\w*[a-z]_|__setitem__")
+"""The names of torch's operations in place."""
 
 
 class FrozenParameter(nn.Parameter):
@@ -55,7 +58,25 @@ class ColumnBytes(FrozenParameter):
         _DATA.__set__(self, value)
 
 
-class StandIn(compat.LoadedParameter, FrozenParameter):
+class Hollow(Tensor):
+    """A stand-in, or its `.data`. A write to no values would be lost without a word."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        with compat.DisableTorchFunctionSubclass():
+            target = args[0] if args else kwargs.get("tensor")
+            is_from_its_like = name == "copy_" and not args[1].numel()  # the bytes come next
+            if isinstance(target, Hollow) and WRITES.fullmatch(name) and not is_from_its_like:
+                raise RuntimeError(
+                    f"cannot call `{name}` on this parameter: it stands for a packed weight and holds no values. "
+                    "Write to the layer's `.weight`, or `dequantize()` the model first."
+                )
+            result = func(*args, **kwargs)
+            return result.as_subclass(Hollow) if func is Tensor.detach else result
+
+
+class StandIn(compat.LoadedParameter, Hollow, FrozenParameter):
     """Has a packed weight's dtype, device and rows, and no columns. Unfrozen, it becomes the float weight itself."""
 
     owner: weakref.ref[SlotHolder]

@@ -92,6 +92,18 @@ def test_data_that_is_set_on_a_parameter_reaches_the_layer():
     assert not logits(model).any()
 
 
+@pytest.mark.parametrize(
+    "write", [nn.init.zeros_, nn.init.normal_, lambda p: p.data.mul_(2), lambda p: p.detach().copy_(torch.ones(1))]
+)
+def test_a_write_to_a_stand_in_is_refused_and_not_lost(write):
+    model, other = packed(), packed(initializer_range=0.1)
+    with pytest.raises(RuntimeError, match="stands for a packed weight"):
+        write(next(model.parameters()))
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs.data)
+    assert torch.equal(logits(model), logits(other))
+
+
 @pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
 def test_replicas_compute_with_their_own_copies(monkeypatch, model_type):
     """Only the copying between GPUs is replaced."""
@@ -102,7 +114,7 @@ def test_replicas_compute_with_their_own_copies(monkeypatch, model_type):
     replica(TOKENS, labels=TOKENS).loss.backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
     for parameter in model.parameters():
-        parameter.data.zero_()
+        parameter.data = torch.zeros_like(parameter)
     assert relative_error(logits(replica), expected) < 1e-5 and not logits(model).any()
 
 
