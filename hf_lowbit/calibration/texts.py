@@ -5,17 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hf_lowbit.text.documents import plain_name
 from hf_lowbit.text.files import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_FIELDS = (
-    ("text",),
-    ("content",),
-    ("messages",),
-    ("prompt", "completion", "response", "chosen"),
-    ("instruction", "input", "output", "response"),
-)
-"""The forms of a record. It has the first one whose first field it has, and gives every field of that form."""
+WHOLE_FIELDS = ("text", "content", "messages", "conversations", "value")
+"""The first of these that a record fills is all its text."""
+QUESTION_FIELDS = ("system", "instruction", "context", "prompt", "question", "input")
+ANSWER_FIELDS = ("completion", "response", "answer", "output", "chosen")
 DEEPEST = 8
 
 
@@ -27,17 +24,34 @@ def cleaned(texts: Iterable[str]) -> list[str]:
     return [text.encode(errors="replace").decode() for text in joined if text]
 
 
+def _parts(record: dict[str, Any], where: str) -> list[Any] | None:
+    """The fields that hold a record's text, in the order of reading."""
+    fields = {plain_name(key): value for key, value in record.items()}
+    known = WHOLE_FIELDS + QUESTION_FIELDS + ANSWER_FIELDS
+    whole, questions, answers = (
+        [fields[name] for name in names if fields.get(name)] for names in (WHOLE_FIELDS, QUESTION_FIELDS, ANSWER_FIELDS)
+    )
+    if whole:
+        return whole[:1]
+    # Names and ids have no spaces.
+    others = [name for name, value in fields.items() if name not in known and isinstance(value, str) and " " in value]
+    if others and bool(questions) != bool(answers):
+        raise ValueError(
+            f'{where} has half of a question and its answer, and text in {others[0]!r}. Name that field "prompt" '
+            'or "completion", or remove it.'
+        )
+    return questions + answers if fields.keys() & {*known, "role"} else None
+
+
 def _text_of(record: Any, where: str, depth: int = 0) -> str:
     """Of a record, or of a field in it: a string, a chat's turns, or a turn's parts."""
-    if isinstance(record, str) or (depth and record is None):
-        return record or ""
+    if isinstance(record, str) or (depth and (record is None or isinstance(record, int | float))):
+        return "" if record is None else str(record)
     parts = record if depth and isinstance(record, list) else None
     if isinstance(record, dict):
-        present = [form for form in TEXT_FIELDS if form[0] in record]
-        filled = [form for form in present if any(record.get(field) is not None for field in form)]
         # An image, a sound or a call of a tool has no text.
-        if present or (depth and record.keys() & {"type", "role"}):
-            parts = [record.get(field) for form in filled[:1] for field in form]
+        is_attachment = depth and record.get("type", "text") != "text" and not record.keys() & {*WHOLE_FIELDS}
+        parts = [] if is_attachment else _parts(record, where)
     if parts is None or depth > DEEPEST:
         found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
         raise ValueError(f'{where} must be a string or an object with "text", "messages" or "prompt", but has {found}')

@@ -28,6 +28,9 @@ def test_marks_line_endings_and_blank_lines_change_nothing(tmp_path, encoding, n
         ("a.txt", LINES),
         ("a.jsonl", '{"prompt": "one", "completion": [{"role": "assistant", "content": "two"}]}\n"drei ü"'),
         ("a.jsonl", '{"messages": [{"content": [{"type": "image"}, {"text": "one"}, {"text": "two"}]}]}\n"drei ü"'),
+        ("a.jsonl", '{"response": "two", "context": "one", "category": "open qa"}\n{"Text": "drei ü"}'),
+        ("a.jsonl", '{"question": "one", "answer": "two"}\n{"conversations": [{"from": "human", "value": "drei ü"}]}'),
+        ("a.jsonl", '{"messages": [{"content": [{"type": "tool_use", "input": {"a": 1}}]}]}\n' + LINES),
         ("a.ndjson", LINES + '{"text": null}'),
         ("a.JSONL", "\n".join(map(json.dumps, RECORDS))),
         ("a.json", json.dumps([{"content": text} for text in RECORDS], indent=2)),
@@ -48,6 +51,7 @@ def test_the_usual_json_forms(tmp_path, name, content):
         ("a.txt", "text".encode("utf-16-le"), "UTF-16 without a mark"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"line 3 of .*a\.jsonl is not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"line 2 of .* has the fields \['body'\]"),
+        ("a.jsonl", '{"prompt": "a", "reply": "b c"}', r"line 1 of .* text in 'reply'"),
         ("a.json", "[1]", "item 1 of"),
     ],
 )
