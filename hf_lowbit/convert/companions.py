@@ -11,25 +11,18 @@ from huggingface_hub import snapshot_download
 from hf_lowbit.publish import contents
 from hf_lowbit.text.files import read_text
 
-WEIGHTS = tuple(
-    f"*.{suffix}"
-    for suffix in (
-        *("safetensors", "bin", "pt", "pth", "ckpt*", "h5", "keras", "msgpack", "ot", "npz", "pb", "tflite", "nemo"),
-        *(
-            "onnx*",
-            "gguf",
-            "ggml",
-            "llamafile",
-            "mlmodel",
-            "safetensors.index*.json",
-            "bin.index*.json",
-            "h5.index.json",
-        ),
-        "msgpack.index.json",
-    )
+WEIGHT_SUFFIXES = (
+    "safetensors bin pt pth ckpt* h5 keras msgpack ot npz pb tflite nemo onnx* gguf ggml llamafile mlmodel"
 )
+WEIGHTS = tuple(f"*.{suffix}{index}" for suffix in WEIGHT_SUFFIXES.split() for index in ("", ".index*.json"))
 """In any framework's format. An optimizer's state has these endings too."""
-REWRITTEN = (contents.CONFIG, contents.GENERATION_CONFIG, contents.CARD, *contents.ADAPTER_FILES)
+REWRITTEN = (
+    contents.CONFIG,
+    contents.GENERATION_CONFIG,
+    contents.CARD,
+    *contents.ADAPTER_FILES,
+    *contents.NOTICE_FILES,
+)
 MODULES = "modules.json"
 """sentence-transformers' list of the steps around the model. Each has a folder, and some have weights of their own."""
 PIPELINE_FILES = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")

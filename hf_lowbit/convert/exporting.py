@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
+from hf_lowbit.convert import companions
 from hf_lowbit.interop import compressed
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.publish import contents
@@ -83,7 +84,7 @@ def _save_compressed(model: PreTrainedModel, layout: compressed.ExportPlan, fold
 
 
 def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code: bool = False) -> Exported:
-    source = contents.source_folder(name)
+    source = companions.fetch(name)
     if not contents.is_packed(source):
         raise ValueError(f"{name} is not a packed checkpoint; make one with `hf-lowbit quantize`")
     with staged_folder(out, source, overwrite=overwrite) as folder:
@@ -93,7 +94,7 @@ def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code
         unpacked = {key.removesuffix(".weight"): reason for key, reason in layout.unpacked.items()}
         inherited = inherited_metadata([name, model.hf_quantizer.quantization_config.record.base_model])
         with writing(out):
-            contents.copy_companions(source, folder)
+            companions.carry_over(source, folder)
             description = describe(model, contents.list_files(folder), inherited, form=form, unpacked=unpacked)
             notes = []
             if form == "float":

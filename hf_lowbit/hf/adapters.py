@@ -22,35 +22,11 @@ from hf_lowbit.text.files import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"
 UNDERSTOOD = {
-    *(
-        "peft_type",
-        "peft_version",
-        "task_type",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-        "inference_mode",
-    ),
-    *(
-        "r",
-        "lora_alpha",
-        "alpha_pattern",
-        "rank_pattern",
-        "use_rslora",
-        "use_dora",
-        "lora_bias",
-        "bias",
-        "lora_dropout",
-    ),
-    *(
-        "target_modules",
-        "exclude_modules",
-        "modules_to_save",
-        "layers_to_transform",
-        "layers_pattern",
-        "fan_in_fan_out",
-    ),
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora", "lora_bias", "bias"),
+    *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("inference_mode", "lora_dropout", "fan_in_fan_out"),
 }
 """Any other setting that is turned on may change what the adapter's tensors mean."""
 STARTS_FROM_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")

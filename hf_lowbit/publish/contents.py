@@ -4,7 +4,6 @@ import fnmatch
 import json
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -129,19 +128,6 @@ def describes_packed(config: dict[str, Any]) -> bool:
 
 def is_packed(folder: Path) -> bool:
     return describes_packed(read_config(folder))
-
-
-def copy_companions(source: Path, folder: Path) -> None:
-    """Copies the tokenizer or processor, the chat template and the licence.
-
-    Loading and saving them instead would need each processor's own dependencies, and can change a tokenizer.
-    """
-    for path in (*source.glob("*"), *source.glob("*/*")):
-        name = path.relative_to(source).as_posix()
-        if path.is_file() and is_one_of(name, (*PREPROCESSING_FILES, *LICENCE_FILES)):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-            scrub(folder / name)
 
 
 def _is_private(key: str, value: Any) -> bool:

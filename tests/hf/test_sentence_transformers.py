@@ -35,8 +35,27 @@ def test_through_model_kwargs_save_reload_and_the_command(tmp_path, kind):
     packed = opened(source, model_kwargs={"quantization_config": LowBitConfig(bits=8)})
     packed.save(str(tmp_path / "saved"), create_model_card=False)
     succeeds("quantize", source, tmp_path / "out", "--bits", 8)
-    reloaded, converted = (opened(str(tmp_path / name)) for name in ("saved", "out"))
+    succeeds("export", tmp_path / "out", tmp_path / "plain", "--format", "float")
+    reloaded, converted, exported = (opened(str(tmp_path / name)) for name in ("saved", "out", "plain"))
+    assert relative_error(outputs(exported), outputs(original)) < 0.05
     assert torch.equal(outputs(reloaded), outputs(packed))
     for model in (packed, reloaded, converted):
         assert any(isinstance(module, LowBitLinear) for module in model.modules())
         assert relative_error(outputs(model), outputs(original)) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("SentenceTransformer", "sentence-transformers/all-MiniLM-L6-v2"),
+        ("CrossEncoder", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+    ],
+)
+def test_a_real_model_at_the_defaults(tmp_path, kind, name):
+    opened = getattr(library, kind)
+    succeeds("quantize", name, tmp_path / "out")
+    expected, packed = outputs(opened(name)), opened(name, model_kwargs={"quantization_config": LowBitConfig()})
+    for model in (packed, opened(str(tmp_path / "out"))):
+        print(kind, relative_error(outputs(model), expected))
+        assert relative_error(outputs(model), expected) < 0.3
