@@ -17,9 +17,9 @@ DEEPEST = 8
 
 
 def cleaned(texts: Iterable[str]) -> list[str]:
-    """Without byte-order marks, carriage returns and blank lines, which depend on the editor and not on the text."""
+    """Without what depends on the editor: byte-order marks, line endings, blank lines, trailing and no-break spaces."""
     lines = (text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").split("\n") for text in texts)
-    joined = ("\n".join(line for line in text if line.strip()) for text in lines)
+    joined = ("\n".join(line.rstrip().replace("\xa0", " ") for line in text if line.strip()) for text in lines)
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return [text.encode(errors="replace").decode() for text in joined if text]
 
@@ -34,7 +34,9 @@ def _parts(record: dict[str, Any], where: str) -> list[Any] | None:
     if whole:
         return whole[:1]
     # Names and ids have no spaces.
-    others = [name for name, value in fields.items() if name not in known and isinstance(value, str) and " " in value]
+    others = [
+        name for name, value in fields.items() if name not in known and isinstance(value, str) and value.split()[1:]
+    ]
     if others and bool(questions) != bool(answers):
         raise ValueError(
             f'{where} has half of a question and its answer, and text in {others[0]!r}. Name that field "prompt" '

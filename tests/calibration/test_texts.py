@@ -16,7 +16,7 @@ def written(tmp_path, content, name="texts.txt", encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n", "\r\n \t\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n", "\r\n \t\r\n", " \n"])
 def test_marks_line_endings_and_blank_lines_change_nothing(tmp_path, encoding, newline):
     assert read_texts(written(tmp_path, f"\n{TEXT}\n".replace("\n", newline), encoding=encoding)) == [TEXT]
     assert read_texts(written(tmp_path, f"\n{LINES}".replace("\n", newline), "a.jsonl", encoding)) == RECORDS
@@ -58,6 +58,10 @@ def test_the_usual_json_forms(tmp_path, name, content):
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read_texts(written(tmp_path, content, name))
+
+
+def test_no_break_spaces_are_spaces(tmp_path):
+    assert read_texts(written(tmp_path, TEXT.replace(" ", "\xa0"))) == [TEXT]
 
 
 def test_a_missing_file_or_a_folder(tmp_path):
