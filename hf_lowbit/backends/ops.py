@@ -117,7 +117,10 @@ def _matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunO
 
 
 def _weight(scheme: list[int], data: Tensor, columns: Tensor | None, layout: str) -> PackedWeight:
-    return PackedWeight(scheme_from_descriptor(scheme).checked(), data, columns, layout)
+    checked = scheme_from_descriptor(scheme).checked()
+    if columns is not None and columns.dtype == torch.int8 and (kind := checked.rules.columns):
+        columns = columns.view(kind.dtype)  # `torch.export` keeps what `parameters()` shows, which is bytes
+    return PackedWeight(checked, data, columns, layout)
 
 
 @torch.library.custom_op("hf_lowbit::matmul", mutates_args=())

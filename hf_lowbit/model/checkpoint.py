@@ -35,10 +35,13 @@ DESCRIPTOR_FORMS = [("I32", (len(VERSION_1_FIELDS) + added,)) for added in (0, 1
 def stored_schemes(model: PreTrainedModel, weights: dict[str, LayerWeight] | None = None) -> dict[str, Scheme]:
     """The packed weights that a checkpoint holds. Loading remakes only declared ties, so other sharers get a copy."""
     weights = weights or find_weights(model)
+    # The list of ties is as old as the model, and a config may have been changed since.
+    configs = (part.config for part in model.modules() if isinstance(part, PreTrainedModel))
+    remade = model.all_tied_weights_keys if any(getattr(one, "tie_word_embeddings", False) for one in configs) else ()
     return {
         name: weights[name].packed.scheme
         for first, *others in tie_groups(model, weights, declared=False)
-        for name in (first, *(other for other in others if other not in model.all_tied_weights_keys))
+        for name in (first, *(other for other in others if other not in remade))
         if name in weights and weights[name].is_packed
     }
 
@@ -119,6 +122,11 @@ def _check_target(
         if key not in stored:
             raise ValueError(f"the checkpoint {where} lacks the tensor {key}")
         tensor = stored[key]
+        if key == name and tensor.dtype in ("F32", "F16", "BF16") and name + DATA_SUFFIX not in stored:
+            raise ValueError(
+                f"{tensor.key} in {tensor.file} disagrees with the config, which is a packed model's: it is a float "
+                "weight. Remove `quantization_config` from that config, and pass a new `LowBitConfig` to pack it."
+            )
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             raise ValueError(
                 f"{tensor.key} in {tensor.file} disagrees with config.json: it is {tensor.dtype} "

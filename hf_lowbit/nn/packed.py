@@ -170,8 +170,13 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         for name, slot in self.slots.items():
             probe = torch.empty(0, dtype=self.float_dtype(name), device=self.packed(name).data.device)
             self.slots[name] = slot._replace(dtype=fn(probe).dtype)
+
+        def sparing_integers(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)  # `Module.type` casts every tensor
+            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
+
         with self._held_parameters_only():
-            return super()._apply(fn, recurse)
+            return super()._apply(sparing_integers, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._held_parameters_only():

@@ -18,7 +18,7 @@ from hf_lowbit.nn.slots import COLUMN_DTYPES, DATA_SUFFIX, SlotHolder
 from hf_lowbit.nn.view import WeightView
 
 _DATA: Any = Tensor.data
-WRITES = re.compile(r"(?!requires_grad|share_memory|detach)[a-z]\w*[a-z]_|__setitem__")
+WRITES = re.compile(r"(?!requires_grad|share_memory|detach)_?[a-z]\w*[a-z]_|__setitem__")
 """The names of torch's operations in place."""
 
 
@@ -54,6 +54,7 @@ class ColumnBytes(FrozenParameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        value = value.to(torch.int8)  # from a loop that casts every small parameter; any float holds a byte exactly
         self.source.data = value.view(self.source.dtype)
         _DATA.__set__(self, value)
 
@@ -65,9 +66,9 @@ class Hollow(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with compat.DisableTorchFunctionSubclass():
-            target = args[0] if args else kwargs.get("tensor")
-            is_from_its_like = name == "copy_" and not args[1].numel()  # the bytes come next
-            if isinstance(target, Hollow) and WRITES.fullmatch(name) and not is_from_its_like:
+            written = compat.tree_leaves(args[:1] or kwargs.get("tensor")) if WRITES.fullmatch(name) else ()
+            is_from_its_like = name == "copy_" and isinstance(args[1], Tensor) and not args[1].numel()
+            if any(isinstance(tensor, Hollow) for tensor in written) and not is_from_its_like:
                 raise RuntimeError(
                     f"cannot call `{name}` on this parameter: it stands for a packed weight and holds no values. "
                     "Write to the layer's `.weight`, or `dequantize()` the model first."
@@ -176,6 +177,12 @@ class ParameterTable(dict[str, Any]):
 
     def __missing__(self, key: str) -> StandIn:
         return self.stand_in(self._stood_for()[key])
+
+    def __delitem__(self, key: str) -> None:
+        """Pruning and weight norms do this, and then set the weight as a plain attribute."""
+        if key in (names := self._stood_for()):
+            return delattr(self.owner(), names[key])
+        super().__delitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         """Takes back what `items` gave, from `functional_call`, `replicate` or accelerate."""

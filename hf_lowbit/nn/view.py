@@ -27,6 +27,15 @@ class Operand(NamedTuple):
     """The view is `[..., in, out]`."""
 
 
+class Address(int):
+    """Keeps its view alive, so that the memory is neither freed nor given to another weight."""
+
+    view: "WeightView"
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 class WeightView(compat.LoadedParameter, torch.Tensor):
     """A tensor with the float weight's shape, dtype and values, and no memory of its own.
 
@@ -42,7 +51,7 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
     is_alias = False
     """It came from `.data`, `detach()` or a view operation, so it shares the values but is not the parameter."""
     memory: torch.Tensor | None = None
-    """Only `.data`, `detach()` and their views have any: `other.data = alias` takes it with no call that we see."""
+    """Made when its address is asked for, and for `.data` and `detach()`: `other.data = alias` makes no call to us."""
 
     @staticmethod
     def __new__(
@@ -113,9 +122,17 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
         if not self.is_packed:
             compat.give_memory(self, self._writable().to(self.dtype))
         elif not self.is_meta:
-            self.memory = self.module.dequantized(self.weight_name) if self.memory is None else self.memory
+            self.memory = self._whole_in_memory() if self.memory is None else self.memory
             compat.give_memory(self, self._replay(self.memory).to(self.dtype))
         return self
+
+    def _whole_in_memory(self) -> torch.Tensor:
+        """Code tells whether two `.weight`s are tied by their addresses."""
+        modules = [] if self.is_alias else self.module.tied or [self.module]
+        for twin in (view for module in modules for view in live_views(module, self.weight_name)):
+            if not twin.is_alias and twin.memory is not None and (twin.dtype, twin.device) == (self.dtype, self.device):
+                return twin.memory
+        return self.module.dequantized(self.weight_name)
 
     def _relative(self, like: torch.Tensor, *steps: ViewStep) -> "WeightView":
         # Autograd links a view to its base, which it cannot do between an inference tensor and a normal one.
@@ -162,6 +179,11 @@ class WeightView(compat.LoadedParameter, torch.Tensor):
             return func(args[0].read(), *args[1:], **kwargs)
         if func in ASK_FOR_ADDRESS:
             args[0].filled()
+        if func is torch.Tensor.data_ptr:
+            with compat.DisableTorchFunctionSubclass():
+                address = Address(func(*args))
+            address.view = args[0]
+            return address
         if func is torch.Tensor.detach:
             return args[0]._relative(args[0]).filled()
         if func in ASK_FOR_GRADIENTS and not args[0].is_alias and all([*args[1:], *kwargs.values()]):

@@ -27,7 +27,7 @@ def fresh_compiler():
     ],
 )
 def test_a_full_graph_with_a_static_cache_gives_the_same_tokens(tmp_path, model_type, backend):
-    model = load(saved(build(model_type)[0], tmp_path))
+    model = load(saved(build(model_type)[0], tmp_path), kv_bits=None)  # as a static cache has
     options = dict(max_new_tokens=8, min_new_tokens=8, do_sample=False, attention_mask=torch.ones_like(TEXT))
     expected = model.generate(TEXT, **options)
     graphs = []

@@ -52,6 +52,8 @@ def test_a_model_s_own_config_can_be_passed_back(tmp_path):
     model = quantize(tiny_model())
     again = AutoModelForCausalLM.from_pretrained(saved(model, tmp_path), config=model.config, dtype=torch.float32)
     assert torch.equal(logits(again), logits(model))
+    with pytest.raises(ValueError, match="Remove `quantization_config`"):
+        AutoModelForCausalLM.from_pretrained(saved(tiny_model(), tmp_path / "float"), config=model.config)
 
 
 def test_a_resized_layer_is_new_and_float_or_refused(tmp_path):

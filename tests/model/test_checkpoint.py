@@ -228,3 +228,9 @@ def test_layers_that_the_user_shares_are_saved_for_each(tmp_path):
     first, second = model.model.layers
     second.mlp, second.self_attn.q_proj.weight = first.mlp, first.self_attn.q_proj.weight
     assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))
+
+
+def test_a_tie_that_the_config_no_longer_declares_is_saved_for_each(tmp_path):
+    model = quantize(tiny_model(tie_word_embeddings=True))
+    model.config.tie_word_embeddings = False
+    assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))

@@ -44,6 +44,7 @@ TRANSFORMS = {
     "jvp": lambda layer, x: func.jvp(layer, (x,), (x.cos(),))[1],
     "hessian": lambda layer, x: func.hessian(lambda row: layer(row).sin().sum())(x[0]),
     "dual": dual,
+    "export": lambda layer, x: torch.export.export(layer, (x,)).module()(x),
     "functional_call": with_parameters,
 }
 
@@ -130,3 +131,11 @@ def test_bytes_of_another_scheme_are_refused(portable, keep):
     with pytest.raises(RuntimeError, match=r"weight.*this layer"):
         layer.load_state_dict(keep(other.state_dict()), strict=False)
     assert torch.equal(layer.weight, floats.weight)
+
+
+def test_addresses_tell_which_weights_are_tied():
+    model = packed(tiny_model(tie_word_embeddings=True))
+    mlp = model.model.layers[0].mlp
+    assert model.lm_head.weight.data_ptr() == model.model.embed_tokens.weight.data_ptr()
+    assert mlp.up_proj.weight.data_ptr() != mlp.gate_proj.weight.data_ptr()
+    assert peft.get_peft_model(model, peft.LoraConfig()).merge_and_unload().config.tie_word_embeddings

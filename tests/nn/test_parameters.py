@@ -11,6 +11,8 @@ import pytest
 import torch
 from tiny import TOKENS, VOCAB, logits, relative_error, tiny_model
 from torch import nn
+from torch.nn.utils import prune
+from torch.optim import swa_utils
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.nn import PackedModule, WeakMethod
@@ -163,3 +165,29 @@ def test_a_method_outlives_its_module(no_collector):
     assert torch.equal(method(), expected)
     del method
     assert data() is None
+
+
+def test_averaging_every_parameter_is_refused_before_it_mixes_bytes():
+    model = packed()
+    averaged = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn())
+    averaged.update_parameters(model)
+    with pytest.raises(RuntimeError, match="stands for a packed weight"):
+        averaged.update_parameters(model)
+    assert torch.equal(logits(averaged), logits(model))
+
+
+def test_casts_of_every_tensor_spare_the_bytes():
+    model = packed()
+    expected = logits(model)
+    for parameter in model.type(torch.float32).parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.to(torch.float32)
+    assert torch.equal(logits(model), expected)
+
+
+def test_pruning():
+    model = packed()
+    floats = copy.deepcopy(model).dequantize()
+    for one in (model, floats):
+        prune.remove(prune.l1_unstructured(one.lm_head, "weight", 0.5), "weight")
+    assert relative_error(logits(model), logits(floats)) < 1e-5 < relative_error(logits(model), logits(packed()))

@@ -150,7 +150,7 @@ def test_no_path_or_token_reaches_a_card_or_a_config(tmp_path):
     for name in ("config.json", "tokenizer_config.json"):
         fields = json.loads((source / name).read_text()) | leaks | {"tower": {"_name_or_path": "/private/tower"}}
         (source / name).write_text(json.dumps(fields))
-    (source / "notes.txt").write_text("private")
+    (source / ".env").write_text("private")
     succeeds("quantize", source, tmp_path / "out")
     for folder in (tmp_path / "out", saved(load(source), tmp_path / "saved")):
         assert not [name for name, data in files_in(folder).items() if b"private" in data or bytes(tmp_path) in data]
