@@ -79,6 +79,10 @@ class Backend(ABC):
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
         return dequantize(weight, dtype)
 
+    def input_gradient(self, gradient: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+        """`gradient [..., out] @ weight` for one matrix, outside autograd."""
+        return gradient @ self.dequantize(weight, gradient.dtype)
+
     def lookup(self, indices: torch.Tensor, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
         """The rows `indices [...]` of one matrix, as `[..., in]`."""
         scheme = weight.scheme

@@ -68,7 +68,7 @@ def _input_grad_op(
         experts,
         weight,
         weight.scheme.in_features,
-        lambda rows, one: rows @ ops.dequantize(one, rows.dtype, backend),
+        lambda rows, one: ops.input_gradient(rows, one, backend),
     )
 
 

@@ -147,8 +147,27 @@ def _keep_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(data, columns)
 
 
+def input_gradient(grad: Tensor, weight: PackedWeight, backend: str) -> Tensor:
+    """`grad [..., out] @ weight`, outside autograd, for a layer that runs on `backend`."""
+    return _on_backend(weight, grad.dtype, backend, lambda by, weight: by.input_gradient(grad, weight))
+
+
+@torch.library.custom_op("hf_lowbit::input_gradient", mutates_args=())
+def _input_gradient_op(
+    grad: Tensor, data: Tensor, columns: Tensor | None, scheme: list[int], layout: str, backend: str
+) -> Tensor:
+    return input_gradient(grad, _weight(scheme, data, columns, layout), backend)
+
+
+@_input_gradient_op.register_fake
+def _(grad: Tensor, data: Tensor, columns: Any, scheme: list[int], *run: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], scheme_from_descriptor(scheme).in_features)
+
+
 def _input_grad(ctx: Any, grad: Tensor) -> Tensor:
-    return grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout, ctx.backend)
+    if torch.is_grad_enabled() or is_transformed():  # this product may be differentiated in its turn
+        return grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout, ctx.backend)
+    return _input_gradient_op(grad, *ctx.saved_tensors, ctx.scheme, ctx.layout, ctx.backend)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

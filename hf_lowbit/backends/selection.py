@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from hf_lowbit.backends.base import Backend, BackendFailure
 from hf_lowbit.backends.bitblas.backend import BitblasBackend
 from hf_lowbit.backends.cpu import CpuBackend
 from hf_lowbit.backends.reference import ReferenceBackend
+from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.machine import gpus
@@ -53,9 +55,33 @@ def _candidates(on_gpu: bool) -> list[Backend]:
     return [backend for backend in BACKENDS if backend.runs_on_gpu in (None, on_gpu)]
 
 
+def _is_proven(backend: Backend, gpu: Gpu | None) -> bool:
+    return gpu is None or not isinstance(backend, TritonBackend) or backend.is_proven(gpu)
+
+
+def _reluctance(backend: Backend, scheme: Scheme, gpu: Gpu | None, dtype: torch.dtype) -> str | None:
+    if gpu is None or _is_proven(backend, gpu) or dispatch.preferred_backend(scheme, gpu, dtype) == backend.name:
+        return None
+    return f"on {gpu.architecture} it serves only where `hf-lowbit bench --tune` has found it faster"
+
+
+def contenders(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: str) -> list[TritonBackend]:
+    """The back ends that a measurement must compare for a layer on a GPU."""
+    gpu, chosen = gpus.describe(device), choose(scheme, device, dtype, requested).backend
+    able = [b for b in (BITBLAS, TRITON) if b.refusal(scheme, device, dtype) is None]
+    is_open = requested == "auto" and not all(_is_proven(backend, gpu) for backend in able)
+    return [backend for backend in able if is_open or backend is chosen]
+
+
+def build_ahead(schemes: Iterable[Scheme], dtype: torch.dtype, machine: Iterable[Gpu]) -> list[Path]:
+    """Puts into the cache what these linear layers would have to build on such GPUs, and returns its folders."""
+    return BITBLAS.build_ahead(schemes, dtype, machine)
+
+
 def first_for(devices: Sequence[Gpu], bits: int) -> Backend:
     """The back end that linear layers of this width would get on all of these GPUs, in a dtype that it takes."""
-    return next(b for b in _candidates(True) if bits in b.widths and not any(map(b.obstacle, devices)))
+    able = (backend for backend in _candidates(True) if bits in backend.widths)
+    return next(b for b in able if all(_is_proven(b, gpu) and b.obstacle(gpu) is None for gpu in devices))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,7 +95,8 @@ def choose(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: 
     refusals: list[str] = []
     for backend in _candidates(gpu is not None):
         refusal = _failures.get((backend.name, scheme._replace(experts=0), device))
-        if (refusal := refusal or backend.refusal(scheme, device, dtype)) is None:
+        refusal = refusal or backend.refusal(scheme, device, dtype) or _reluctance(backend, scheme, gpu, dtype)
+        if refusal is None:
             break
         refusals.append(f"not {backend.name}: {refusal}")
     if gpu and backend is REFERENCE and (obstacle := TRITON.obstacle(gpu)) is not None:

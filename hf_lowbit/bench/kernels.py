@@ -158,7 +158,7 @@ def _measure_layer(
 def device_name(device: torch.device) -> str:
     if (gpu := gpus.describe(device)) is not None:
         return gpu.name
-    kernels = (native.instruction_sets() or ["no core"])[0]
+    kernels = native.active_instruction_set() or "no core"
     return f"{platform.machine()} CPU ({kernels}, {torch.get_num_threads()} threads)"
 
 

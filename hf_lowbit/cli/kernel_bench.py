@@ -1,7 +1,6 @@
 """The `--kernels` and `--tune` forms of `hf-lowbit bench`."""
 
 import argparse
-import re
 from pathlib import Path
 
 import torch
@@ -11,34 +10,6 @@ from hf_lowbit.cli import options
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.machine import gpus
-
-
-def _shapes(text: str) -> list[tuple[int, ...]]:
-    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*(,[1-9]\d*x[1-9]\d*)*", text := text.lower().replace(" ", "")):
-        raise argparse.ArgumentTypeError(f"expected outputs x inputs, such as 4096x4096,4096x11008, not {text!r}")
-    return list(dict.fromkeys(tuple(map(int, shape.split("x"))) for shape in text.split(",")))
-
-
-def _counts(text: str) -> list[int]:
-    return sorted({options.positive_integer(count.strip()) for count in text.split(",")})
-
-
-def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("kernels")
-    group.add_argument("--kernels", action="store_true", help="time single products beside torch's, not a model")
-    group.add_argument(
-        "--tune",
-        action="store_true",
-        help="on a GPU, measure and keep the fastest kernel for each row count of MODEL's layers or of --shapes",
-    )
-    group.add_argument(
-        "--tune-bitblas",
-        action="store_true",
-        help="with --tune, let BitBLAS search its own kernels first (minutes for each shape)",
-    )
-    group.add_argument("--shapes", type=_shapes, metavar="NxK,...", help="outputs x inputs (default: a grid)")
-    group.add_argument("--rows", type=_counts, metavar="M,...", help="with --kernels (default: 1,4,8,16)")
-    group.add_argument("--output", type=Path, metavar="FOLDER", help="for --kernels' JSON and heat map (default: .)")
 
 
 def _device(args: argparse.Namespace) -> torch.device:
@@ -78,7 +49,7 @@ def run_kernel_bench(args: argparse.Namespace) -> None:
         for shape in args.shapes or kernels.default_shapes(device)
     ]
     if args.tune:
-        layers = ((weight, dtype, run) for weight in kernels.quantized_layers(schemes, device, dtype, run))
+        layers = ((weight, dtype, run, True) for weight in kernels.quantized_layers(schemes, device, dtype, run))
         return options.print_report(kernel_tuning.tune(layers, args.rounds, search_kernels=args.tune_bitblas), args)
     folder = args.output or Path()
     # Before the minutes of timing, not after them.

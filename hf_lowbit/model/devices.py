@@ -1,12 +1,14 @@
 """Readies the back ends of a packed model, and says which one each layer has."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from huggingface_hub.utils import tqdm
 from torch import nn
 
-from hf_lowbit import compat
+from hf_lowbit import backends, compat
 from hf_lowbit.backends import Backend, choose, named
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.config import LowBitConfig
@@ -86,6 +88,36 @@ def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
         if must_repack and name in repacking and not module.is_repacked:
             refusal = repacking[name].repacking_refusal(module.packed())
             raise ValueError(f"backend={config.backend!r} cannot run {name}: {refusal}")
+    if any(parameter.is_cuda for parameter in model.parameters()):
+        compile_kernels(model)
+
+
+@torch.no_grad()
+def compile_kernels(model: nn.Module) -> None:
+    """Compiles and checks, for each kind of layer, the Triton kernels that any number of rows could call for."""
+    calls: dict[Hashable, Callable[[], object]] = {}
+    for module in model.modules():
+        if not isinstance(module, PackedModule) or module.is_offloaded or module.is_sharded:
+            continue
+        for name in module.slots:
+            weight, dtype, run = module.packed(name), module.float_dtype(name), module.run_options
+            scheme, device, bias = weight.scheme, weight.data.device, module._parameters.get("bias")
+            if device.type == "meta":
+                continue
+            if not isinstance(backend := choose(scheme, device, dtype, run.backend).backend, TritonBackend):
+                continue
+            kind, first = (scheme, weight.layout, device, dtype, bias is None), torch.zeros(1, device=device).long()
+            if isinstance(module, nn.Embedding):
+                calls[kind, "lookup"] = partial(backends.lookup, first, weight, dtype, run)
+                continue
+            matrix = weight.matrices()[0]
+            for rows in backend.dispatch(matrix, device, dtype).samples():
+                inputs = torch.zeros(1, scheme.in_features, dtype=dtype, device=device)
+                calls[kind, rows] = partial(backends.matmul, inputs.expand(rows, -1), matrix, bias, run)
+                if scheme.experts:
+                    calls[kind, "experts"] = partial(backends.routed_matmul, inputs, first, weight, run)
+    for call in tqdm(calls.values(), desc="Compiling GPU kernels") if calls else ():
+        call()
 
 
 def service_of(module: PackedModule, name: str, requested: str) -> Service:

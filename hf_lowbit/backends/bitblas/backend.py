@@ -13,19 +13,29 @@ from torch import Tensor
 
 from hf_lowbit.backends.base import BackendFailure, Obstacle
 from hf_lowbit.backends.bitblas import cache
-from hf_lowbit.backends.bitblas.layout import LAYOUT, Shape, operands, padded_shape
+from hf_lowbit.backends.bitblas.layout import LAYOUT, Shape, grids, operands, padded_shape
 from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.triton import checks
-from hf_lowbit.backends.triton.backend import TritonBackend, kernels, triton_routes
+from hf_lowbit.backends.triton.arrivals import arrivals_on
+from hf_lowbit.backends.triton.backend import (
+    CODES,
+    OLDEST_CAPABILITY,
+    Product,
+    TritonBackend,
+    gpu_of,
+    kernels,
+    triton_routes,
+)
 from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, MOST_ROWS, Dispatch, Routes
 from hf_lowbit.formats import PackedWeight, Scheme
+from hf_lowbit.formats.scheme import TILE_ROWS
 from hf_lowbit.machine import gpus
 from hf_lowbit.machine.gpus import Gpu
 
 BITBLAS = "bitblas"
 """The back end, and the route through its operator."""
-CAPABILITIES = (7.0, 8.9)
-"""On anything newer its build fails without an error."""
+NEWEST_NATIVE_CAPABILITY = 8.9
+"""Later GPUs run kernels that were written for sm_80."""
 WIDE_LAYER = 8192
 """Outputs from which its tiles of 128 by 128 are enough to occupy a GPU."""
 # BitBLAS multiplies in float16 before it adds in float32. Inputs below 2**4 keep small products above the subnormal
@@ -50,15 +60,53 @@ class Operator:
         self.shape = shape
         self.one_row, self.rows = (load_library(folder / name) for name in cache.LIBRARIES)
 
-    def __call__(self, inputs: Tensor, data: Tensor, products: Tensor) -> None:
+    def __call__(self, inputs: Tensor, data: Tensor, products: Tensor, stream: int) -> None:
         codes, rows = data.data_ptr(), inputs.shape[0]
         scales = codes + self.shape.code_bytes
         addresses = inputs.data_ptr(), codes, scales, scales + self.shape.scale_bytes, products.data_ptr()
-        stream = ctypes.c_void_p(torch.cuda.current_stream(inputs.device).cuda_stream)
         if rows == 1:
-            self.one_row.call(*map(ctypes.c_void_p, addresses), stream)
+            self.one_row.call(*map(ctypes.c_void_p, addresses), ctypes.c_void_p(stream))
         else:
-            self.rows.call(*map(ctypes.c_void_p, addresses), ctypes.c_int(rows), stream)
+            self.rows.call(*map(ctypes.c_void_p, addresses), ctypes.c_int(rows), ctypes.c_void_p(stream))
+
+
+class OperatorProduct:
+    """An operator between Triton's transform of the inputs and its scaling of the outputs."""
+
+    def __init__(self, operator: Operator, weight: PackedWeight, rows: int, guarded: bool = False) -> None:
+        self.operator, self.rows, self.guarded = operator, rows, guarded
+        self.transform = kernels().Transform(
+            weight, rows, operator.shape.in_features, PEAK_EXPONENT, in_code_order=False
+        )
+        self.restore = kernels().restoring(weight, rows, operator.shape.out_features)
+        self.stream = kernels().stream_query(weight.data.device)
+
+    def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+        rows, guarded, stream = self.rows, self.guarded, self.stream()
+        transformed, units = self.transform(inputs, weight, stream)
+        products = inputs.new_empty(rows + guarded, self.operator.shape.out_features, dtype=torch.float32)
+        if guarded:
+            # Its launches report no error, so NaN shows a kernel that never ran, or that reads or writes too far.
+            products.fill_(torch.nan)
+            transformed = torch.cat([transformed, torch.full_like(transformed[:1], torch.nan)])[:rows]
+        self.operator(transformed, weight.data, products, stream)
+        if guarded and not products[rows].isnan().all():
+            raise BackendFailure("its operator writes past its output")
+        outputs = inputs.new_empty((*inputs.shape[:-1], weight.scheme.out_features))
+        self.restore.start(products, units, bias, outputs, *self.restore.constants, stream=stream)
+        return outputs
+
+
+def building_obstacle() -> Obstacle | None:
+    if not gpus.is_installed("bitblas"):
+        return Obstacle("BitBLAS is not installed", 'install the "bitblas" extra of hf_lowbit')
+    if gpus.find_nvcc() is None:
+        return Obstacle("nvcc was not found", "install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME")
+    return None
+
+
+def _job(scheme: Scheme, device: torch.device) -> cache.Job:
+    return cache.Job.on(padded_shape(scheme), device)
 
 
 def is_repacked(weight: PackedWeight) -> bool:
@@ -85,32 +133,41 @@ class BitblasBackend(TritonBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operators: dict[tuple[Shape, torch.device], Operator] = {}
+        self.operators: dict[cache.Job, Operator] = {}
 
     def forget(self) -> None:
         super().forget()
         self.operators.clear()
 
     def obstacle(self, gpu: Gpu | None) -> Obstacle | None:
-        oldest, newest = CAPABILITIES
         if gpu is None or gpu.is_amd:
             return Obstacle("it needs an NVIDIA GPU")
-        if not oldest <= gpu.compute_capability <= newest:
-            return Obstacle(f"it builds for sm_70 to sm_89, not {gpu.architecture}")
-        if not gpus.is_installed("bitblas"):
-            return Obstacle("BitBLAS is not installed", 'install the "bitblas" extra of hf_lowbit')
-        if gpus.find_nvcc() is None:
-            return Obstacle("nvcc was not found", "install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME")
+        if gpu.compute_capability < OLDEST_CAPABILITY:
+            return Obstacle(f"it needs sm_70 or newer, not {gpu.architecture}")
+        if (obstacle := building_obstacle()) is not None and not cache.has_operators(gpu.architecture):
+            return obstacle
         # The input transform on either side of its product is a Triton kernel.
         return super().obstacle(gpu)
+
+    def is_proven(self, gpu: Gpu) -> bool:
+        return gpu.compute_capability <= NEWEST_NATIVE_CAPABILITY
 
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
         if (gpu := gpus.describe(device)) is None:
             return f"it needs a CUDA GPU, and the layer is on {device.type}"
         if (obstacle := self.obstacle(gpu)) is not None:
             return obstacle.problem
+        if (refusal := self._layer_refusal(scheme, dtype)) is not None:
+            return refusal
+        if (obstacle := building_obstacle()) is not None and not cache.find(_job(scheme, device)):
+            return f"the cache has no operator for this layer, and {obstacle.problem}"
+        return None
+
+    def _layer_refusal(self, scheme: Scheme, dtype: torch.dtype) -> str | None:
         if scheme.bits not in self.widths:
             return f"it takes 2 and 4 bits, not {scheme.bits}"
+        if scheme.code not in CODES:
+            return f"it has no kernel for the {scheme.code} code"
         if dtype != torch.float16:
             return f"it takes float16, not {str(dtype).removeprefix('torch.')}"
         shape = padded_shape(scheme)
@@ -118,18 +175,36 @@ class BitblasBackend(TritonBackend):
             return "the layer is too large for its 32-bit offsets"
         return None
 
+    def build_ahead(self, schemes: Iterable[Scheme], dtype: torch.dtype, machine: Iterable[Gpu]) -> list[Path]:
+        """Builds the operators of linear layers for GPUs that need not be here, and returns their folders."""
+        refusals = {scheme: self._layer_refusal(scheme, dtype) for scheme in schemes}
+        shapes = {padded_shape(scheme) for scheme, refusal in refusals.items() if refusal is None}
+        if not shapes:
+            raise ValueError(f"BitBLAS takes none of the layers: {next(iter(refusals.values()), 'none is linear')}")
+        able = {gpu.architecture for gpu in machine if not gpu.is_amd and gpu.compute_capability >= OLDEST_CAPABILITY}
+        if not able:
+            raise ValueError("operators are built for NVIDIA GPUs from sm_70: name one, as in --hardware H100")
+        if (obstacle := building_obstacle()) is not None:
+            raise ValueError(f"{obstacle.problem}: {obstacle.remedy}")
+        jobs = [cache.Job(shape, architecture) for architecture in sorted(able) for shape in sorted(shapes)]
+        cache.build(jobs, retry=True)
+        return [cache.libraries_of(job) for job in jobs]
+
     def repacking_refusal(self, weight: PackedWeight) -> str | None:
         scheme, data = weight.scheme, weight.data
         if is_repacked(weight):
-            scales = operands(data, padded_shape(scheme)).scales
+            _, scales, zeros = operands(data, padded_shape(scheme))
         else:
-            scales = data.reshape(-1, scheme.group_bytes)[:, : scheme.head_bytes].contiguous().view(torch.float16)
-        fits = float(scales.abs().max()) * 2**scheme.bits <= LARGEST_WEIGHT
+            heads = data.reshape(-1, scheme.group_bytes)[:, : scheme.head_bytes].contiguous().view(torch.float16)
+            scales, zeros = grids(heads.unflatten(1, (-1, TILE_ROWS)).transpose(1, 2).squeeze(2), scheme)
+        reach = torch.maximum(zeros.float().abs(), (2**scheme.bits - 1 - zeros.float()).abs())
+        fits = float((scales.abs() * reach).max()) <= LARGEST_WEIGHT
         return None if fits else "its weights are too large for float16 products"
 
     def added_bytes(self, scheme: Scheme) -> int:
-        """A float16 zero point for each group."""
-        return 2 * scheme.out_features * scheme.groups if scheme.bits in self.widths and not scheme.experts else 0
+        """A float16 zero point for each group, unless the code stores one."""
+        lacks_zeros = scheme.bits in self.widths and not scheme.experts and scheme.rules.head_values == 1
+        return 2 * scheme.out_features * scheme.groups if lacks_zeros else 0
 
     def routes(self, weight: PackedWeight, gpu: Gpu, dtype: torch.dtype) -> Routes:
         if not is_repacked(weight):
@@ -139,13 +214,12 @@ class BitblasBackend(TritonBackend):
     def build(self, layers: Iterable[tuple[Scheme, torch.device]], *, retry: bool) -> None:
         """Builds several layers' operators side by side. What fails here fails again in `prepare`, with its reason."""
         with suppress(OSError, ImportError, subprocess.SubprocessError):
-            wanted = {(padded_shape(scheme), device) for scheme, device in layers}
-            untuned = [job for job in wanted if not cache.is_built(cache.folder_of(*job, tuned=True))]
-            cache.build(untuned, retry=retry)
+            cache.build({_job(scheme, device) for scheme, device in layers}, retry=retry)
 
     def prepare(self, weight: PackedWeight, dtype: torch.dtype, may_repack: bool) -> PackedWeight:
         if not may_repack or weight.scheme.experts or self.repacking_refusal(weight):
             return super().prepare(weight, dtype, False)
+        arrivals_on(weight.data.device)
         weight = weight if is_repacked(weight) else LAYOUT.repack(weight)
         with torch.cuda.device(weight.data.get_device()):
             self._check_operator(weight)
@@ -155,52 +229,45 @@ class BitblasBackend(TritonBackend):
         """Has BitBLAS search for this repacked layer's kernels. They are kept only if they pass the check."""
         if not is_repacked(weight):
             return
-        job = padded_shape(weight.scheme), weight.data.device
-        cache.build([job], tuned=True, retry=True)
-        folder = cache.require(cache.folder_of(*job, tuned=True))
+        if not self.is_proven(gpu := gpu_of(weight.data.device)):
+            raise ValueError(f"BitBLAS cannot search for kernels on {gpu.architecture}; --tune alone works there")
+        if (obstacle := building_obstacle()) is not None:
+            raise ValueError(f"BitBLAS cannot search for kernels: {obstacle.problem}")
+        folder = cache.libraries_of(_job(weight.scheme, weight.data.device), tuned=True)
         try:
-            self.operators.pop(job, None)
-            self.checked.clear()
+            self.forget()
             self._check_operator(weight)
         except BackendFailure:
-            self.operators.pop(job, None)
+            self.forget()
             shutil.rmtree(folder)
             raise
 
-    def _operator(self, shape: Shape, device: torch.device) -> Operator:
-        if (shape, device) not in self.operators:
+    def _operator(self, weight: PackedWeight) -> Operator:
+        job = _job(weight.scheme, weight.data.device)
+        if job not in self.operators:
             with checks.failing_as("its operator"):
-                self.operators[shape, device] = Operator(shape, cache.libraries_of(shape, device))
-        return self.operators[shape, device]
+                self.operators[job] = Operator(job.shape, cache.libraries_of(job))
+        return self.operators[job]
 
-    def _check_operator(self, weight: PackedWeight) -> None:
+    def _check_operator(self, weight: PackedWeight) -> bool:
+        def multiply(inputs: Tensor) -> Tensor:
+            return OperatorProduct(self._operator(weight), weight, len(inputs), guarded=True)(inputs, weight)
+
         def check() -> bool:
-            original, multiply = stored(weight), functools.partial(self._multiply, weight=weight, guarded=True)
+            original = stored(weight)
             # A list, so that every kernel runs.
             return all(
                 [checks.check_product(multiply, n, original, torch.float16, "its operator") for n in CHECKED_ROWS]
             )
 
-        self._check_once(weight, BITBLAS, check)
+        return self._check_once(weight, BITBLAS, check)
 
-    def check_route(self, route: str, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
-        return self._check_operator(weight) if route == BITBLAS else super().check_route(route, inputs, weight, bias)
+    def check_route(self, route: str, rows: int, dtype: torch.dtype, weight: PackedWeight, bias: Tensor | None) -> bool:
+        if route == BITBLAS:
+            return self._check_operator(weight)
+        return super().check_route(route, rows, dtype, weight, bias)
 
-    def run(self, route: str, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        return self._multiply(inputs, weight, bias) if route == BITBLAS else super().run(route, inputs, weight, bias)
-
-    def _multiply(
-        self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None = None, guarded: bool = False
-    ) -> Tensor:
-        rows, shape = inputs.shape[0], padded_shape(weight.scheme)
-        operator = self._operator(shape, inputs.device)
-        transformed, units = kernels().transform(inputs, weight, shape.in_features, PEAK_EXPONENT)
-        products = inputs.new_empty(rows + guarded, shape.out_features, dtype=torch.float32)
-        if guarded:
-            # Its launches report no error, so NaN shows a kernel that never ran, or that reads or writes too far.
-            products.fill_(torch.nan)
-            transformed = torch.cat([transformed, torch.full_like(transformed[:1], torch.nan)])[:rows]
-        operator(transformed, weight.data, products)
-        if guarded and not products[rows].isnan().all():
-            raise BackendFailure("its operator writes past its output")
-        return kernels().restore(products, units, weight, bias, inputs)
+    def product(self, route: str, weight: PackedWeight, rows: int) -> Product:
+        if route == BITBLAS:
+            return OperatorProduct(self._operator(weight), weight, rows)
+        return super().product(route, weight, rows)

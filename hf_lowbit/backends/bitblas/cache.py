@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from filelock import FileLock
@@ -39,13 +40,41 @@ def _toolchain(nvcc: str | None) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-def _architecture(device: torch.device) -> str:
-    return gpu_of(device).architecture
+class Job(NamedTuple):
+    """One operator."""
+
+    shape: Shape
+    architecture: str
+    device_index: int = 0
+
+    @classmethod
+    def on(cls, shape: Shape, device: torch.device) -> "Job":
+        return cls(shape, gpu_of(device).architecture, device.index or 0)
+
+    def name(self, tuned: bool) -> str:
+        bits, group_size, out_features, in_features = self.shape
+        return f"{out_features}x{in_features}-{bits}bit-group{group_size}{'-tuned' * tuned}"
 
 
-def folder_of(shape: Shape, device: torch.device, tuned: bool = False) -> Path:
-    name = f"{shape.out_features}x{shape.in_features}-{shape.bits}bit-group{shape.group_size}{'-tuned' * tuned}"
-    return gpus.cache_folder() / "bitblas" / f"{_architecture(device)}-{_toolchain(gpus.find_nvcc())}" / name
+def root() -> Path:
+    return gpus.cache_folder() / "bitblas"
+
+
+def folder_of(job: Job, tuned: bool = False) -> Path:
+    """Where this machine's BitBLAS and nvcc build it."""
+    return root() / f"{job.architecture}-{_toolchain(gpus.find_nvcc())}" / job.name(tuned)
+
+
+def has_operators(architecture: str) -> bool:
+    return any(root().glob(f"{architecture}-*/*/{CHECKSUM}"))
+
+
+def find(job: Job, tuned: bool = False) -> Path | None:
+    """The newest build of an operator, whichever toolchain or machine made it. A tuned one comes first."""
+    built = filter(is_built, root().glob(f"{job.architecture}-*/{job.name(tuned=True)}"))
+    if not (found := list(built)) and not tuned:
+        found = list(filter(is_built, root().glob(f"{job.architecture}-*/{job.name(tuned=False)}")))
+    return max(found, key=lambda folder: (folder / CHECKSUM).stat().st_mtime, default=None)
 
 
 def _checksum(folder: Path) -> str:
@@ -60,22 +89,22 @@ def is_built(folder: Path) -> bool:
         return False
 
 
-def _environment(device: torch.device, scratch: str) -> dict[str, str]:
+def _environment(index: int, scratch: str) -> dict[str, str]:
     path = os.pathsep.join([os.path.dirname(gpus.find_nvcc() or ""), os.environ.get("PATH", "")])
     # BitBLAS asks about, and tunes on, whichever GPU comes first.
-    index, visible = device.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     only = visible.split(",")[index] if visible else str(index)
     return os.environ | {"PATH": path, "TMPDIR": scratch, "CUDA_VISIBLE_DEVICES": only}
 
 
-def _run_builder(shape: Shape, device: torch.device, tuned: bool, folder: Path) -> None:
-    request = {"shape": shape, "architecture": _architecture(device), "candidates": TUNING_CANDIDATES * tuned}
+def _run_builder(job: Job, tuned: bool, folder: Path) -> None:
+    request = {"shape": job.shape, "architecture": job.architecture, "candidates": TUNING_CANDIDATES * tuned}
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, FAILURE_LOG), "w") as log:
         try:
             status = subprocess.run(
                 [sys.executable, "-P", str(BUILDER), json.dumps(request)],
                 cwd=scratch,
-                env=_environment(device, scratch),
+                env=_environment(job.device_index, scratch),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -99,24 +128,24 @@ def _run_builder(shape: Shape, device: torch.device, tuned: bool, folder: Path) 
         (folder / CHECKSUM).write_text(_checksum(folder))
 
 
-def _build(shape: Shape, device: torch.device, tuned: bool, retry: bool) -> None:
-    folder = folder_of(shape, device, tuned)
+def _build(job: Job, tuned: bool, retry: bool) -> None:
+    folder = folder_of(job, tuned)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not is_built(folder) and (retry or not (folder / FAILURE_LOG).exists()):
-            _run_builder(shape, device, tuned, folder)
+            _run_builder(job, tuned, folder)
 
 
-def build(wanted: Iterable[tuple[Shape, torch.device]], *, tuned: bool = False, retry: bool = False) -> None:
+def build(wanted: Iterable[Job], *, tuned: bool = False, retry: bool = False) -> None:
     """Builds the operators that are not on disk. A failure is kept there too, and tried again only on request."""
-    folders = {folder_of(shape, device, tuned): (shape, device) for shape, device in wanted}
-    missing = [job for at, job in folders.items() if not is_built(at) and (retry or not (at / FAILURE_LOG).exists())]
+    folders = {folder_of(job, tuned): job for job in wanted if find(job, tuned) is None}
+    missing = [job for folder, job in folders.items() if retry or not (folder / FAILURE_LOG).exists()]
     if not missing:
         return
     # Tuning times kernels, so it must have the GPU to itself.
     pool = ThreadPoolExecutor(1 if tuned else min(PARALLEL_BUILDS, os.cpu_count() or 1))
     try:
-        jobs = [pool.submit(_build, shape, device, tuned, retry) for shape, device in missing]
+        jobs = [pool.submit(_build, job, tuned, retry) for job in missing]
         title = f"{'Tuning' if tuned else 'Building'} BitBLAS operators (once)"
         for job in tqdm(as_completed(jobs), desc=title, total=len(jobs)):
             job.result()
@@ -135,9 +164,7 @@ def require(folder: Path) -> Path:
     raise BackendFailure(f"its operator did not build ({reason}). See {log}, and delete it to try again")
 
 
-def libraries_of(shape: Shape, device: torch.device) -> Path:
-    """The folder of the tuned operator if there is one, or else of the plain one, which is built if need be."""
-    if is_built(tuned := folder_of(shape, device, tuned=True)):
-        return tuned
-    build([(shape, device)])
-    return require(folder_of(shape, device))
+def libraries_of(job: Job, tuned: bool = False) -> Path:
+    """The folder of an operator, which is built if need be."""
+    build([job], tuned=tuned, retry=tuned)
+    return find(job, tuned) or require(folder_of(job, tuned))

@@ -10,6 +10,7 @@ import torch
 
 from hf_lowbit.backends.layouts import register
 from hf_lowbit.backends.triton.row_major import RowMajor, Strides
+from hf_lowbit.formats.affine import Affine
 from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme, round_up
 from hf_lowbit.formats.tiles import pack, unpack
@@ -67,6 +68,11 @@ def operands(data: torch.Tensor, shape: Shape) -> Operands:
     return Operands(codes, scales.view(torch.float16), zeros.view(torch.float16))
 
 
+def grids(heads: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and zero points in what `unpack` gives."""
+    return (heads[..., 0], heads[..., 1]) if isinstance(scheme.rules, Affine) else (heads, zero_points(heads, scheme))
+
+
 def _interleave(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Low bits first, and of every eight codes the even ones before the odd ones."""
     fields = codes.unflatten(1, (-1, 4, 2)).transpose(2, 3).reshape(len(codes), -1, 8 // bits)
@@ -94,7 +100,9 @@ class BitblasLayout(RowMajor):
 
     def strides(self, scheme: Scheme) -> Strides:
         shape = padded_shape(scheme)
-        return Strides(shape.in_features * shape.bits // 32, shape.code_bytes // 2, shape.groups)
+        return Strides(
+            shape.in_features * shape.bits // 32, shape.code_bytes // 2, shape.groups, shape.scale_bytes // 2
+        )
 
     @torch.no_grad()
     def repack(self, weight: PackedWeight) -> PackedWeight:
@@ -104,10 +112,9 @@ class BitblasLayout(RowMajor):
         data = weight.data.new_zeros(shape.nbytes)
         target = operands(data, shape)
         for rows, strip in _whole_tiles(weight).strips():
-            codes, scales = unpack(strip.data, strip.scheme)
+            codes, heads = unpack(strip.data, strip.scheme)
             target.codes[rows, : scheme.padded_in * scheme.bits // 8] = _interleave(codes, scheme.bits)
-            target.scales[rows, : scheme.groups] = scales
-            target.zeros[rows, : scheme.groups] = zero_points(scales, scheme)
+            target.scales[rows, : scheme.groups], target.zeros[rows, : scheme.groups] = grids(heads, scheme)
         return weight._replace(data=data, layout=self.name)
 
     @torch.no_grad()
@@ -116,7 +123,8 @@ class BitblasLayout(RowMajor):
         result = PackedWeight(scheme, weight.data.new_empty(scheme.data_shape, device=device), weight.columns)
         for rows, strip in _whole_tiles(result).strips():
             codes = _deinterleave(source.codes[rows, : scheme.padded_in * scheme.bits // 8], scheme.bits)
-            strip.data.copy_(pack(codes, source.scales[rows, : scheme.groups], strip.scheme))
+            heads = torch.stack([part[rows, : scheme.groups] for part in source[1 : 1 + scheme.rules.head_values]], 2)
+            strip.data.copy_(pack(codes, heads, strip.scheme))
         return result
 
 

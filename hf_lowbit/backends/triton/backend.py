@@ -1,6 +1,7 @@
 """Triton kernels for every width, on NVIDIA and AMD GPUs."""
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Hashable
@@ -12,7 +13,17 @@ from torch import Tensor
 from hf_lowbit.backends.base import Backend, Obstacle
 from hf_lowbit.backends.layouts import LAYOUTS, check_in_layout, stored
 from hf_lowbit.backends.triton import checks
-from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE, Dispatch, Routes, dispatch_for
+from hf_lowbit.backends.triton.arrivals import arrivals_on, is_capturing
+from hf_lowbit.backends.triton.dispatch import (
+    BATCH,
+    DECODE,
+    DENSE,
+    MOST_ROWS,
+    Dispatch,
+    Routes,
+    batch_tile,
+    dispatch_for,
+)
 from hf_lowbit.backends.triton.row_major import RowMajor
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme
 from hf_lowbit.formats.weight import PackedWeight
@@ -20,21 +31,22 @@ from hf_lowbit.machine import gpus
 from hf_lowbit.machine.gpus import Gpu
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+CODES = ("grid", "symmetric", "affine", "ordered_affine")
 INTERPRETER = Gpu("Triton's interpreter", 0, 8.0, multiprocessors=1)
 OLDEST_CAPABILITY = 7.0
-DENSE_STRIP_WEIGHTS = 1 << 27
-"""The dense route dequantizes this many at a time, so that a large output head needs no float copy of itself."""
 ROUTED_ROWS = (16, 1024)
 ROUTED_WEIGHTS_PER_EXPERT = 1 << 28
 """About what a GPU reads in the time that a loop on the host spends on one expert."""
 
+Product = Callable[..., Tensor]
+"""`[..., out]` from contiguous inputs, a weight and a bias, on the current device."""
+
 
 @functools.cache
-def kernels() -> ModuleType:
+def kernels(module: str = "launch") -> ModuleType:
+    """A module that imports Triton."""
     with checks.failing_as("importing Triton"):
-        from hf_lowbit.backends.triton import launch
-
-    return launch
+        return importlib.import_module(f"{__package__}.{module}")
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -59,10 +71,6 @@ def triton_routes(gpu: Gpu, dtype: torch.dtype) -> Routes:
     return Routes("triton", (DECODE, BATCH, DENSE), Dispatch.of([(1, DECODE), (128, BATCH)]))
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _addressable(weight: PackedWeight, device: torch.device) -> PackedWeight:
     """A kernel trusts its pointers, so the tensors must be what the scheme says, and where the inputs are."""
     scheme, data, columns, layout = weight
@@ -75,15 +83,22 @@ def _addressable(weight: PackedWeight, device: torch.device) -> PackedWeight:
     return PackedWeight(scheme, copy, None if columns is None else columns.contiguous(), layout)
 
 
+def _form(tensor: Tensor | None) -> Hashable:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous())
+
+
 class TritonBackend(Backend):
     name, title = "triton", "Triton"
     runs_on_gpu = True
 
     def __init__(self) -> None:
         self.checked: set[Hashable] = set()
+        self.settled: dict[Hashable, Product] = {}
+        """By all that a call's checks, route, grid and compiled kernels depend on."""
 
     def forget(self) -> None:
         self.checked.clear()
+        self.settled.clear()
 
     def obstacle(self, gpu: Gpu | None) -> Obstacle | None:
         if gpu is not None and not gpu.is_amd and gpu.compute_capability < OLDEST_CAPABILITY:
@@ -102,10 +117,16 @@ class TritonBackend(Backend):
             return f"it needs a CUDA or ROCm GPU, and the layer is on {device.type}"
         if (obstacle := self.obstacle(gpu)) is not None:
             return obstacle.problem
+        if scheme.code not in CODES:
+            return f"it has no kernel for the {scheme.code} code"
         return None if dtype in DTYPES else f"it takes float16, bfloat16 and float32, not {dtype}"
 
     def routes(self, weight: PackedWeight, gpu: Gpu, dtype: torch.dtype) -> Routes:
         return triton_routes(gpu, dtype)
+
+    def is_proven(self, gpu: Gpu) -> bool:
+        """Whether `"auto"` takes it on this GPU without a measurement."""
+        return True
 
     def tune(self, weight: PackedWeight) -> None:
         """A slow search for better kernels for this layer, in a back end that has one."""
@@ -115,89 +136,96 @@ class TritonBackend(Backend):
         return dispatch_for(weight.scheme, gpu, dtype, self.routes(weight, gpu, dtype))
 
     def prepare(self, weight: PackedWeight, dtype: torch.dtype, may_repack: bool) -> PackedWeight:
-        weight = stored(weight)
-        # Run now, a Triton that cannot compile here fails while the model loads.
-        self.lookup(weight.data.new_zeros(1, dtype=torch.int64), weight.matrices()[0], dtype)
-        return weight
+        arrivals_on(weight.data.device)
+        return stored(weight)
 
-    def _check_once(self, weight: PackedWeight, kind: Hashable, check: Callable[[], bool]) -> None:
+    def _check_once(self, weight: PackedWeight, kind: Hashable, check: Callable[[], bool]) -> bool:
         key = weight.scheme, weight.layout, weight.data.device, kind
         # A check waits for the GPU, which is forbidden while a graph is being captured.
-        if key not in self.checked and not _is_capturing(weight.data) and check():
+        if key not in self.checked and not is_capturing(weight.data) and check():
             self.checked.add(key)
+        return key in self.checked
 
     def matmul(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None, int8_activations: bool) -> Tensor:
-        scheme, device = weight.scheme, inputs.device
-        weight = _addressable(weight, device)
-        if bias is not None:
-            if bias.shape != (scheme.out_features,) or bias.device != device:
-                raise ValueError(
-                    f"expected a bias of [{scheme.out_features}] on {device}, not {bias.shape} {bias.device}"
-                )
-            bias = bias.contiguous()
-        shape = (*inputs.shape[:-1], scheme.out_features)
-        flat = inputs.reshape(-1, scheme.in_features).contiguous()
-        if not flat.shape[0]:
-            return inputs.new_empty(shape)
-        route = self.dispatch(weight, device, inputs.dtype).route(flat.shape[0])
-        with torch.cuda.device(inputs.get_device()):
-            self.check_route(route, flat, weight, bias)
-            # Not a view, which autograd would not let a caller of the operator change in place.
-            return self.run(route, flat, weight, bias).resize_(shape)
+        scheme, data, columns, layout = weight
+        inputs, index = inputs.contiguous(), inputs.get_device()
+        if index >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return self.matmul(inputs, weight, bias, int8_activations)
+        rows = min(inputs.numel() // scheme.in_features, MOST_ROWS + 1)
+        key = scheme, layout, rows, inputs.dtype, index, data.data_ptr() % 16, _form(data), _form(columns), _form(bias)
+        if (product := self.settled.get(key)) is not None:
+            return product(inputs, weight, bias)
+        return self._settle(key, rows, inputs, weight, bias)
 
-    def check_route(self, route: str, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
-        """Checks the very kernel that these arguments compile to."""
-        if route == DENSE:
-            return self._check_dequantize(weight, inputs.dtype)
-        tile = kernels().batch_tile(inputs.shape[0]) if route == BATCH else 1
+    def _settle(self, key: Hashable, rows: int, inputs: Tensor, given: PackedWeight, bias: Tensor | None) -> Tensor:
+        """The first call of its kind."""
+        out_features, device = given.scheme.out_features, inputs.device
+        weight = _addressable(given, device)
+        if bias is not None and (bias.shape != (out_features,) or bias.device != device):
+            raise ValueError(f"expected a bias of [{out_features}] on {device}, not {bias.shape} {bias.device}")
+        if not rows:
+            return inputs.new_empty(*inputs.shape[:-1], out_features)
+        route = self.dispatch(weight, device, inputs.dtype).route(rows)
+        packed_bias = None if bias is None else bias.contiguous()
+        is_checked = self.check_route(route, rows, inputs.dtype, weight, packed_bias)
+        product = self.product(route, weight, rows)
+        if is_checked and weight is given and packed_bias is bias and not is_capturing(inputs):
+            self.settled[key] = product
+        return product(inputs, weight, packed_bias)
+
+    def check_route(self, route: str, rows: int, dtype: torch.dtype, weight: PackedWeight, bias: Tensor | None) -> bool:
+        """Checks the very kernels that such a call compiles to. Returns `False` if that had to be put off."""
+        tile = batch_tile(rows) if route == BATCH else 1
 
         def check() -> bool:
             no_bias = None if bias is None else torch.zeros_like(bias)
             multiply = functools.partial(self.run, route, weight=weight, bias=no_bias)
-            return checks.check_product(multiply, tile // 2 + 1, weight, inputs.dtype, f"its {route} kernel")
+            return checks.check_product(multiply, tile // 2 + 1, weight, dtype, f"its {route} kernel")
 
-        self._check_once(weight, (route, tile, inputs.dtype, bias is None), check)
+        return self._check_once(weight, (route, tile, dtype, None if bias is None else bias.dtype), check)
+
+    def product(self, route: str, weight: PackedWeight, rows: int) -> Product:
+        """For calls that are all alike."""
+        if route == DENSE:
+            return kernels("dense").product
+        kind = {DECODE: kernels().Decode, BATCH: kernels().Batch}[route]
+        return kind(weight, rows, gpu_of(weight.data.device).multiprocessors)
 
     def run(self, route: str, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        """`[rows, out]` by the given route, for contiguous `inputs [rows, in]` on the current device."""
-        if route == DENSE:
-            return self._dense(inputs, weight, bias)
-        multiply = {DECODE: kernels().decode, BATCH: kernels().batch}[route]
-        return multiply(inputs, weight, bias, gpu_of(inputs.device).multiprocessors)
-
-    def _dense(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        out_features, in_features = weight.scheme.shape
-        step = max(1, DENSE_STRIP_WEIGHTS // (TILE_ROWS * in_features)) * TILE_ROWS
-        outputs = inputs.new_empty(inputs.shape[0], out_features)
-        buffer = inputs.new_empty(min(step, out_features), in_features)
-        with torch.no_grad():
-            for first in range(0, out_features, step):
-                strip = kernels().dequantize(weight, buffer[: out_features - first], first).T
-                target = outputs[:, first : first + step]
-                if bias is None:
-                    torch.mm(inputs, strip, out=target)
-                else:
-                    torch.addmm(bias[first : first + step].to(inputs.dtype), inputs, strip, out=target)
-        return outputs
+        """One unchecked product of `inputs [rows, in]`."""
+        return self.product(route, weight, len(inputs))(inputs, weight, bias)
 
     def routed_matmul(self, inputs: Tensor, experts: Tensor, stack: PackedWeight) -> Tensor | None:
         rows, scheme, (always, never) = inputs.shape[0], stack.scheme, ROUTED_ROWS
         affordable = ROUTED_WEIGHTS_PER_EXPERT * scheme.experts // (scheme.out_features * scheme.in_features)
         stack = _addressable(stack, inputs.device)
         with torch.cuda.device(inputs.get_device()):
-            if not rows or (rows > min(max(affordable, always), never) and not _is_capturing(inputs)):
+            if not rows or (rows > min(max(affordable, always), never) and not is_capturing(inputs)):
                 return None
-            multiprocessors, last = gpu_of(inputs.device).multiprocessors, scheme.experts - 1
-
-            def multiply(values: Tensor, chosen: Tensor) -> Tensor:
-                return kernels().decode(values, stack, None, multiprocessors, chosen)
+            inputs, experts, last = inputs.contiguous(), experts.contiguous(), scheme.experts - 1
 
             def check() -> bool:
-                by_last = functools.partial(multiply, chosen=experts.new_full((1,), last))
+                decode = self.product(DECODE, stack, 1)
+                by_last = functools.partial(decode, weight=stack, bias=None, experts=experts.new_full((1,), last))
                 return checks.check_product(by_last, 1, stack.expert(last), inputs.dtype, "its kernel for experts")
 
-            self._check_once(stack, inputs.dtype, check)
-            return multiply(inputs.contiguous(), experts.contiguous())
+            self._check_once(stack, (inputs.dtype, experts.dtype), check)
+            key = scheme, rows, inputs.dtype, inputs.device, experts.dtype
+            product = self.settled.get(key) or self.product(DECODE, stack, rows)
+            if not is_capturing(inputs):
+                self.settled[key] = product
+            return product(inputs, stack, None, experts)
+
+    def input_gradient(self, gradient: Tensor, weight: PackedWeight) -> Tensor:
+        scheme, weight = weight.scheme, _addressable(weight, gradient.device)
+        if not gradient.numel():
+            return gradient.new_empty(*gradient.shape[:-1], scheme.in_features)
+        multiply = functools.partial(kernels("dense").input_gradient, weight=weight)
+        with torch.cuda.device(gradient.get_device()):
+            check = functools.partial(checks.check_gradient, multiply, weight, gradient.dtype)
+            self._check_once(weight, ("gradient", gradient.dtype), check)
+            return multiply(gradient.reshape(-1, scheme.out_features)).view(*gradient.shape[:-1], -1)
 
     def _check_dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         def check() -> bool:
@@ -210,7 +238,7 @@ class TritonBackend(Backend):
                 expected = Backend.lookup(self, rows, stored(matrix), torch.float32)
                 return checks.compare(actual, expected, "its dequantizing kernel")
 
-        self._check_once(weight, (DENSE, dtype), check)
+        self._check_once(weight, ("dequantize", dtype), check)
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         weight = _addressable(weight, weight.data.device)

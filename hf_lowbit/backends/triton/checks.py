@@ -1,5 +1,6 @@
 """Compares a kernel with the reference, once, before it serves a kind of layer."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.reference import ReferenceBackend
-from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.formats.weight import PackedWeight, dequantize
 
 TOLERANCE = 2.0**-8
 """Of the largest value: several times what float16 operands cost. bfloat16 results get twice their epsilon."""
@@ -47,10 +48,12 @@ def compare(actual: Tensor, expected: Tensor, what: str) -> bool:
     return True
 
 
-def probe_inputs(rows: int, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+def probe_inputs(rows: int, weight: PackedWeight, dtype: torch.dtype, width: int | None = None) -> Tensor:
     """From a generator of their own, so that a seeded generation does not depend on whether a check ran."""
     generator = torch.Generator().manual_seed(rows)
-    values = torch.randn(rows, weight.scheme.in_features, generator=generator, device="cpu", dtype=torch.float32)
+    values = torch.randn(
+        rows, width or weight.scheme.in_features, generator=generator, device="cpu", dtype=torch.float32
+    )
     return values.to(weight.data.device, dtype)
 
 
@@ -66,3 +69,11 @@ def check_product(
         # The kernel goes first, or its empty output could be memory in which the reference left the right answer.
         actual = multiply(inputs[:rows])
         return compare(actual, reference_product(inputs, weight), what)
+
+
+def check_gradient(multiply: Callable[[Tensor], Tensor], weight: PackedWeight, dtype: torch.dtype) -> bool:
+    with failing_as("its backward pass"):
+        gradient = probe_inputs(1, weight, dtype, weight.scheme.out_features)
+        actual = multiply(gradient)
+        parts = (gradient[:, rows].float() @ dequantize(strip) for rows, strip in stored(weight).strips())
+        return compare(actual, functools.reduce(torch.add, parts), "its backward pass")

@@ -19,6 +19,12 @@ DECODE, BATCH, DENSE = "decode", "batch", "dense"
 """The two Triton kernels, and dequantizing for torch's own matmul. A back end built on this one may add a route."""
 MOST_ROWS = 512
 """More always go the dense way, which bounds the other kernels' workspace and their 32-bit offsets."""
+BATCH_TILES = (16, 32, 64)
+
+
+def batch_tile(rows: int) -> int:
+    """The rows of inputs that one program of the batch kernel takes."""
+    return next((tile for tile in BATCH_TILES if rows <= tile), BATCH_TILES[-1])
 
 
 class Dispatch(NamedTuple):
@@ -41,6 +47,14 @@ class Dispatch(NamedTuple):
                 return route
         return DENSE
 
+    def samples(self) -> list[int]:
+        """The least row count for each kernel that it can call for."""
+        kernels = {}
+        for rows in range(MOST_ROWS + 1, 0, -1):
+            route = self.route(rows)
+            kernels[route, route == BATCH and batch_tile(rows)] = rows
+        return sorted(kernels.values())
+
     def __str__(self) -> str:
         parts, first = [], 1
         for most, route in self.steps:
@@ -61,9 +75,9 @@ def table_path() -> Path:
     return gpus.cache_folder() / "dispatch.json"
 
 
-def _key(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, routes: Routes) -> str:
+def _key(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, backend: str) -> str:
     layer = f"{scheme.out_features}x{scheme.in_features}, {scheme.bits} bits in groups of {scheme.group_size}"
-    return f"{gpu.name}, {layer}, {str(dtype).removeprefix('torch.')}, {routes.backend}"
+    return f"{gpu.name}, {layer}, {str(dtype).removeprefix('torch.')}, {backend}"
 
 
 def _is_steps(steps: Any) -> bool:
@@ -90,11 +104,17 @@ def _read_table(path: Path) -> dict[str, list[Any]]:
 
 @functools.lru_cache(maxsize=4096)
 def dispatch_for(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, routes: Routes) -> Dispatch:
-    steps = _read_table(table_path()).get(key := _key(scheme, gpu, dtype, routes))
+    steps = _read_table(table_path()).get(key := _key(scheme, gpu, dtype, routes.backend))
     if steps is not None and any(route not in routes.possible for _, route in steps):
         warnings.warn(f"{table_path()} is ignored for {key}, whose routes are {routes.possible}.", stacklevel=1)
         steps = None
     return routes.default if steps is None else Dispatch.of(steps, measured=True)
+
+
+def preferred_backend(scheme: Scheme, gpu: Gpu, dtype: torch.dtype) -> str | None:
+    """The back end that was measured to be the fastest for one row, where several were."""
+    steps = _read_table(table_path()).get(_key(scheme, gpu, dtype, "auto"))
+    return steps[0][1] if steps else None
 
 
 def forget() -> None:
@@ -104,12 +124,20 @@ def forget() -> None:
 
 def record(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, routes: Routes, dispatch: Dispatch) -> None:
     """Makes a measured dispatch the one for such layers, in this process and in later ones."""
+    _write(_key(scheme, gpu, dtype, routes.backend), dispatch.steps)
+
+
+def record_preference(scheme: Scheme, gpu: Gpu, dtype: torch.dtype, backend: str) -> None:
+    _write(_key(scheme, gpu, dtype, "auto"), ((1, backend),))
+
+
+def _write(key: str, steps: tuple[tuple[int, str], ...]) -> None:
     path = table_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         forget()
-        table = _read_table(path) | {_key(scheme, gpu, dtype, routes): dispatch.steps}
-        lines = (f" {json.dumps(key)}: {json.dumps(steps)}" for key, steps in sorted(table.items()))
+        table = _read_table(path) | {key: steps}
+        lines = (f" {json.dumps(name)}: {json.dumps(entry)}" for name, entry in sorted(table.items()))
         draft = path.with_suffix(".draft")
         draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         os.replace(draft, path)

@@ -1,27 +1,39 @@
-"""Starts the Triton kernels on the current device and stream. Nothing here waits for the GPU or keeps a buffer."""
+"""Starts the Triton kernels on the current device and stream, without waiting for the GPU.
+
+Each class settles the grid and the compiled kernels for one kind of call: a scheme, a layout, a number of rows, a
+device and the tensors' dtypes. An instance must be given no other.
+"""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from hf_lowbit.backends.layouts import LAYOUTS
+from hf_lowbit.backends.triton.arrivals import PER_STREAM, arrivals_on, is_capturing
+from hf_lowbit.backends.triton.dispatch import batch_tile
 from hf_lowbit.backends.triton.kernels import products, transforms
 from hf_lowbit.backends.triton.row_major import RowMajor
-from hf_lowbit.formats.grid import MAX_ROTATION, zero_rule
-from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme
+from hf_lowbit.formats.affine import Affine, OrderedAffine
+from hf_lowbit.formats.grid import MAX_ROTATION, Grid, zero_rule
+from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme, round_up
 from hf_lowbit.formats.weight import PackedWeight
 
-OUTPUTS = 64
 DECODE_BLOCKS = 8
-"""With 64 outputs and 4 warps, a thread has one block of four neighbouring rows, and so loads 16 bytes at a time."""
+DECODE_STEP = 1024
+"""Blocks of all rows in a step. Each of 128 threads has one block of eight rows, and loads 16 bytes at a time."""
 BATCH_BLOCKS = 4
-PROGRAMS_PER_MULTIPROCESSOR = 4
-"""Enough loads in flight to keep the memory busy. Layers with fewer programs than this are split along the inputs."""
+"""One for each warp."""
+BATCH_SUMS = 2048
+"""Outputs times rows, in the registers of each warp."""
+DECODE_PROGRAMS, BATCH_PROGRAMS = 4, 2
+"""As many as a multiprocessor's registers hold. A layer with fewer is split along the inputs."""
 MOST_SPLITS = 16
 FLOAT16_PEAK_EXPONENT = 15
-FLOAT16_1024_TWICE = 0x64006400
+RESTORE_CHUNK = 1024
 
 
 def cdiv(count: int, size: int) -> int:
@@ -36,183 +48,222 @@ class KernelConstants(NamedTuple):
     out_features: int
     in_features: int
     experts: int
+    is_scaled: bool
+    is_ordered: bool
     rotation: int
     rotation_norm: float
+    rotation_growth: int
+    """The rotation multiplies the largest value by at most 2 to this power."""
+    has_zeros: bool
     zero_base: float
     zero_step: float
     stored_rows: int
     blocks: int
     group_blocks: int
     groups: int
+    head_words: int
     matrix_bytes: int
-    row_major: bool
+    raised_by: int
+    row_major: bool = False
     row_words: int = 0
     scales_start: int = 0
+    scale_to_zero: int = TILE_ROWS
 
 
 @functools.cache
 def _constants(scheme: Scheme, layout: str) -> KernelConstants:
-    own, (zero_base, zero_step) = LAYOUTS.get(layout), zero_rule(scheme)
+    has_zeros = isinstance(scheme.rules, Affine)
+    zero_base, zero_step = (0.0, 0.0) if has_zeros else zero_rule(scheme)
     constants = KernelConstants(
         bits=scheme.bits,
         out_features=scheme.out_features,
         in_features=scheme.in_features,
         experts=scheme.experts,
+        is_scaled=isinstance(scheme.rules, Grid),
+        is_ordered=isinstance(scheme.rules, OrderedAffine),
         rotation=scheme.rotation,
         rotation_norm=max(scheme.rotation, 1) ** -0.5,
+        rotation_growth=scheme.rotation.bit_length() // 2,
+        has_zeros=has_zeros,
         zero_base=zero_base,
         zero_step=zero_step,
         stored_rows=scheme.tiles * TILE_ROWS,
         blocks=scheme.padded_in // BLOCK,
         group_blocks=scheme.group_size // BLOCK,
         groups=scheme.groups,
+        head_words=scheme.head_bytes // 4,
         matrix_bytes=scheme.tiles * scheme.groups * scheme.group_bytes,
-        row_major=isinstance(own, RowMajor),
+        raised_by=4 if scheme.bits <= 4 else 0,
     )
-    return constants._replace(**own.strides(scheme)._asdict()) if isinstance(own, RowMajor) else constants
+    if isinstance(own := LAYOUTS.get(layout), RowMajor):
+        return constants._replace(row_major=True, raised_by=scheme.bits, **own.strides(scheme)._asdict())
+    return constants
 
 
 def constants_of(weight: PackedWeight) -> KernelConstants:
     return _constants(weight.scheme, weight.layout)
 
 
-class Split(NamedTuple):
-    tiles: int
-    steps: int
-    splits: int
-    width: int
+def stream_query(device: torch.device) -> Callable[[], int]:
+    """Gives the current stream's handle, in a tenth of the time that `torch.cuda.current_stream` takes."""
+    if triton.knobs.runtime.interpret:
+        return int
+    return functools.partial(triton.runtime.driver.active.get_current_stream, device.index)
 
 
-@functools.cache
-def _split(scheme: Scheme, step_blocks: int, multiprocessors: int) -> Split:
-    """How many tiles of outputs there are, and how the inputs are cut so that the GPU has enough programs."""
-    tiles, steps = cdiv(scheme.out_features, OUTPUTS), cdiv(scheme.padded_in, step_blocks * BLOCK)
-    wanted = min(cdiv(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, tiles), MOST_SPLITS)
-    each = cdiv(steps, wanted)
-    splits = cdiv(steps, each)
-    return Split(tiles, each, splits, splits * each * step_blocks * BLOCK)
+class Launch:
+    """A kernel on a fixed grid. Only the first call has Triton look at the arguments and find the compiled code.
+
+    So every pointer that a caller could misalign is one that the kernel does not specialize on, or is checked.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, int], *constants: object, **options: int) -> None:
+        self.kernel, self.grid, self.constants = kernel, (*grid, 1), constants
+        self.options = options | {"enable_fp_fusion": True}
+        self.start: Callable[..., None] = self._settle
+
+    def _settle(self, *arguments: object, stream: int) -> None:
+        if triton.knobs.runtime.interpret:
+            self.kernel[self.grid](*arguments)
+        else:
+            self.start = self.kernel.warmup(*arguments, grid=self.grid, **self.options)[self.grid]
+            self.start(*arguments, stream=stream)
 
 
-def transform(
-    inputs: Tensor,
-    weight: PackedWeight,
-    width: int,
-    peak_exponent: int | None = None,
-    experts: Tensor | None = None,
-    arrivals: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`inputs [rows, in]` as the codes meet them, `[rows, width]`, in float32.
+class Transform:
+    """`inputs [rows, in]` as the codes meet them, `[rows, width]`.
 
     Given `peak_exponent`, they are in float16 and below 2 to that power, and each row's unit comes with them.
     """
-    rows, scheme = inputs.shape[0], weight.scheme
-    transformed = inputs.new_empty(rows, width, dtype=torch.float32 if peak_exponent is None else torch.float16)
-    units = None if peak_exponent is None else inputs.new_empty(rows, dtype=torch.float32)
-    # A value is below twice its power of two, and the rotation can grow it by the root of its width.
-    unit_exponent = 0 if peak_exponent is None else 1 + scheme.rotation.bit_length() // 2 - peak_exponent
-    transforms.transform_inputs[rows, cdiv(width, MAX_ROTATION)](
-        inputs,
-        weight.columns,
-        experts,
-        transformed,
-        units,
-        arrivals,
-        constants_of(weight),
-        width,
-        MAX_ROTATION,
-        min(1 << (scheme.in_features - 1).bit_length(), 4096),
-        unit_exponent,
-        0 if arrivals is None else arrivals.shape[1],
-    )
-    return transformed, units
+
+    def __init__(
+        self, weight: PackedWeight, rows: int, width: int, peak_exponent: int | None = None, in_code_order: bool = True
+    ) -> None:
+        scan = min(1 << (weight.scheme.in_features - 1).bit_length(), 4096)
+        constants = constants_of(weight), width, MAX_ROTATION, scan, peak_exponent, in_code_order
+        self.launch = Launch(transforms.transform_inputs, (rows, cdiv(width, MAX_ROTATION)), *constants)
+        self.shape, self.has_units = (rows, width), peak_exponent is not None
+
+    def __call__(
+        self, inputs: Tensor, weight: PackedWeight, stream: int, gain: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        transformed = inputs.new_empty(self.shape, dtype=torch.float16 if self.has_units else None)
+        units = inputs.new_empty(self.shape[0], dtype=torch.float32) if self.has_units else None
+        self.launch.start(inputs, weight.columns, gain, transformed, units, *self.launch.constants, stream=stream)
+        return transformed, units
 
 
-def restore(padded: Tensor, units: Tensor | None, weight: PackedWeight, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    """The layer's outputs for `inputs`, from a float32 product `[rows, padded out]` of what `transform` gave."""
-    rows, width = inputs.shape[0], padded.shape[1]
-    outputs = inputs.new_empty(rows, weight.scheme.out_features)
-    grid = rows, cdiv(weight.scheme.out_features, 1024)
-    transforms.restore_outputs[grid](padded, units, bias, outputs, constants_of(weight), width, 1024)
+def restore_gradient(coded: Tensor, weight: PackedWeight, gain: Tensor | None) -> Tensor:
+    """The transpose of `Transform`, from `[rows, padded_in]` to `[rows, in]`."""
+    outputs = coded.new_empty(len(coded), weight.scheme.in_features)
+    arguments = coded, weight.columns, gain, outputs, constants_of(weight), MAX_ROTATION
+    transforms.restore_gradient[len(coded), cdiv(coded.shape[1], MAX_ROTATION)](*arguments, enable_fp_fusion=True)
     return outputs
 
 
-def _workspace(inputs: Tensor, scheme: Scheme, split: Split) -> tuple[Tensor | None, Tensor | None]:
-    """Each split's sums, and a count of the splits that have ended. `transform` clears the counts."""
-    if split.splits == 1:
-        return None, None
-    rows = inputs.shape[0]
-    partials = inputs.new_empty(rows, split.splits, scheme.out_features, dtype=torch.float32)
-    return partials, inputs.new_empty(rows, split.tiles, dtype=torch.int32)
+def restoring(weight: PackedWeight, rows: int, width: int) -> Launch:
+    """From a float32 product `[rows, width]` of what `Transform` gave to the layer's outputs."""
+    grid = rows, cdiv(weight.scheme.out_features, RESTORE_CHUNK)
+    return Launch(transforms.restore_outputs, grid, constants_of(weight), width, RESTORE_CHUNK)
 
 
-def decode(
-    inputs: Tensor, weight: PackedWeight, bias: Tensor | None, multiprocessors: int, experts: Tensor | None = None
+class SplitProduct:
+    """Cuts the inputs into as many splits as the GPU can run at once, so that no program waits for a second wave."""
+
+    def __init__(
+        self, weight: PackedWeight, rows: int, row_tile: int, outputs: int, step_blocks: int, slots: int
+    ) -> None:
+        scheme, device = weight.scheme, weight.data.device
+        programs = cdiv(rows, row_tile) * cdiv(scheme.out_features, outputs)
+        self.step_weights = outputs * step_blocks * BLOCK
+        steps = cdiv(scheme.padded_in, step_blocks * BLOCK)
+        most = max(1, min(min(slots, PER_STREAM) // programs, MOST_SPLITS))
+        splits = cdiv(steps, cdiv(steps, most))
+        self.rows, self.out_features, self.grid = rows, scheme.out_features, (programs, splits)
+        self.stream = stream_query(device)
+        self.sums = rows * splits * scheme.out_features if splits > 1 else 0
+        # Counters made inside a capture would be cleared only when that graph runs.
+        self.arrivals = None if is_capturing(weight.data) else arrivals_on(device)
+
+    def workspace(self, inputs: Tensor, stream: int) -> tuple[Tensor, Tensor]:
+        """Each split's sums, which torch's allocator keeps apart between streams and graphs, and the counters."""
+        partials, count = inputs.new_empty(self.sums, dtype=torch.float32), self.grid[0] if self.sums else 0
+        if self.arrivals is None:
+            return partials, inputs.new_zeros(count, dtype=torch.int32)
+        return partials, self.arrivals.counters(count, stream)
+
+
+class Decode(SplitProduct):
+    def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
+        blocks = max(DECODE_BLOCKS, weight.scheme.rotation // BLOCK)
+        outputs = DECODE_STEP // blocks // (1 if weight.scheme.bits <= 4 else 2)
+        super().__init__(weight, rows, 1, outputs, blocks, DECODE_PROGRAMS * multiprocessors)
+        self.launch = Launch(products.decode, self.grid, rows, constants_of(weight), outputs, blocks, num_stages=1)
+
+    def __call__(
+        self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None, experts: Tensor | None = None
+    ) -> Tensor:
+        launch, stream = self.launch, self.stream()
+        partials, arrivals = self.workspace(inputs, stream)
+        outputs = inputs.new_empty((*inputs.shape[:-1], self.out_features))
+        pointers = inputs, weight.data, weight.columns, experts, bias, partials, arrivals, outputs
+        launch.start(*pointers, *launch.constants, stream=stream)
+        return outputs
+
+
+class Batch(SplitProduct):
+    def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
+        scheme, tile = weight.scheme, batch_tile(rows)
+        outputs = BATCH_SUMS // tile
+        super().__init__(weight, rows, tile, outputs, BATCH_BLOCKS, BATCH_PROGRAMS * multiprocessors)
+        width = round_up(scheme.padded_in, BATCH_BLOCKS * BLOCK)
+        self.transform = Transform(weight, rows, width, FLOAT16_PEAK_EXPONENT)
+        target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
+        has_ptx = target is not None and target.backend == "cuda"
+        self.launch = Launch(
+            products.batch, self.grid, rows, constants_of(weight), tile, outputs, BATCH_BLOCKS, has_ptx
+        )
+
+    def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        launch, stream = self.launch, self.stream()
+        transformed, units = self.transform(inputs, weight, stream)
+        partials, arrivals = self.workspace(inputs, stream)
+        outputs = inputs.new_empty((*inputs.shape[:-1], self.out_features))
+        launch.start(
+            transformed, units, weight.data, bias, partials, arrivals, outputs, *launch.constants, stream=stream
+        )
+        return outputs
+
+
+def dequantize(
+    weight: PackedWeight,
+    outputs: Tensor,
+    first: int = 0,
+    indices: Tensor | None = None,
+    *,
+    coded: bool = False,
+    gain: Tensor | None = None,
 ) -> Tensor:
-    rows, scheme = inputs.shape[0], weight.scheme
-    split = _split(scheme, DECODE_BLOCKS, multiprocessors)
-    partials, arrivals = _workspace(inputs, scheme, split)
-    transformed, _ = transform(inputs, weight, split.width, None, experts, arrivals)
-    outputs = inputs.new_empty(rows, scheme.out_features)
-    products.decode[rows * split.tiles, split.splits](
-        transformed,
-        weight.data,
-        experts,
-        bias,
-        partials,
-        arrivals,
-        outputs,
-        rows,
-        (127 + scheme.bits) << 23,
-        constants_of(weight),
-        OUTPUTS,
-        DECODE_BLOCKS,
-        split.steps,
-        split.splits,
-        num_stages=1,
-    )
-    return outputs
+    """Fills `outputs [..., count, in]` with the rows that `indices` names, or those from `first`, a multiple of 16.
 
-
-def batch_tile(rows: int) -> int:
-    """The rows of inputs that one program of the batch kernel takes."""
-    return 16 if rows <= 16 else 32 if rows <= 32 else 64
-
-
-def batch(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, multiprocessors: int) -> Tensor:
-    rows, scheme = inputs.shape[0], weight.scheme
-    tile_rows = batch_tile(rows)
-    # Taller tiles have more sums to exchange between splits, and more work to hide their loads behind.
-    split = _split(scheme, BATCH_BLOCKS, cdiv(multiprocessors * 16, tile_rows))
-    partials, arrivals = _workspace(inputs, scheme, split)
-    transformed, units = transform(inputs, weight, split.width, FLOAT16_PEAK_EXPONENT, None, arrivals)
-    outputs = inputs.new_empty(rows, scheme.out_features)
-    products.batch[cdiv(rows, tile_rows) * split.tiles, split.splits](
-        transformed,
-        units,
-        weight.data,
-        bias,
-        partials,
-        arrivals,
-        outputs,
-        rows,
-        FLOAT16_1024_TWICE,
-        constants_of(weight),
-        tile_rows,
-        OUTPUTS,
-        BATCH_BLOCKS,
-        split.steps,
-        split.splits,
-    )
-    return outputs
-
-
-def dequantize(weight: PackedWeight, outputs: Tensor, first: int = 0, indices: Tensor | None = None) -> Tensor:
-    """Fills `outputs [..., count, in]` with the rows that `indices` names, or those from `first`, a multiple of 16."""
+    `coded` rows, of `padded_in`, are as the result of `Transform` meets them.
+    """
     scheme, count = weight.scheme, outputs.shape[-2]
     blocks = max(scheme.rotation // BLOCK, 8)
     rows = 128 // blocks  # a block for each thread
     grid = cdiv(count, rows) * cdiv(scheme.padded_in, blocks * BLOCK), 1, max(scheme.experts, 1)
-    transforms.dequantize_rows[grid](
-        weight.data, weight.columns, indices, outputs, first, count, constants_of(weight), rows, blocks
+    arguments = (
+        weight.data,
+        weight.columns,
+        gain,
+        indices,
+        outputs,
+        first,
+        count,
+        constants_of(weight),
+        rows,
+        blocks,
+        coded,
     )
+    transforms.dequantize_rows[grid](*arguments, enable_fp_fusion=True)
     return outputs

@@ -13,10 +13,12 @@ class Strides(NamedTuple):
     scales_start: int
     """In float16 values."""
     groups: int
+    scale_to_zero: int
+    """From a scale to its zero point, in float16 values."""
 
 
 class RowMajor(Layout):
-    """Each row's codes in turn, with the even ones of every eight before the odd ones, and then each row's scales."""
+    """Each row's codes in turn, with the even ones of every eight before the odd ones, then scales, then zeros."""
 
     @abstractmethod
     def strides(self, scheme: Scheme) -> Strides: ...

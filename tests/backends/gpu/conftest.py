@@ -18,22 +18,21 @@ import torch
 from hf_lowbit.backends import selection
 from hf_lowbit.backends.bitblas import backend as bitblas_backend
 from hf_lowbit.backends.bitblas import cache as bitblas_cache
+from hf_lowbit.backends.bitblas.builder import DRIVER_SYMBOLS
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.backends.triton import dispatch
-from hf_lowbit.backends.triton.backend import is_interpreted
+from hf_lowbit.backends.triton.backend import is_interpreted, kernels
 from hf_lowbit.machine import gpus
 
 SCRIPTS = Path(__file__).with_name("scripts")
-DRIVER_SYMBOLS = (
-    "cuDeviceGetName cuFuncSetAttribute cuGetErrorName cuLaunchKernel cuMemsetD32_v2 cuModuleGetFunction "
-    "cuModuleGetGlobal_v2 cuModuleLoadData cuModuleUnload cuTensorMapEncodeIm2col cuTensorMapEncodeTiled"
-)
 
 
 @pytest.fixture(autouse=True)
 def fresh_backends(request, tmp_path, monkeypatch):
     """Tests on a real GPU share the user's cache, so that each operator is built once."""
     if request.node.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            request.getfixturevalue("interpreter")
         yield
         return
     monkeypatch.setenv(gpus.CACHE_VARIABLE, str(tmp_path / "cache"))
@@ -43,10 +42,24 @@ def fresh_backends(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def interpreter():
+def interpreter(monkeypatch):
     pytest.importorskip("triton")
     if not is_interpreted(torch.device("cpu")):
         pytest.skip("Triton compiles for this machine's GPU, where `make test-gpu` runs the same kernels")
+    from triton.runtime import interpreter
+
+    # It patches Triton's language anew at every call inside a kernel, which takes most of its time.
+    patch, start, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        return scopes.get(module := function.__module__) or scopes.setdefault(module, patch(function))
+
+    def launch(self, *args, **options):
+        scopes.clear()
+        return start(self, *args, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
 
 
 @pytest.fixture
@@ -109,8 +122,8 @@ def bitblas_gpu(interpreter, pretend, real_bitblas, monkeypatch):
     pretend((8, 0))
     seen = types.SimpleNamespace(calls=[], built=[], fault=None)
 
-    def run_builder(shape, device, tuned, folder):
-        seen.built.append(shape)
+    def run_builder(job, tuned, folder):
+        seen.built.append(job.shape)
         folder.mkdir()
         for name in bitblas_cache.LIBRARIES:
             (folder / name).write_text(name)
@@ -141,5 +154,5 @@ def bitblas_gpu(interpreter, pretend, real_bitblas, monkeypatch):
     monkeypatch.setattr(bitblas_backend, "load_library", load_library)
     # The interpreter takes 40 ms a row.
     monkeypatch.setattr(bitblas_backend, "CHECKED_ROWS", (1, 2))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=77))
+    monkeypatch.setattr(kernels(), "stream_query", lambda device: lambda: 77)
     return seen

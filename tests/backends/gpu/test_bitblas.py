@@ -28,7 +28,8 @@ from hf_lowbit.formats.weight import PackedWeight
 def test_repacking_restores_any_bytes(bits, group_size, monkeypatch):
     monkeypatch.setattr(formats.weight, "CPU_STRIP_WEIGHTS", 16 * 1024)
     for shape in [(5, 7), (100, 576), (128, 256), (130, 1100)]:
-        weight = PackedWeight.empty(Scheme.for_shape(shape, bits, group_size), "cpu")
+        scheme = Scheme.for_shape(shape, bits, group_size)
+        weight = PackedWeight.empty(scheme._replace(rotation=0, code="affine") if shape[0] == 100 else scheme, "cpu")
         weight.data.random_(-128, 128)
         padded, repacked = padded_shape(weight.scheme), LAYOUT.repack(weight)
         assert torch.equal(stored(repacked).data, weight.data)
@@ -54,6 +55,8 @@ def test_repacking_equals_transform_weight(bits, real_bitblas):
         Case(4, 64, True, torch.float16, 2, 130, 256),
         Case(2, -1, False, torch.float16, 1, 17, 300),
         Case(4, 32, False, torch.float16, 2, 20, 256, extreme=True),
+        Case(4, 32, True, torch.float16, 1, 100, 576, affine="affine"),
+        Case(2, 32, True, torch.float16, 1, 33, 200, affine="ordered_affine"),
     ],
 )
 def test_its_definition_of_the_product_gives_the_reference(case, bitblas_gpu):
@@ -195,8 +198,8 @@ def test_a_faulty_operator_never_serves(fault, reason, bitblas_gpu):
 def test_an_operator_that_reads_past_its_inputs_never_serves(bitblas_gpu, monkeypatch):
     call = Operator.__call__
 
-    def overread(self, inputs, data, products):
-        call(self, inputs, data, products)
+    def overread(self, inputs, data, products, stream):
+        call(self, inputs, data, products, stream)
         products[0] += 0 * inputs.as_strided((1,), (1,), inputs.numel())
 
     monkeypatch.setattr(Operator, "__call__", overread)

@@ -1,12 +1,16 @@
 """Building operators: with the real BitBLAS and nvcc, and what the cache does when builds fail or race."""
 
+import hashlib
+import json
 import shutil
+import subprocess
 import textwrap
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from tiny import tiny_model
 from torch import nn
 
 from hf_lowbit import LowBitConfig, quantize, summary
@@ -14,12 +18,14 @@ from hf_lowbit.backends import selection
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas import backend as bitblas_backend
 from hf_lowbit.backends.bitblas import cache as bitblas_cache
+from hf_lowbit.backends.bitblas.cache import Job
 from hf_lowbit.backends.bitblas.layout import Shape
+from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit_cli import main
 
 pytest.importorskip("triton")
 
-DEVICE = torch.device("cpu")
-SHAPE = Shape(4, 32, 128, 256)
+JOB = Job(Shape(4, 32, 128, 256), "sm_80")
 
 
 @pytest.fixture
@@ -32,11 +38,12 @@ def real_builder(pretend, bitblas_environment, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
 
 
-@pytest.mark.parametrize(
-    "shape", [Shape(4, 32, 640, 768), pytest.param(Shape(2, 512, 128, 512), marks=pytest.mark.slow)], ids=str
-)
-def test_our_config_builds_for_sm_80(shape, real_builder, tmp_path):
-    folder = bitblas_cache.libraries_of(shape, DEVICE)
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [Job(Shape(4, 32, 640, 768), "sm_90"), Job(Shape(2, 512, 128, 512), "sm_80")], ids=str)
+def test_our_config_builds(job, real_builder, tmp_path):
+    shape, folder = job.shape, bitblas_cache.libraries_of(job)
+    for name in bitblas_cache.LIBRARIES:
+        assert job.architecture in subprocess.check_output(["cuobjdump", "-lelf", folder / name], text=True)
     one_row, rows = ((folder / name).read_text() for name in ("one_row.cu", "rows.cu"))
     assert "float accum_res" in one_row and "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" in rows
     assert all(f"decode_i{shape.bits}u_to_f16_scale_zeros_original" in source for source in (one_row, rows))
@@ -49,7 +56,6 @@ def test_our_config_builds_for_sm_80(shape, real_builder, tmp_path):
 @pytest.mark.slow
 def test_a_library_that_cannot_launch_falls_back(real_builder, interpreter, monkeypatch):
     """With no driver the real libraries load, and return from every call without a word."""
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: type("Stream", (), {"cuda_stream": 0}))
     with pytest.warns(UserWarning, match="its operator disagrees with the reference"):
         model = quantize(nn.Sequential(nn.Linear(64, 40)).half())
     assert summary(model).layers[0].backend == "triton"
@@ -59,9 +65,9 @@ def test_a_library_that_cannot_launch_falls_back(real_builder, interpreter, monk
 def test_tuning_gives_libraries_that_do_not_split(real_builder, monkeypatch):
     monkeypatch.setattr(bitblas_cache, "TUNING_CANDIDATES", 1)
     monkeypatch.setenv("PRETEND_TIMING", "1")
-    bitblas_cache.build([(shape := Shape(4, 32, 1024, 1024), DEVICE)], tuned=True)
-    folder = bitblas_cache.require(bitblas_cache.folder_of(shape, DEVICE, tuned=True))
-    assert bitblas_cache.libraries_of(shape, DEVICE) == folder
+    bitblas_cache.build([job := Job(Shape(4, 32, 1024, 1024), "sm_80")], tuned=True)
+    folder = bitblas_cache.require(bitblas_cache.folder_of(job, tuned=True))
+    assert bitblas_cache.libraries_of(job) == folder
     assert "m <= 16" in (source := (folder / "rows.cu").read_text()) and "atomic" not in source.lower()
 
 
@@ -82,29 +88,51 @@ def builder(pretend, bitblas_environment, monkeypatch, tmp_path):
 def test_racing_loads_build_once(builder):
     runs = builder()
     with ThreadPoolExecutor(4) as pool:
-        folders = set(pool.map(lambda _: bitblas_cache.libraries_of(SHAPE, DEVICE), range(4)))
+        folders = set(pool.map(lambda _: bitblas_cache.libraries_of(JOB), range(4)))
     assert len(folders) == runs() == 1
+
+
+def test_operators_built_ahead_serve_where_nothing_can_be_built(builder, pretend, tmp_path, capsys):
+    runs = builder()
+    tiny_model(hidden_size=64, intermediate_size=300, vocab_size=64).config.save_pretrained(tmp_path / "model")
+    assert main(["prebuild", str(tmp_path / "model"), "--hardware", "H100", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["operators"]) == runs() == 3
+    pretend((9, 0), installed=("triton",), nvcc=False)
+    built, other = (Scheme.for_shape(shape, 4) for shape in ((300, 64), (600, 64)))
+    assert selection.choose(built, torch.device("cpu"), torch.float16, "bitblas").backend is selection.BITBLAS
+    assert bitblas_cache.libraries_of(Job(Shape(4, 32, 384, 256), "sm_90")).is_dir() and runs() == 3
+    with pytest.raises(ValueError, match="no operator for this layer, and BitBLAS is not installed"):
+        selection.choose(other, torch.device("cpu"), torch.float16, "bitblas")
+
+
+@pytest.mark.parametrize("name", ["128x256-4bit-group32", "128x256-4bit-group32-tuned"])
+def test_an_operator_of_the_first_release_is_used(name, pretend, tmp_path):
+    pretend((8, 0), installed=("triton",), nvcc=False)
+    (folder := tmp_path / "cache" / "bitblas" / "sm_80-0123456789ab" / name).mkdir(parents=True)
+    for file, text in {"one_row.so": "a", "rows.so": "b", "checksum": hashlib.sha256(b"ab").hexdigest()}.items():
+        (folder / file).write_text(text)
+    assert bitblas_cache.libraries_of(JOB) == folder
 
 
 def test_a_damaged_library_is_built_again(builder):
     runs = builder()
-    (bitblas_cache.libraries_of(SHAPE, DEVICE) / "rows.so").write_text("row")
-    assert (bitblas_cache.libraries_of(SHAPE, DEVICE) / "rows.so").read_text() == "rows.so"
+    (bitblas_cache.libraries_of(JOB) / "rows.so").write_text("row")
+    assert (bitblas_cache.libraries_of(JOB) / "rows.so").read_text() == "rows.so"
     assert runs() == 2
 
 
 def test_an_interrupted_build_is_not_remembered_as_a_failure(builder):
     builder("raise KeyboardInterrupt")
     with pytest.raises(InterruptedError):
-        bitblas_cache.libraries_of(SHAPE, DEVICE)
+        bitblas_cache.libraries_of(JOB)
     builder()
-    assert bitblas_cache.is_built(bitblas_cache.libraries_of(SHAPE, DEVICE))
+    assert bitblas_cache.is_built(bitblas_cache.libraries_of(JOB))
 
 
 def test_the_builder_sees_only_the_layers_gpu(builder, monkeypatch):
     builder("for name in ('one_row.so', 'rows.so'): open(name, 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    assert (bitblas_cache.libraries_of(SHAPE, torch.device("cuda", 1)) / "rows.so").read_text() == "3"
+    assert (bitblas_cache.libraries_of(JOB._replace(device_index=1)) / "rows.so").read_text() == "3"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Every Triton kernel compiles for real GPUs, from the arguments that the back end would launch it with."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import hf_lowbit
 
 pytest.importorskip("triton")
 
-KERNELS = {"transform_inputs", "decode", "batch", "dequantize_rows", "restore_outputs"}
+KERNELS = {"transform_inputs", "decode", "batch", "dequantize_rows", "restore_outputs", "restore_gradient"}
 # What one block may use. sm_86, sm_89 and sm_120 allow 99 KiB.
 SHARED_KIB = {
     "sm_70": 96,
@@ -24,11 +25,19 @@ SHARED_KIB = {
     "sm_120": 99,
     "gfx942": 64,
 }
-EVERY_CALL = [("decode", 1), ("batch", 16), ("batch", 32), ("batch", 64), ("dequantize", 64), ("lookup", 4)]
+EVERY_CALL = [
+    ("decode", 1),
+    ("batch", 16),
+    ("batch", 32),
+    ("batch", 64),
+    ("dense", 64),
+    ("dequantize", 64),
+    ("lookup", 4),
+]
 
 
-def layer(calls, bits=4, shape=(4096, 11008), group=32, dtype="float16", portable=False, repacked=False):
-    return dict(calls=calls, bits=bits, shape=shape, group=group, dtype=dtype, portable=portable, repacked=repacked)
+def layer(calls, bits=4, shape=(4096, 11008), group=32, dtype="float16", code="grid", repacked=False):
+    return dict(calls=calls, bits=bits, shape=shape, group=group, dtype=dtype, code=code, repacked=repacked)
 
 
 def compile_and_check(target, layers):
@@ -45,16 +54,33 @@ def compile_and_check(target, layers):
         # Sums by atomics would depend on timing.
         assert not report["float_atomics"], report
         assert all(extent < 65536 for extent in report["grid"][1:]), report
-    return [report["kernel"] for report in reports]
+    return reports
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("sm_80", "float16"), ("sm_90", "bfloat16"), ("gfx942", "bfloat16")])
+def names(reports):
+    return {report["kernel"] for report in reports}
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("sm_90", "float16"),
+        pytest.param("sm_80", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("gfx942", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
 def test_every_kernel_compiles(target, dtype):
-    calls = [("decode", 1), ("batch", 64), ("dequantize", 64), ("restore", 1)]
-    kernels = compile_and_check(target, [layer(calls, dtype=dtype)])
-    assert set(kernels) == KERNELS
-    # The column scale and the rotation take one launch before each product, and nothing follows it.
-    assert kernels[:4] == ["transform_inputs", "decode", "transform_inputs", "batch"]
+    calls = [("decode", 1), ("batch", 16), ("dense", 64), ("restore", 1), ("gradient", 64)]
+    decode, transform, batch, *others = compile_and_check(target, [layer(calls, shape=(14336, 4096), dtype=dtype)])
+    assert names([decode, transform, batch, *others]) == KERNELS
+    # One row takes one launch, and no program waits for a second wave.
+    assert (decode["kernel"], transform["kernel"], batch["kernel"]) == ("decode", "transform_inputs", "batch")
+    if target != "gfx942":
+        for report in (decode, batch):
+            resident = 132 * (65536 // (128 * report["registers"]))
+            assert resident / 2 <= math.prod(report["grid"]) <= resident, report
+    if dtype == "float16":
+        assert decode["instructions_a_weight"] <= 3 and batch["instructions_a_weight"] <= 4
 
 
 @pytest.mark.slow
@@ -65,16 +91,17 @@ def test_every_width_and_layout_compiles(target):
         for bits in range(2, 9)
     ]
     layers += [layer(EVERY_CALL, bits, repacked=True) for bits in (2, 4)]
-    layers += [layer(EVERY_CALL, 3, (33, 7)), layer(EVERY_CALL, 8, (50257, 3420), -1, portable=True)]
+    layers += [layer(EVERY_CALL, 3, (33, 7)), layer(EVERY_CALL, 8, (50257, 3420), -1, code="symmetric")]
+    layers += [layer(EVERY_CALL, code="affine", repacked=True), layer(EVERY_CALL, 3, code="ordered_affine")]
     layers += [layer([("decode", 1), ("dequantize", 8)], dtype="float32")]
     layers += [
-        layer([("routed", 4), ("dequantize", 8)], shape=(8, 1536, 2048), portable=flag) for flag in (False, True)
+        layer([("routed", 4), ("dequantize", 8)], shape=(8, 1536, 2048), code=code) for code in ("grid", "symmetric")
     ]
-    assert set(compile_and_check(target, layers)) == KERNELS - {"restore_outputs"}
+    assert names(compile_and_check(target, layers)) == KERNELS - {"restore_outputs", "restore_gradient"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_89", "sm_100", "sm_120"])
 def test_older_and_newer_gpus_compile(target):
     calls = [call for call in EVERY_CALL if call[0] != "batch" or target not in ("sm_70", "sm_75")]
-    assert "decode" in compile_and_check(target, [layer(calls), layer(calls, 6, group=64)])
+    assert "decode" in names(compile_and_check(target, [layer(calls), layer(calls, 6, group=64)]))

@@ -8,6 +8,7 @@ from tiny import saved, tiny_model
 
 from hf_lowbit import backends
 from hf_lowbit.backends.triton import dispatch
+from hf_lowbit.backends.triton.backend import triton_routes
 from hf_lowbit.bench import kernel_timing, kernel_tuning
 from hf_lowbit.cli import main
 from hf_lowbit.formats.scheme import Scheme
@@ -74,14 +75,14 @@ def test_bad_requests(arguments, message, capsys):
 
 @pytest.mark.parametrize("source", ["shapes", pytest.param("model", marks=pytest.mark.slow)])
 def test_tuning_records_the_fastest_route(source, interpreter, pretend, monkeypatch, tmp_path, capsys):
-    gpu = pretend((9, 0))
+    gpu = pretend((9, 0), installed=("triton",))
     monkeypatch.setattr(kernel_timing, "MOST_COPIES", 1)
     monkeypatch.setattr(kernel_tuning, "ROWS", (1, 2))
     fields = dict(hidden_size=64, intermediate_size=64, num_key_value_heads=4, num_hidden_layers=1, vocab_size=64)
     what = ["--shapes", "64x64"] if source == "shapes" else [saved(tiny_model(**fields), tmp_path / "model")]
     assert bench("--tune", *what, "--bits", "4", "--group-size", "32", "--compute-dtype", "float16", "--json") == 0
     layer = json.loads(capsys.readouterr().out)["layers"][0]
-    found = dispatch.dispatch_for(Scheme.for_shape((64, 64), 4), gpu, torch.float16, False)
+    found = dispatch.dispatch_for(Scheme.for_shape((64, 64), 4), gpu, torch.float16, triton_routes(gpu, torch.float16))
     assert found.measured and str(found) == layer["dispatch"]
     for rows, seconds in layer["seconds"].items():
         assert set(seconds) == {"decode", "batch", "dense"}

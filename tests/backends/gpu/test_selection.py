@@ -56,7 +56,6 @@ def test_no_gpu_lands_on_the_reference(capability, installed, pretend):
 @pytest.mark.parametrize(
     ("machine", "scheme", "reason"),
     [
-        (dict(capability=(9, 0)), LAYER, "not sm_90"),
         (dict(capability=(8, 0), installed=("triton",)), LAYER, "not installed"),
         (dict(capability=(8, 0), nvcc=False), LAYER, "nvcc was not found"),
         (dict(capability=(9, 4), is_amd=True), LAYER, "NVIDIA"),
@@ -90,6 +89,16 @@ def test_a_cpu_never_gets_a_gpu_back_end_unasked(monkeypatch):
     for name in ("triton", "bitblas"):
         with pytest.raises(ValueError, match="GPU, and the layer is on cpu"):
             backends.choose(LAYER, cpu, torch.float16, name)
+
+
+def test_on_newer_gpus_auto_waits_for_a_measurement(pretend):
+    gpu = pretend((9, 0))
+    assert chosen(requested="bitblas")[0] == "bitblas" and "bench --tune" in chosen()[1]
+    assert [b.name for b in backends.selection.contenders(LAYER, CUDA, torch.float16, "auto")] == ["bitblas", "triton"]
+    for fastest in ("bitblas", "triton"):
+        dispatch.record_preference(LAYER, gpu, torch.float16, fastest)
+        backends.selection.forget()
+        assert (chosen()[0], chosen(LAYER._replace(bits=2))[0]) == (fastest, "triton")
 
 
 def test_diagnosis(pretend):
@@ -147,3 +156,11 @@ def test_a_damaged_table_is_reported_and_ignored(steps):
     dispatch.table_path().write_text(f"{{{json.dumps(key)}: {steps}}}")
     with pytest.warns(UserWarning, match="dispatch.json is ignored"):
         assert not dispatch_for(LAYER, A100, torch.float16, False).measured
+
+
+def test_a_table_of_the_first_release_is_used():
+    key = "A100, 4096x4096, 4 bits in groups of 32, float16, bitblas"
+    dispatch.table_path().parent.mkdir()
+    dispatch.table_path().write_text(json.dumps({key: [[2, "bitblas"], [4, "decode"], [64, "batch"]]}))
+    found = dispatch_for(LAYER, A100, torch.float16, True)
+    assert str(found) == "rows 1-2 bitblas, 3-4 decode, 5-64 batch, 65+ dense (measured)"

@@ -1,30 +1,32 @@
 """The Triton kernels, under Triton's interpreter."""
 
 import copy
+import dataclasses
 
 import numpy
 import pytest
 import torch
-from conformance import Case, build, cases, check
-from gpu_conformance import check_route, run_case
+from conformance import AFFINE_CODES, Case, build, cases, check
+from gpu_conformance import CASES, check_route, run_case
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 
-from hf_lowbit import backends, formats, summary
+from hf_lowbit import LowBitConfig, backends, formats, quantize, summary
 from hf_lowbit.backends import RunOptions, selection
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.selection import TRITON
+from hf_lowbit.backends.triton import arrivals
 from hf_lowbit.backends.triton import backend as triton_backend
 from hf_lowbit.backends.triton.backend import INTERPRETER, triton_routes
 from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit.model.devices import compile_kernels
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 RUN = RunOptions("triton")
-CASES = list(cases())
-FEW_ROWS = [case for case in CASES if case.rows <= 4]
+FEW_ROWS = [case for case in cases() if case.rows <= 4]
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +68,24 @@ def test_conformance_sample(bits):
     run_case(Case(bits, 32, False, torch.float16, 2, 20, 256, extreme=True), (DECODE, BATCH))
 
 
+@pytest.mark.parametrize("code", AFFINE_CODES)
+@pytest.mark.parametrize(
+    ("bits", "dtype", "repacked"), [(4, torch.float16, True), (3, torch.bfloat16, False), (8, torch.float16, False)]
+)
+def test_affine_codes(code, bits, dtype, repacked):
+    case = Case(bits, 64, True, dtype, 1, 20, 100, affine=code)
+    run_case(case, (DECODE, BATCH, DENSE), repacked=repacked)
+    weight, rows = build(case)[1], torch.tensor([19, 0])
+    torch.testing.assert_close(TRITON.lookup(rows, weight, torch.float32), formats.dequantize(weight)[rows])
+
+
+def test_a_column_order_out_of_range_reaches_no_other_memory():
+    inputs, weight, bias = build(Case(4, 32, True, torch.float16, 1, 16, 64, affine="ordered_affine"))
+    weight.columns[:2] = torch.tensor([-1, 1 << 20])
+    assert all(TRITON.run(route, inputs, weight, bias).isfinite().all() for route in (DECODE, BATCH))
+    triton_backend.kernels().dequantize(weight, torch.empty(16, 64))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_conformance(bits):
@@ -91,7 +111,8 @@ def test_several_tiles_of_rows_and_outputs(rows):
 def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
-    inputs, weight, bias = build(Case(4, 64, False, torch.float16, 1, 20, 1024))
+    monkeypatch.setattr(triton_backend, "INTERPRETER", dataclasses.replace(INTERPRETER, multiprocessors=2))
+    inputs, weight, bias = build(Case(4, 64, False, torch.float16, 1, 20, 512))
     in_order, place = TRITON.run(route, inputs, weight, bias), InterpreterBuilder.set_grid_idx
     splits = []
 
@@ -101,14 +122,15 @@ def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", backwards)
     assert torch.equal(TRITON.run(route, inputs, weight, bias), in_order)
-    assert splits[-1] == 4
+    assert splits[-1] == (2 if route == DECODE else 4)
 
 
 @pytest.mark.parametrize(("portable", "deviation"), [(False, 0.05), (False, 1e-6), (True, 1e5), (True, 1e-5)])
-def test_values_outside_float16s_range(portable, deviation):
+@pytest.mark.parametrize("route", [DECODE, BATCH])
+def test_values_outside_float16s_range(route, portable, deviation):
     weight = quantized(16, 128, portable=portable, deviation=deviation)
     inputs = (torch.randn(4, 128) * torch.tensor([[1e-20], [1e-6], [1e5], [0.0]])).bfloat16()
-    actual, expected = TRITON.run(BATCH, inputs, weight, None), inputs.double() @ formats.dequantize(weight).double().T
+    actual, expected = TRITON.run(route, inputs, weight, None), inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual[:3], expected[:3], strict=True)) < 2**-7
     assert not actual[3].any()
 
@@ -136,15 +158,35 @@ def test_strided_and_empty_arguments():
 def test_arguments_that_disagree_with_the_scheme_reach_no_kernel():
     inputs, weight, bias = build(Case(4, 32, False, torch.float16, 1, 20, 96))
     for held in (weight, LAYOUT.repack(weight)):
-        for broken in (held._replace(data=held.data[:1]), held._replace(column_scale=held.columns[:5])):
+        backends.matmul(inputs, held, bias, RUN)  # which settles the call
+        for broken in (held._replace(data=held.data[:1]), held._replace(columns=held.columns[:5])):
             with pytest.raises(ValueError, match="needs"):
                 backends.matmul(inputs, broken, bias, RUN)
     with pytest.raises(ValueError, match="bias"):
         backends.matmul(inputs, weight, bias[:5], RUN)
 
 
+def test_a_warmed_up_model_meets_no_new_kernel():
+    model = quantize(torch.nn.Sequential(torch.nn.Linear(32, 16)), LowBitConfig(backend="triton"))
+    compile_kernels(model)
+    assert {kind[0] for *_, kind in TRITON.checked} == {DECODE, DENSE}
+    before = set(TRITON.checked)
+    model(torch.randn(2, 32))
+    assert TRITON.checked == before
+
+
+def test_launches_that_could_overlap_share_no_counters(monkeypatch):
+    monkeypatch.setattr(arrivals, "RESERVED", 2 * arrivals.PER_STREAM + 8)
+    store = arrivals.Arrivals(torch.device("cpu"))
+    given = [store.counters(4, stream) for stream in (0, 1)]
+    assert store.counters(4, 0) is given[0]
+    monkeypatch.setattr(arrivals, "is_capturing", lambda tensor: True)
+    given += [store.counters(4, 0) for _ in range(3)]
+    assert all(counters.add_(1).eq(1).all() and len(counters) >= 4 for counters in given)
+
+
 def test_dense_route_in_strips(monkeypatch):
-    monkeypatch.setattr(triton_backend, "DENSE_STRIP_WEIGHTS", 16 * 96)
+    monkeypatch.setattr(triton_backend.kernels("dense"), "STRIP_WEIGHTS", 16 * 96)
     run_case(Case(6, 32, False, torch.float32, 3, 40, 96), (DENSE,))
 
 
@@ -169,6 +211,30 @@ def test_experts(portable):
     assert backends.routed_matmul(torch.randn(2000, 288), torch.zeros(2000).long(), stack, RUN) is None
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(4, 32, False, torch.float16, 2, 40, 200),
+        Case(3, 64, False, torch.bfloat16, 1, 20, 128),
+        Case(4, 32, True, torch.float32, 2, 20, 100, affine="ordered_affine"),
+    ],
+)
+def test_input_gradient(case, monkeypatch):
+    monkeypatch.setattr(triton_backend.kernels("dense"), "STRIP_WEIGHTS", 16)
+    weight, gradient = build(case)[1], torch.randn(case.rows, 1, case.out_features).to(case.dtype)
+    held = LAYOUT.repack(weight) if case.dtype == torch.float16 else weight
+    actual, expected = TRITON.input_gradient(gradient, held), gradient.double() @ formats.dequantize(weight).double()
+    assert actual.dtype == case.dtype and relative_error(actual, expected) < 2 * torch.finfo(case.dtype).eps
+    assert TRITON.input_gradient(gradient[:0], held).shape == (0, 1, case.in_features)
+
+
+@pytest.mark.parametrize(("deviation", "size"), [(1e-3, 1e-2), (1e2, 1e-2), (1e-3, 1e4)])
+def test_dense_route_keeps_float16s_precision_under_any_column_scale(deviation, size):
+    weight, inputs = quantized(16, 128, deviation=deviation), (torch.randn(2, 128) * size).half()
+    expected = inputs.double() @ formats.dequantize(weight).double().T
+    assert relative_error(TRITON.run(DENSE, inputs, weight, None), expected) < 1e-3
+
+
 def test_gradient_and_in_place_change_of_the_result():
     inputs, weight, bias = build(Case(4, 32, False, torch.float32, 1, 20, 96))
     inputs = inputs[None].requires_grad_()
@@ -176,7 +242,9 @@ def test_gradient_and_in_place_change_of_the_result():
     torch.testing.assert_close(inputs.grad[0, 0], 2 * formats.dequantize(weight).sum(0))
 
 
-@pytest.mark.parametrize(("model_type", "dtype"), [("llama", "bfloat16"), ("mixtral", "float16")])
+@pytest.mark.parametrize(
+    ("model_type", "dtype"), [pytest.param("llama", "bfloat16", marks=pytest.mark.slow), ("mixtral", "float16")]
+)
 def test_tiny_model(model_type, dtype, tmp_path):
     folder = saved(tiny_model(model_type, num_hidden_layers=1, vocab_size=64, tie_word_embeddings=True), tmp_path / "m")
     model, tokens = load(folder, backend="triton", compute_dtype=dtype), TOKENS[:1, :2] % 64
@@ -191,15 +259,15 @@ def test_tiny_model(model_type, dtype, tmp_path):
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_a_failed_kernel_never_serves(fault, pretend, monkeypatch):
-    pretend((9, 0))
-    decode = triton_backend.kernels().decode
+    pretend((9, 0), installed=("triton",))
+    decode = triton_backend.kernels().Decode.__call__
 
-    def broken(inputs, weight, *rest):
+    def broken(self, inputs, weight, *rest):
         if fault == "raises":
             raise RuntimeError("Failed to find C compiler")
-        return decode(inputs * (torch.arange(weight.scheme.in_features) >= 32), weight, *rest)
+        return decode(self, inputs * (torch.arange(weight.scheme.in_features) >= 32), weight, *rest)
 
-    monkeypatch.setattr(triton_backend.kernels(), "decode", broken)
+    monkeypatch.setattr(triton_backend.kernels().Decode, "__call__", broken)
     reason = "disagrees with the reference" if fault == "wrong" else "Failed to find C compiler"
     layers = [build(Case(4, 32, True, torch.float16, 1, 20, width)) for width in (512, 96)]
     with pytest.raises(BackendFailure, match=reason):

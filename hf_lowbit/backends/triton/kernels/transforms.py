@@ -1,100 +1,142 @@
-"""The column scale and rotation, applied to inputs before a product or to weights as they are dequantized."""
+"""A code's input transform, applied to inputs before a product or to weights as they are dequantized."""
 
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
 
-from hf_lowbit.backends.triton.kernels.weights import as_float32, load_grid, load_pairs, reorder
+from hf_lowbit.backends.triton.kernels.weights import (
+    SHRINK,
+    load_grid,
+    load_subnormals,
+    power_of_two,
+    subnormal_exponents,
+    to_code_order,
+    to_input_order,
+)
 
 
 @triton.jit
 def _butterfly(values, DISTANCE: tl.constexpr):
     pairs = values.reshape(values.numel // (2 * DISTANCE), 2, DISTANCE)
-    first = (tl.arange(0, 2) == 0)[None, :, None]
-    sums = tl.sum(pairs, 1, keep_dims=True)
-    differences = tl.sum(tl.where(first, pairs, -pairs), 1, keep_dims=True)
-    return tl.where(first, sums, differences).reshape(values.shape)
+    # In integers the sum less one's own is exactly the partner, and compiles to one exchange.
+    bits = pairs.to(tl.int32, bitcast=True)
+    partners = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+    signs = tl.where(tl.arange(0, 2) == 0, 1.0, -1.0)[None, :, None]
+    return (pairs * signs + partners).reshape(values.shape)
 
 
 @triton.jit
-def _rotate(values, LAYOUT: tl.constexpr):
-    """The orthonormal Hadamard transform of each run of `LAYOUT.rotation` float32 values."""
+def hadamard(values, LAYOUT: tl.constexpr):
+    """Of each run of `LAYOUT.rotation` float32 values. Times `LAYOUT.rotation_norm`, it is the rotation."""
     for stage in tl.static_range(10):
         if (1 << stage) < LAYOUT.rotation:
             values = _butterfly(values, 1 << stage)
-    return values * LAYOUT.rotation_norm
-
-
-@triton.jit
-def _column_factors(column_scale, columns, LAYOUT: tl.constexpr):
-    # A bfloat16 is the top half of a float32.
-    bits = tl.load(column_scale + columns, columns < LAYOUT.in_features, 0)
-    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _scaled_inputs(inputs, column_scale, columns, LAYOUT: tl.constexpr):
-    values = tl.load(inputs + columns, columns < LAYOUT.in_features, 0.0).to(tl.float32)
-    if column_scale is not None:
-        values *= _column_factors(column_scale, columns, LAYOUT)
     return values
 
 
 @triton.jit
-def expert_of(experts, row, LAYOUT: tl.constexpr):
-    """A row's expert and whether there is one. Expert 0 stands in for a missing one, so that reads stay in bounds."""
-    expert = tl.load(experts + row).to(tl.int64)
-    exists = (expert >= 0) & (expert < LAYOUT.experts)
-    return tl.where(exists, expert, 0), exists
+def _column_factors(column_tensor, columns, inside):
+    # A bfloat16 is the top half of a float32.
+    return (tl.load(column_tensor + columns, inside, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
+def _sources(column_tensor, columns, inside, LAYOUT: tl.constexpr):
+    """The input that each stored column meets, and whether there is one."""
+    if LAYOUT.is_ordered:
+        columns = tl.load(column_tensor + columns, inside, -1)
+        inside = (columns >= 0) & (columns < LAYOUT.in_features)
+    return columns, inside
+
+
+@triton.jit
+def load_inputs(inputs, column_tensor, columns, LAYOUT: tl.constexpr, ALL_INSIDE: tl.constexpr = False):
+    """In float32, ordered, scaled and padded, and not yet rotated."""
+    inside = tl.full(columns.shape, 1, tl.int1) if ALL_INSIDE else columns < LAYOUT.in_features
+    sources, exists = _sources(column_tensor, columns, inside, LAYOUT)
+    values = tl.load(inputs + sources, exists, 0.0).to(tl.float32)
+    if LAYOUT.is_scaled:
+        values *= _column_factors(column_tensor, columns, inside)
+    return values
+
+
+@triton.jit
+def _restore_rows(values, column_tensor, columns, LAYOUT: tl.constexpr):
+    """The transpose of the input transform: the values, the input that each belongs to, and whether there is one."""
+    values = hadamard(to_input_order(values, LAYOUT), LAYOUT) * LAYOUT.rotation_norm
+    if LAYOUT.is_scaled:
+        values *= _column_factors(column_tensor, columns, columns < LAYOUT.in_features)
+    sources, exists = _sources(column_tensor, columns, columns < LAYOUT.in_features, LAYOUT)
+    return values, sources, exists
+
+
+@triton.jit
+def _gain_exponent(gain):
+    """Of the power of two above a bfloat16."""
+    return tl.minimum((tl.load(gain).to(tl.int32) >> 7 & 0xFF) - 126, 126)
+
+
+@triton.jit
+def unit_exponent(inputs, column_tensor, start, stop, LAYOUT: tl.constexpr, PEAK: tl.constexpr, SCAN: tl.constexpr):
+    """Divided by 2 to this power, the rotated inputs from `start` to `stop` are below `2**PEAK`."""
+    largest = tl.zeros((SCAN,), tl.float32)
+    while start < stop:
+        largest = tl.maximum(largest, tl.abs(load_inputs(inputs, column_tensor, start + tl.arange(0, SCAN), LAYOUT)))
+        start += SCAN
+    exponent = (tl.max(largest).to(tl.int32, bitcast=True) >> 23) - 126 + LAYOUT.rotation_growth - PEAK
+    return tl.minimum(tl.maximum(exponent, -126), 126)
+
+
+@triton.jit(do_not_specialize_on_alignment=["inputs", "column_tensor"])
 def transform_inputs(
     inputs,
-    column_scale,
-    experts,
+    column_tensor,
+    gain,
     transformed,
     units,
-    arrivals,
     LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     SCAN: tl.constexpr,
-    UNIT_EXPONENT: tl.constexpr,
-    COUNTERS: tl.constexpr,
+    PEAK: tl.constexpr,
+    IN_CODE_ORDER: tl.constexpr,
 ):
-    """Scales, pads and rotates one chunk of one row into `transformed [rows, WIDTH]`.
+    """One chunk of one row into `transformed [rows, WIDTH]`.
 
     With `units`, the row is divided by a power of two, which is stored there. It follows the row's largest value, so
-    float16 holds the result whatever the inputs' range. The launch also clears the product's `arrivals`.
+    float16 holds the result whatever the inputs' range. With `gain`, every row is divided by the same one.
     """
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1)
     inputs += row * LAYOUT.in_features
-    if experts is not None:  # noqa: SIM102
-        if column_scale is not None:
-            column_scale += expert_of(experts, row, LAYOUT)[0] * LAYOUT.in_features
     columns = chunk * CHUNK + tl.arange(0, CHUNK)
-    values = _scaled_inputs(inputs, column_scale, columns, LAYOUT)
+    values = load_inputs(inputs, column_tensor, columns, LAYOUT)
+    if gain is not None:
+        values *= power_of_two(-_gain_exponent(gain))
     if units is not None:
-        largest = tl.zeros((SCAN,), tl.float32)
-        for start in range(0, LAYOUT.in_features, SCAN):
-            scanned = _scaled_inputs(inputs, column_scale, start + tl.arange(0, SCAN), LAYOUT)
-            largest = tl.maximum(largest, tl.abs(scanned))
-        exponent = (tl.max(largest).to(tl.int32, bitcast=True) >> 23) + UNIT_EXPONENT
-        exponent = tl.minimum(tl.maximum(exponent, 1), 253)
-        values *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-        tl.store(units + row, (exponent << 23).to(tl.float32, bitcast=True), chunk == 0)
-    values = reorder(_rotate(values, LAYOUT), LAYOUT)
+        exponent = unit_exponent(inputs, column_tensor, chunk * 0, LAYOUT.in_features, LAYOUT, PEAK, SCAN)
+        values *= power_of_two(-exponent)
+        tl.store(units + row, power_of_two(exponent), chunk == 0)
+    values = hadamard(values, LAYOUT) * LAYOUT.rotation_norm
+    if IN_CODE_ORDER:
+        values = to_code_order(values, LAYOUT)
     tl.store(transformed + row * WIDTH + columns, values.to(transformed.dtype.element_ty), columns < WIDTH)
-    if arrivals is not None:
-        for first in range(0, COUNTERS, 256):
-            counters = first + tl.arange(0, 256)
-            tl.store(arrivals + row * COUNTERS + counters, 0, counters < tl.where(chunk == 0, COUNTERS, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["column_tensor"])
+def restore_gradient(coded, column_tensor, gain, outputs, LAYOUT: tl.constexpr, CHUNK: tl.constexpr):
+    """From the gradient of what `transform_inputs` gave, `coded [rows, padded_in]`, to that of the inputs."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(coded + row * (LAYOUT.blocks * 32) + columns, columns < LAYOUT.blocks * 32, 0.0).to(tl.float32)
+    values, sources, exists = _restore_rows(values, column_tensor, columns, LAYOUT)
+    if gain is not None:
+        values *= power_of_two(-_gain_exponent(gain))
+    tl.store(outputs + row * LAYOUT.in_features + sources, values.to(outputs.dtype.element_ty), exists)
+
+
+@triton.jit(do_not_specialize_on_alignment=["bias"])
 def restore_outputs(products, units, bias, outputs, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
     """Padded float32 `products [rows, WIDTH]`, times each row's unit, plus the bias."""
     row = tl.program_id(0).to(tl.int64)
@@ -106,11 +148,24 @@ def restore_outputs(products, units, bias, outputs, LAYOUT: tl.constexpr, WIDTH:
     tl.store(outputs + row * LAYOUT.out_features + columns, values.to(outputs.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["first", "count"])
+@triton.jit(do_not_specialize=["first", "count"], do_not_specialize_on_alignment=["column_tensor", "indices"])
 def dequantize_rows(
-    data, column_scale, indices, outputs, first, count, LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr
+    data,
+    column_tensor,
+    gain,
+    indices,
+    outputs,
+    first,
+    count,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    CODED: tl.constexpr,
 ):
-    """`count` float rows: the ones that `indices` names, or else those from `first` on. Axis 2 counts experts."""
+    """`count` float rows: the ones that `indices` names, or else those from `first` on. Axis 2 counts experts.
+
+    `CODED` rows are those that transformed inputs meet: padded, in the codes' order, and times the `gain`.
+    """
     CHUNKS: tl.constexpr = (LAYOUT.blocks + BLOCKS - 1) // BLOCKS
     places = tl.program_id(0) // CHUNKS * ROWS + tl.arange(0, ROWS)[:, None]
     chunk = tl.program_id(0) % CHUNKS
@@ -125,11 +180,19 @@ def dequantize_rows(
     blocks = chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]
     mask = exists & (blocks < LAYOUT.blocks)
     scale, zero = load_grid(data, rows, blocks, mask, LAYOUT)
-    codes = as_float32(load_pairs(data, rows, blocks, mask, LAYOUT), (127 + LAYOUT.bits) << 23, LAYOUT.bits)
-    values = (codes - (zero + 2**LAYOUT.bits)[:, :, None]) * scale[:, :, None]
-    values = _rotate(reorder(values, LAYOUT).reshape(ROWS, BLOCKS * 32), LAYOUT)
+    lifts = power_of_two(-subnormal_exponents(tl.arange(0, 32), LAYOUT) + SHRINK)
+    codes = load_subnormals(data, rows, blocks, mask, LAYOUT) * lifts
+    if gain is not None:
+        scale *= power_of_two(_gain_exponent(gain))
+    values = (codes - zero[:, :, None]) * (scale * 2.0**-SHRINK)[:, :, None]
+    values = values.reshape(ROWS, BLOCKS * 32)
     columns = chunk * (BLOCKS * 32) + tl.arange(0, BLOCKS * 32)[None, :]
-    if column_scale is not None:
-        values *= _column_factors(column_scale + expert * LAYOUT.in_features, columns, LAYOUT)
-    outputs += (expert * count + places) * LAYOUT.in_features + columns
-    tl.store(outputs, values.to(outputs.dtype.element_ty), (places < count) & (columns < LAYOUT.in_features))
+    if CODED:
+        outputs += (expert * count + places) * (LAYOUT.blocks * 32) + columns
+        inside = columns < LAYOUT.blocks * 32
+    else:
+        if column_tensor is not None:
+            column_tensor += expert * LAYOUT.in_features
+        values, sources, inside = _restore_rows(values, column_tensor, columns, LAYOUT)
+        outputs += (expert * count + places) * LAYOUT.in_features + sources
+    tl.store(outputs, values.to(outputs.dtype.element_ty), (places < count) & inside)

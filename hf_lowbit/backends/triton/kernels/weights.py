@@ -1,7 +1,9 @@
 """Reads codes and scales, from the stored layout (`docs/format.md`) or a row-major one (`row_major.py`).
 
-Every function takes `rows` and `blocks` that broadcast to `[A, B]`: a row of the weight, and which run of 32 of its
-inputs. Addresses count 32-bit words or float16 values from `data`.
+`rows` and `blocks` broadcast to one shape: a row of the weight, and which run of 32 of its inputs. Addresses count
+32-bit words or float16 values from `data`.
+
+A code is never converted to a float. Masked where it lies, it is a subnormal number, which GPUs multiply at full speed.
 """
 
 # mypy: allow-untyped-defs
@@ -9,115 +11,125 @@ inputs. Addresses count 32-bit words or float16 values from `data`.
 import triton
 import triton.language as tl
 
+SHRINK = tl.constexpr(-49)
+"""No float32 is as large as the inverse of a subnormal one, so codes and zero points stay `2**SHRINK` of theirs."""
+
 
 @triton.jit
 def _record(data, rows, blocks, LAYOUT: tl.constexpr):
-    """The words of a tile's group: 8 of scales, then 16 for each bit of each block."""
-    GROUP_WORDS: tl.constexpr = 8 + 16 * LAYOUT.bits * LAYOUT.group_blocks
+    """The words of a tile's group: its head, then 16 for each bit of each block."""
+    GROUP_WORDS: tl.constexpr = LAYOUT.head_words + 16 * LAYOUT.bits * LAYOUT.group_blocks
     tile = data.to(tl.pointer_type(tl.int32)) + (rows // 16).to(tl.int64) * (LAYOUT.groups * GROUP_WORDS)
     return tile + blocks // LAYOUT.group_blocks * GROUP_WORDS
 
 
 @triton.jit
-def _plane(words, mask, QUAD: tl.constexpr, WIDTH: tl.constexpr, POSITION: tl.constexpr):
-    word = tl.load(words + 16 * (POSITION + QUAD % WIDTH), mask, 0)
-    if WIDTH < 8:
-        word = ((word >> (QUAD // WIDTH * WIDTH)) & ((2**WIDTH - 1) * 0x01010101)) << POSITION
+def _plane(words, mask, quarter, HALF: tl.constexpr, WIDTH: tl.constexpr, POSITION: tl.constexpr, FIELDS: tl.constexpr):
+    word = tl.load(words + 16 * (POSITION + (quarter + 4 * HALF) % WIDTH), mask, 0)
+    if WIDTH < 4:
+        word >>= quarter // WIDTH * WIDTH
+    if (2**WIDTH - 1) * FIELDS < 0xFFFFFFFF:
+        word = ((word >> 4 * HALF) & ((2**WIDTH - 1) * FIELDS)) << POSITION
     return word
 
 
 @triton.jit
-def _quad(words, mask, QUAD: tl.constexpr, BITS: tl.constexpr):
-    """Four neighbouring codes, one to a byte. The compiler merges the loads that quads have in common."""
-    quad = tl.zeros(words.shape, tl.int32)
+def _quad(words, mask, quarter, HALF: tl.constexpr, BITS: tl.constexpr, FIELDS: tl.constexpr):
+    """Four neighbouring codes of a half block, one to a byte. The compiler merges the loads that quads share."""
+    codes = 0
     for power in tl.static_range(4):
         if BITS & (1 << power):
-            quad |= _plane(words, mask, QUAD, 1 << power, BITS >> (power + 1) << (power + 1))
-    return quad
+            codes |= _plane(words, mask, quarter, HALF, 1 << power, BITS >> (power + 1) << (power + 1), FIELDS)
+    return codes
 
 
 @triton.jit
-def _stored_pairs(data, rows, blocks, mask, LAYOUT: tl.constexpr):
+def load_quarter(data, rows, blocks, quarter, mask, LAYOUT: tl.constexpr):
+    """Eight of a block's codes, as int32 `[..., 2, 2]` with a code in each half.
+
+    The second of the last dimension lies `LAYOUT.raised_by` bits too high, which saves a shift.
+    """
     BITS: tl.constexpr = LAYOUT.bits
-    words = _record(data, rows, blocks, LAYOUT) + (8 + blocks % LAYOUT.group_blocks * (16 * BITS)) + rows % 16
-    # A join adds the fastest dimension, and keeps both halves in one thread.
-    even = tl.join(
-        tl.join(_quad(words, mask, 0, BITS), _quad(words, mask, 4, BITS)),
-        tl.join(_quad(words, mask, 2, BITS), _quad(words, mask, 6, BITS)),
-    )
-    odd = tl.join(
-        tl.join(_quad(words, mask, 1, BITS), _quad(words, mask, 5, BITS)),
-        tl.join(_quad(words, mask, 3, BITS), _quad(words, mask, 7, BITS)),
-    )
-    quads = tl.join(even, odd)
-    return tl.join(quads, quads >> 8) & 0x00FF00FF
-
-
-@triton.jit
-def _row_major_pairs(data, rows, blocks, mask, LAYOUT: tl.constexpr):
-    BITS: tl.constexpr = LAYOUT.bits
-    words = data.to(tl.pointer_type(tl.int32)) + rows * LAYOUT.row_words + blocks * BITS
-    if BITS == 4:
-        eights = tl.join(
-            tl.join(tl.load(words, mask, 0), tl.load(words + 2, mask, 0)),
-            tl.join(tl.load(words + 1, mask, 0), tl.load(words + 3, mask, 0)),
-        )
-    else:
-        both = tl.join(tl.load(words, mask, 0), tl.load(words + 1, mask, 0))
-        halves = tl.join(both, both >> 16)
-        eights = (halves & 0xFF) | ((halves & 0xFF00) << 8)
-    # The even codes of eight are in the low half of a word, and the odd ones in the high half.
-    fours = tl.join(eights, eights >> (2 * BITS))
-    return tl.join(fours, fours >> BITS) & ((2**BITS - 1) * 0x00010001)
-
-
-@triton.jit
-def load_pairs(data, rows, blocks, mask, LAYOUT: tl.constexpr):
-    """int32 `[A, B, 16]`: a code in the low and one in the high 16 bits, in the order of `reorder`."""
     if LAYOUT.row_major:
-        pairs = _row_major_pairs(data, rows, blocks, mask, LAYOUT)
+        words = data.to(tl.pointer_type(tl.int32)) + rows * LAYOUT.row_words + blocks * BITS
+        low = tl.load(words + quarter // (4 // BITS), mask, 0)
+        if BITS == 2:
+            low >>= quarter % 2 * 16
+            low = (low & 0xFF) | ((low & 0xFF00) << 8)
+        high = low
     else:
-        pairs = _stored_pairs(data, rows, blocks, mask, LAYOUT)
-    return pairs.reshape(pairs.shape[0], pairs.shape[1], 16)
+        words = _record(data, rows, blocks, LAYOUT) + rows % 16
+        words += LAYOUT.head_words + blocks % LAYOUT.group_blocks * (16 * BITS)
+        if BITS <= 4:
+            # The quad that is four further on lies four bits higher in the same words.
+            low = _quad(words, mask, quarter, 0, BITS, 0x11111111)
+            high = low
+        else:
+            low = _quad(words, mask, quarter, 0, BITS, 0x01010101)
+            high = _quad(words, mask, quarter, 1, BITS, 0x01010101)
+    PAIR: tl.constexpr = (2**BITS - 1) * 0x00010001
+    NEXT: tl.constexpr = 2 * BITS if LAYOUT.row_major else 8
+    # A join adds the fastest dimension, and keeps both halves in one thread.
+    return tl.join(tl.join(low, low >> NEXT) & PAIR, tl.join(high, high >> NEXT) & (PAIR << LAYOUT.raised_by))
 
 
 @triton.jit
-def reorder(values, LAYOUT: tl.constexpr):
-    """Between the inputs' order and that of `load_pairs`, along the last dimension. It is its own inverse.
+def load_subnormals(data, rows, blocks, mask, LAYOUT: tl.constexpr):
+    """float32 `[A, B, 32]`: each code times 2 to the power of `subnormal_exponents`."""
+    first = tl.join(
+        load_quarter(data, rows, blocks, 0, mask, LAYOUT), load_quarter(data, rows, blocks, 1, mask, LAYOUT)
+    )
+    last = tl.join(load_quarter(data, rows, blocks, 2, mask, LAYOUT), load_quarter(data, rows, blocks, 3, mask, LAYOUT))
+    pairs = tl.join(first, last).permute(0, 1, 2, 5, 4, 3)
+    # Moved back to where they were, the later codes of the low halves need no shift at all.
+    codes = tl.join((pairs & 0xFF) << (8 * tl.arange(0, 2))[:, None, None, None], pairs & 0xFF0000)
+    return codes.reshape(pairs.shape[0], pairs.shape[1], 32).to(tl.float32, bitcast=True)
 
-    One mask takes bytes 0 and 2 of a stored word, and another bytes 1 and 3, so the middle two of four trade places.
+
+@triton.jit
+def subnormal_exponents(places, LAYOUT: tl.constexpr):
+    return (places >> 1 & 1) * LAYOUT.raised_by + tl.where((places & 1) == 0, (places >> 4 & 1) * 8, 16) - 149
+
+
+@triton.jit
+def power_of_two(exponents):
+    return ((exponents + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_code_order(values, LAYOUT: tl.constexpr):
+    """From the inputs' order to that of a block's codes, along the last dimension.
+
+    There the two halves of each quarter are 16 apart, which is how a thread holds an operand of the tensor cores.
     """
-    if not LAYOUT.row_major:
-        values = values.reshape(values.numel // 4, 2, 2).permute(0, 2, 1).reshape(values.shape)
-    return values
+    if LAYOUT.row_major:
+        moved = values.reshape(values.numel // 32, 4, 2, 4).permute(0, 2, 1, 3)
+    else:
+        moved = values.reshape(values.numel // 32, 2, 4, 2, 2).permute(0, 4, 2, 1, 3)
+    return moved.reshape(values.shape)
 
 
 @triton.jit
-def as_float32(pairs, exponent, BITS: tl.constexpr):
-    """`2**BITS + code`, `[A, B, 32]`, given the bits of the float32 `2**BITS`.
-
-    Writing a code into a mantissa is several times faster than converting it.
-    """
-    codes = tl.join(pairs & 0xFFFF, pairs >> 16).reshape(pairs.shape[0], pairs.shape[1], 32)
-    return ((codes << (23 - BITS)) | exponent).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def as_float16(pairs, exponents):
-    """The codes, `[A, B, 32]`, given the bits of two float16 1024s, whose last mantissa bit is worth 1."""
-    biased = pairs | exponents
-    halves = tl.join(biased.to(tl.int16), (biased >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    return halves.reshape(pairs.shape[0], pairs.shape[1], 32) - 1024.0
+def to_input_order(values, LAYOUT: tl.constexpr):
+    if LAYOUT.row_major:
+        moved = values.reshape(values.numel // 32, 2, 4, 4).permute(0, 2, 1, 3)
+    else:
+        moved = values.reshape(values.numel // 32, 2, 4, 2, 2).permute(0, 3, 2, 4, 1)
+    return moved.reshape(values.shape)
 
 
 @triton.jit
 def load_grid(data, rows, blocks, mask, LAYOUT: tl.constexpr):
-    """The float32 scale and zero point, `[A, B]`. The scale is 0 where the mask is off."""
+    """The float32 scale, which is 0 where the mask is off, and the zero point times `2**SHRINK`."""
     if LAYOUT.row_major:
         scales = data.to(tl.pointer_type(tl.float16)) + LAYOUT.scales_start
         scales += rows * LAYOUT.groups + blocks // LAYOUT.group_blocks
     else:
         scales = _record(data, rows, blocks, LAYOUT).to(tl.pointer_type(tl.float16)) + rows % 16
     scale = tl.load(scales, mask, 0.0)
-    steps = (scale.to(tl.int16, bitcast=True) & 31).to(tl.float32)
-    return scale.to(tl.float32), LAYOUT.zero_base + LAYOUT.zero_step * steps
+    if LAYOUT.has_zeros:
+        zero = tl.load(scales + LAYOUT.scale_to_zero, mask, 0.0).to(tl.float32) * 2.0**SHRINK
+    else:
+        steps = (scale.to(tl.int16, bitcast=True).to(tl.int32) & 31).to(tl.float32, bitcast=True)
+        zero = steps * (LAYOUT.zero_step * 2.0 ** (149 + SHRINK)) + LAYOUT.zero_base * 2.0**SHRINK
+    return scale.to(tl.float32), zero

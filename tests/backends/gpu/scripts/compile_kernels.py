@@ -6,78 +6,70 @@ process has Triton's interpreter switched on.
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 import types
 from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
+sys.path.append(str(Path(__file__).parents[4] / "benchmarks"))
 # Skips the package's own `__init__`, and with it the seconds that importing Transformers takes.
 package = sys.modules["hf_lowbit"] = types.ModuleType("hf_lowbit")
 package.__path__ = [sys.argv[2]]
+
+import described_gpu  # noqa: E402
 
 from hf_lowbit.backends.bitblas.layout import padded_shape  # noqa: E402
 from hf_lowbit.backends.triton import launch  # noqa: E402
 from hf_lowbit.formats.scheme import Scheme  # noqa: E402
 from hf_lowbit.formats.weight import PackedWeight  # noqa: E402
 
-TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 89, 90, 100, 120)}
-TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
-
-def spilled_bytes(kernel):
-    if "amdgcn" in kernel.asm:
-        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+def report(kernel, grid, product):
+    code, (registers, spilled) = kernel.asm.get("ptx") or kernel.asm["amdgcn"], described_gpu.resources(kernel)
+    is_counted = kernel.name in ("decode", "batch") and "ptx" in kernel.asm
+    return {
+        "kernel": kernel.name,
+        "grid": grid,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": spilled,
+        "instructions_a_weight": is_counted and described_gpu.loop_instructions(kernel) / product.step_weights,
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma", code)),
+        "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32)|atomic_(pk_)?add_f", code)),
+    }
 
 
 def compile_for(name, layers):
-    driver = types.SimpleNamespace(
-        get_current_device=lambda: name, get_current_stream=lambda _: 0, get_current_target=lambda: TARGETS[name]
-    )
-    triton.runtime.driver.set_active(driver)
-
-    def compile_only(self, *args, grid, warmup, **options):
-        kernel = run(self, *args, grid=grid, warmup=True, **options)
-        code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-        report = {
-            "target": name,
-            "layer": layer,
-            "kernel": kernel.name,
-            "grid": grid,
-            "shared": kernel.metadata.shared,
-            "spilled": spilled_bytes(kernel),
-            "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma", code)),
-            "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32)|atomic_(pk_)?add_f", code)),
-        }
-        print(json.dumps(report), flush=True)
-
-    run, JITFunction.run = JITFunction.run, compile_only
+    described_gpu.pretend(name)
+    launches = described_gpu.launches
     for layer in layers:
-        scheme = Scheme.for_shape(tuple(layer["shape"]), layer["bits"], layer["group"], portable=layer["portable"])
+        scheme = Scheme.for_shape(tuple(layer["shape"]), layer["bits"], layer["group"])
+        scheme = scheme._replace(code=layer["code"], rotation=scheme.rotation if layer["code"] == "grid" else 0)
         weight, dtype = PackedWeight.empty(scheme, "cpu"), getattr(torch, layer["dtype"])
         if layer["repacked"]:
             weight = weight._replace(data=torch.empty(padded_shape(scheme).nbytes, dtype=torch.int8), layout="bitblas")
         bias, chosen = torch.empty(scheme.out_features, dtype=dtype), torch.empty(4, dtype=torch.int64)
+        gain = torch.empty(1, dtype=torch.int16)
         for call, rows in layer["calls"]:
-            inputs = torch.empty(rows, scheme.in_features, dtype=dtype)
+            inputs, product = torch.empty(rows, scheme.in_features, dtype=dtype), None
             if call in ("decode", "batch"):
-                getattr(launch, call)(inputs, weight, bias, 132)
+                (product := getattr(launch, call.title())(weight, rows, 132))(inputs, weight, bias)
             elif call == "routed":
-                launch.decode(inputs, weight, None, 132, chosen)
+                (product := launch.Decode(weight, rows, 132))(inputs, weight, None, chosen)
+            elif call == "dense":
+                launch.Transform(weight, rows, scheme.padded_in)(inputs, weight, 0, gain)
+                launch.dequantize(weight, inputs, coded=True, gain=gain)
+            elif call == "gradient":
+                launch.restore_gradient(inputs, weight, gain)
             elif call == "restore":
-                launch.restore(torch.empty(rows, scheme.out_features), torch.empty(rows), weight, bias, inputs)
+                restore = launch.restoring(weight, rows, scheme.out_features)
+                restore.start(torch.empty(1), torch.empty(1), bias, inputs, *restore.constants, stream=0)
             else:
                 launch.dequantize(weight, inputs, 0, chosen if call == "lookup" else None)
-    JITFunction.run = run
+            for kernel, grid in launches:
+                print(json.dumps({"target": name, "layer": layer} | report(kernel, grid, product)))
+            launches.clear()
 
 
 for target, wanted in json.loads(sys.argv[1]).items():
