@@ -254,6 +254,11 @@ def last_logits_on(model: PreTrainedModel, cache: Any) -> dict[str, Any]:
     return {CACHE_ARGUMENT: cache} | ({"logits_to_keep": 1} if _read(model, "_supports_logits_to_keep")() else {})
 
 
+def compiles_whole(model: PreTrainedModel) -> bool:
+    """Whether it takes a static cache, and then compiles to one graph."""
+    return _read(model, "_can_compile_fullgraph")
+
+
 def is_stateful(model: PreTrainedModel) -> bool:
     """Whether it has a recurrent state. Later versions keep every such state in a layer of the cache."""
     layers = transformers.DynamicCache(config=model.config).layers

@@ -73,6 +73,12 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, *, max_new_tokens: i
     parser.add_argument(
         "--no-draft", dest="draft", action="store_false", help="one token a pass, with no guessing ahead"
     )
+    parser.add_argument(
+        "--no-graphs",
+        dest="graphs",
+        action="store_false",
+        help="on a GPU, start at once and do not compile CUDA graphs",
+    )
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

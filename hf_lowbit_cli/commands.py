@@ -131,6 +131,13 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", metavar="COMMAND", nargs=argparse.REMAINDER, help="a program and its arguments")
 
 
+def _prebuild(parser: argparse.ArgumentParser) -> None:
+    """Build a model's GPU operators into the cache, from its config alone and with no GPU."""
+    add_model_arguments(parser)
+    parser.add_argument("--hardware", metavar="PRESET|FILE", help="such as H100 or machine.yaml (default: this one)")
+    add_json_argument(parser)
+
+
 def _doctor(parser: argparse.ArgumentParser) -> None:
     """Show this machine's profile and which back ends work on it."""
     add_json_argument(parser)
@@ -139,6 +146,19 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 def add_commands(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action="version", version=f"hf-lowbit {metadata.version('hf_lowbit')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for define in (_generate, _chat, _serve, _quantize, _plan, _eval, _bench, _transcribe, _export, _run, _doctor):
+    for define in (
+        _generate,
+        _chat,
+        _serve,
+        _quantize,
+        _plan,
+        _eval,
+        _bench,
+        _transcribe,
+        _export,
+        _run,
+        _prebuild,
+        _doctor,
+    ):
         name, summary = define.__name__.removeprefix("_"), define.__doc__
         define(subparsers.add_parser(name, help=summary, description=summary))

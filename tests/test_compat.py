@@ -306,6 +306,11 @@ def test_the_steps_of_generate():
         compat.take_generate_arguments({})
 
 
+def test_only_some_models_compile_whole():
+    bert = AutoModelForCausalLM.from_config(AutoConfig.for_model("bert", hidden_size=12, num_hidden_layers=0))
+    assert compat.compiles_whole(tiny_model()) and not compat.compiles_whole(bert)
+
+
 def test_recurrent_models_are_stateful():
     mamba = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", hidden_size=8, num_hidden_layers=1))
     assert compat.is_stateful(mamba) and not compat.is_stateful(tiny_model())

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from hf_lowbit.bench.generation import timed_generate
+from hf_lowbit.bench.generation import timed_generate, with_graphs
 from hf_lowbit.text.sizes import format_size
 
 
@@ -33,6 +33,7 @@ def answer(
     inputs: Mapping[str, Tensor],
     *,
     stream: bool,
+    graphs: bool = False,
     **settings: Any,
 ) -> Answer:
     """The settings are `generate`'s."""
@@ -41,6 +42,12 @@ def answer(
         for name, one in inputs.items()
         if name not in ("input_ids", "attention_mask")
     }
+    if graphs:
+        settings = with_graphs(model, settings, inputs["input_ids"].shape[1] + settings["max_new_tokens"])
+    if "cache_implementation" in settings:
+        # Compiling is no part of the speed.
+        short = min(settings["max_new_tokens"], 4)
+        timed_generate(model, inputs["input_ids"], **images, **settings | {"max_new_tokens": short})
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
     new, timing = timed_generate(model, inputs["input_ids"], streamer, **images, **settings)
     label = "hf_lowbit" if getattr(model, "is_quantized", False) else str(model.dtype).removeprefix("torch.")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy
 import torch
 
-from hf_lowbit.bench.generation import Timing, timed_generate
+from hf_lowbit.bench.generation import Timing, timed_generate, with_graphs
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.recipe.architectures import model_class
@@ -42,12 +42,13 @@ class TransformersContender:
 
     def load(self, context_length: int) -> int:
         self.model = load_model(self.name, self.config, **self.options)
+        self.settings = with_graphs(self.model, {}, context_length)
         return self.model.get_memory_footprint()
 
     def generate(self, prompt: list[int], new_tokens: int) -> Timing:
         # With no end token, every run is as long as asked.
         options = {"max_new_tokens": new_tokens, "eos_token_id": [], "pad_token_id": 0, "do_sample": False}
-        return timed_generate(self.model, torch.tensor([prompt]), **options)[1]
+        return timed_generate(self.model, torch.tensor([prompt]), **options, **self.settings)[1]
 
 
 @dataclasses.dataclass

@@ -8,6 +8,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.generation.streamers import BaseStreamer
 
+from hf_lowbit import backends, compat
+from hf_lowbit.machine import gpus
+
+SHORTEST_STATIC_CACHE = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
@@ -49,6 +54,18 @@ def prompt_tokens(tokenizer: Any, prompt: str, *, chat: bool = True) -> torch.Te
         turn = [{"role": "user", "content": prompt}]
         return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     return tokenizer(prompt, return_tensors="pt")["input_ids"]
+
+
+def with_graphs(model: PreTrainedModel, settings: dict[str, Any], length: int) -> dict[str, Any]:
+    """`generate`'s settings for up to `length` tokens, with CUDA graphs in place of drafting where they can serve."""
+    gpu, devices = gpus.describe(model.device), {parameter.device for parameter in model.parameters()}
+    # torch's compiler needs Triton too.
+    if gpu is None or len(devices) > 1 or backends.named("triton").obstacle(gpu) or not compat.compiles_whole(model):
+        return settings
+    # Each new size is compiled anew, so a growing chat should meet few.
+    size = max(SHORTEST_STATIC_CACHE, 1 << (length - 1).bit_length())
+    kept = {name: value for name, value in settings.items() if name != "custom_generate"}
+    return kept | {"cache_implementation": "static", "max_cache_len": size}
 
 
 def timed_generate(

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_lowbit import compat
+from hf_lowbit.bench.generation import with_graphs
 
 
 class ContextFull(ValueError):
@@ -53,7 +54,7 @@ class Conversation:
         cache.crop(shared - len(self.cached))
         return cache
 
-    def answer(self, text: str, max_new_tokens: int, **settings: Any) -> None:
+    def answer(self, text: str, max_new_tokens: int, graphs: bool = False, **settings: Any) -> None:
         """Prints the answer as it comes. Ctrl-C ends it, and what was said stays in the conversation."""
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -61,6 +62,8 @@ class Conversation:
             if len(prompt) >= positions:
                 raise ContextFull(f"the chat would have {len(prompt)} tokens, and the model takes {positions}")
             max_new_tokens = min(max_new_tokens, positions - len(prompt))
+        if graphs:
+            settings = with_graphs(self.model, settings, len(prompt) + max_new_tokens)
         if (cache := self._cache_for(prompt)) is not None:
             settings[compat.CACHE_ARGUMENT] = cache
         tokens = torch.tensor([prompt], device=self.model.device)

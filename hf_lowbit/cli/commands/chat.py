@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> None:
             conversation = Conversation(model, tokenizer, args.system)
             continue
         try:
-            conversation.answer(line, **decoding)
+            conversation.answer(line, graphs=args.graphs, **decoding)
         except ContextFull as error:
             print(f"hf-lowbit: {error}. Type less, or /clear to start again.", file=sys.stderr)

@@ -45,10 +45,10 @@ def run(args: argparse.Namespace) -> None:
     else:
         inputs = {"input_ids": prompt_tokens(tokenizer, prompt, chat=not args.no_chat)}
     model = load_model(args.model, config, **loading)
-    answers = [answer(model, tokenizer, inputs, stream=not args.json, **settings)]
+    answers = [answer(model, tokenizer, inputs, stream=not args.json, graphs=args.graphs, **settings)]
     if float_name is not None:
         model = load_model(float_name, None, **loading, dtype=model.dtype)
-        answers.append(answer(model, tokenizer, inputs, stream=False, **settings))
+        answers.append(answer(model, tokenizer, inputs, stream=False, graphs=args.graphs, **settings))
     if args.json:
         print(json.dumps({"answers": [*map(dataclasses.asdict, answers)]}, indent=2, ensure_ascii=False))
     else:

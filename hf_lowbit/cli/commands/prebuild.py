@@ -1,0 +1,36 @@
+"""Build a model's GPU operators into the cache, from its config alone and with no GPU."""
+
+import argparse
+import json
+
+import torch
+
+from hf_lowbit.backends.selection import build_ahead
+from hf_lowbit.cli.options import config_from
+from hf_lowbit.machine import gpus
+from hf_lowbit.machine.described import resolve_hardware
+from hf_lowbit.planning.fitting import assignment_for
+from hf_lowbit.recipe import skeleton
+from hf_lowbit.recipe.assignment import assign_recorded
+
+
+def run(args: argparse.Namespace) -> None:
+    config, machine = config_from(args), resolve_hardware(args.hardware)
+    model_config = skeleton.read_config(args.model, args.trust_remote_code)
+    dtype = config.compute_dtype if isinstance(config.compute_dtype, torch.dtype) else torch.float16
+    model = skeleton.build(model_config, dtype, args.trust_remote_code)
+    if (stored := skeleton.packed_config(model_config)) is not None:
+        assignment = assign_recorded(model, stored, same_architecture=False)
+    elif config.bits == "auto" or config.max_size is not None:
+        raise ValueError("these widths are chosen while loading: quantize first, and name the packed checkpoint")
+    else:
+        assignment = assignment_for(model, config)
+    untied = {name: target.scheme for name, target in assignment.targets.items() if len(target.names) == 1}
+    schemes = {
+        scheme
+        for name, scheme in untied.items()
+        if not scheme.experts and not isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
+    }
+    folders, cache = [str(folder) for folder in build_ahead(schemes, dtype, machine.gpus)], str(gpus.cache_folder())
+    advice = f"Copy {cache} to the other machine, and name it there in {gpus.CACHE_VARIABLE}."
+    print(json.dumps({"cache": cache, "operators": folders}, indent=2) if args.json else "\n".join([*folders, advice]))
