@@ -1,4 +1,4 @@
-# Every target sets up its own environment in .venv.
+# Every target but test-gpu sets up its own environment in .venv.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -10,12 +10,13 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/pip install --quiet --no-compile
 # pip shows the compiler's progress only when verbose.
 BUILD := $(BIN)/pip install --verbose --no-compile
+HARDWARE ?= H100
 TORCH ?= torch==2.13.0
 OLDEST := transformers==5.17.0 huggingface_hub==1.33.0
 CORE_SAMPLE := tests/test_compat.py tests/hf/test_quantizer.py tests/hf/test_experts.py tests/model/test_checkpoint.py \
 	tests/checkpoints
 
-.PHONY: demo test test-oldest test-floors test-slow test-gpu lint architectures model-cards
+.PHONY: demo test test-oldest test-floors test-slow test-gpu gpu-operators lint architectures model-cards
 
 demo: $(VENV)/.package
 	$(BIN)/hf-lowbit generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 96 --compare
@@ -32,10 +33,12 @@ test-floors:
 test-slow: $(VENV)/.tools $(VENV)/.package
 	$(PYTEST) -m slow
 
-test-gpu: $(VENV)/.tools $(VENV)/.package
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(BIN)/pytest -m "gpu and not slow"
-	$(BIN)/hf-lowbit bench --kernels --output build/kernel-bench
+# On the host's own packages, with no network.
+test-gpu:
+	$(PYTHON) tests/gpu_run.py $(GPU_FLAGS)
+
+gpu-operators: $(VENV)/.tools $(VENV)/.package
+	$(BIN)/python tests/gpu_run.py --build-operators $(HARDWARE)
 
 architectures: $(VENV)/.tools $(VENV)/.package
 	$(BIN)/python tests/sweep.py docs/architectures.md
