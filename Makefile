@@ -6,7 +6,9 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
 # Two workers share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
-# Most of what is installed is never imported, so compiling it ahead is wasted.
+# Most of what is installed is never imported, so compiling it ahead is wasted. What is imported must then keep its
+# bytecode, which many container images turn off.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 # pip shows the compiler's progress only when verbose.
 BUILD := $(BIN)/pip install --verbose --no-compile
