@@ -16,7 +16,6 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
-from ruamel.yaml import YAML, YAMLError
 
 from hf_lowbit.text.files import read_text
 
@@ -60,7 +59,15 @@ def _entries(metadata: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _load(header: str) -> Any:
     """As YAML 1.2, in which Norwegian's `no` is text."""
-    return YAML(typ="safe", pure=True).load(header) or {}
+    if not header:
+        return {}
+    # Imported late, so that a checkout saves models on a host that has only Transformers' own dependencies.
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        return YAML(typ="safe", pure=True).load(header) or {}
+    except YAMLError as error:
+        raise ValueError(str(error)) from None
 
 
 def _dump(metadata: dict[str, Any]) -> str:
@@ -85,6 +92,10 @@ def _is_placeholder(text: str) -> bool:
 
 def _edit_header(header: str, metadata: dict[str, Any]) -> str:
     """YAML that gives `metadata`, in which comments and unchanged entries stay as they were typed."""
+    if not header:
+        return _dump(metadata)
+    from ruamel.yaml import YAML
+
     editor, edited = YAML(), io.StringIO()
     editor.preserve_quotes, editor.width = True, 1 << 20
     old, typed = _load(header), editor.load(header) or {}
@@ -117,7 +128,7 @@ class Card:
         header, text = split_header(read_text(path) if path.is_file() else "")
         try:
             metadata = _load(header)
-        except (YAMLError, ValueError) as error:
+        except ValueError as error:
             raise ValueError(f"the metadata at the top of {where or path} is not valid YAML: {error}") from None
         if not isinstance(metadata, dict):  # prose between two horizontal rules
             header, text, metadata = "", read_text(path), {}

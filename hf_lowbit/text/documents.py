@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from hf_lowbit.text.files import read_text
 from hf_lowbit.text.spelling import nearest_name
@@ -37,6 +35,10 @@ def check_extension(path: str | os.PathLike[str]) -> str:
 
 
 def read_document(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    # Imported late, so that a checkout runs on a host that has only Transformers' own dependencies.
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
     extension = check_extension(path)
     if os.path.isfile(path) and os.path.getsize(path) > LARGEST_DOCUMENT:
         raise ValueError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
