@@ -33,7 +33,7 @@ def pretend(target: str) -> None:
         kernels[key] = CompiledKernel(types.SimpleNamespace(), files, key)
 
     utilities = types.SimpleNamespace(
-        load_binary=lambda *arguments: (1, 1, 0, 0, 1024),
+        load_binary=lambda *arguments: (1, 1, *resources([*kernels.values()][-1]), 1024),
         unload_module=lambda module: None,
         get_device_properties=lambda device: {"max_shared_mem": 1 << 20},
     )

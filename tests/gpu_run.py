@@ -7,7 +7,6 @@ import argparse
 import collections
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -53,15 +52,12 @@ def run_stage(stage, deadline, options, folder=TESTS):
             env={"HF_LOWBIT_CACHE": str(CACHE), **os.environ, **variables, RESULTS_VARIABLE: str(notes)},
             stdout=log,
             stderr=log,
-            start_new_session=True,
         )
         try:
             ending = f"it ended with status {process.wait(deadline and deadline - start)}"
         except subprocess.TimeoutExpired:
             ending = "it ran out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # with the compilers that it started
+            process.kill()
         results = [json.loads(line) for line in notes.read_text().splitlines()]
         if process.wait() != any(result["outcome"] == "failed" for result in results):
             log.seek(0)

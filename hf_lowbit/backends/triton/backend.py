@@ -170,9 +170,11 @@ class TritonBackend(Backend):
         packed_bias = None if bias is None else bias.contiguous()
         is_checked = self.check_route(route, rows, inputs.dtype, weight, packed_bias)
         product = self.product(route, weight, rows)
+        outputs = product(inputs, weight, packed_bias)
+        # Only after its first call, which other threads must not meet half done.
         if is_checked and weight is given and packed_bias is bias and not is_capturing(inputs):
             self.settled[key] = product
-        return product(inputs, weight, packed_bias)
+        return outputs
 
     def check_route(self, route: str, rows: int, dtype: torch.dtype, weight: PackedWeight, bias: Tensor | None) -> bool:
         """Checks the very kernels that such a call compiles to. Returns `False` if that had to be put off."""
@@ -213,9 +215,10 @@ class TritonBackend(Backend):
             self._check_once(stack, (inputs.dtype, experts.dtype), check)
             key = scheme, rows, inputs.dtype, inputs.device, experts.dtype
             product = self.settled.get(key) or self.product(DECODE, stack, rows)
+            outputs = product(inputs, stack, None, experts)
             if not is_capturing(inputs):
                 self.settled[key] = product
-            return product(inputs, stack, None, experts)
+            return outputs
 
     def input_gradient(self, gradient: Tensor, weight: PackedWeight) -> Tensor:
         scheme, weight = weight.scheme, _addressable(weight, gradient.device)

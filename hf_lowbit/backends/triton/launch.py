@@ -29,8 +29,9 @@ BATCH_BLOCKS = 4
 """One for each warp."""
 BATCH_SUMS = 2048
 """Outputs times rows, in the registers of each warp."""
-DECODE_PROGRAMS, BATCH_PROGRAMS = 4, 2
-"""As many as a multiprocessor's registers hold. A layer with fewer is split along the inputs."""
+REGISTER_FILE = 512
+"""What a multiprocessor has for each thread of a program of four warps, on NVIDIA's GPUs and on AMD's."""
+MOST_RESIDENT = 4
 MOST_SPLITS = 16
 FLOAT16_PEAK_EXPONENT = 15
 RESTORE_CHUNK = 1024
@@ -122,6 +123,14 @@ class Launch:
         self.options = options | {"enable_fp_fusion": True}
         self.start: Callable[..., None] = self._settle
 
+    def resident_programs(self, *pointers: object) -> int:
+        """How many a multiprocessor runs at once, which differs between versions of Triton."""
+        if triton.knobs.runtime.interpret:
+            return MOST_RESIDENT
+        compiled = self.kernel.warmup(*pointers, *self.constants, grid=self.grid, **self.options)
+        compiled[self.grid]  # loads it, which is when its registers are counted
+        return min(REGISTER_FILE // round_up(compiled.n_regs, 8), MOST_RESIDENT)
+
     def _settle(self, *arguments: object, stream: int) -> None:
         if triton.knobs.runtime.interpret:
             self.kernel[self.grid](*arguments)
@@ -170,69 +179,70 @@ def restoring(weight: PackedWeight, rows: int, width: int) -> Launch:
 class SplitProduct:
     """Cuts the inputs into as many splits as the GPU can run at once, so that no program waits for a second wave."""
 
+    launch: Launch
+
     def __init__(
-        self, weight: PackedWeight, rows: int, row_tile: int, outputs: int, step_blocks: int, slots: int
+        self, weight: PackedWeight, rows: int, row_tile: int, outputs: int, step_blocks: int, multiprocessors: int
     ) -> None:
         scheme, device = weight.scheme, weight.data.device
-        programs = cdiv(rows, row_tile) * cdiv(scheme.out_features, outputs)
-        self.step_weights = outputs * step_blocks * BLOCK
-        steps = cdiv(scheme.padded_in, step_blocks * BLOCK)
-        most = max(1, min(min(slots, PER_STREAM) // programs, MOST_SPLITS))
-        splits = cdiv(steps, cdiv(steps, most))
-        self.rows, self.out_features, self.grid = rows, scheme.out_features, (programs, splits)
-        self.stream = stream_query(device)
-        self.sums = rows * splits * scheme.out_features if splits > 1 else 0
+        self.rows, self.out_features, self.multiprocessors = rows, scheme.out_features, multiprocessors
+        self.programs = cdiv(rows, row_tile) * cdiv(scheme.out_features, outputs)
+        self.steps, self.step_weights = cdiv(scheme.padded_in, step_blocks * BLOCK), outputs * step_blocks * BLOCK
+        self.splits, self.stream = 0, stream_query(device)
         # Counters made inside a capture would be cleared only when that graph runs.
         self.arrivals = None if is_capturing(weight.data) else arrivals_on(device)
 
-    def workspace(self, inputs: Tensor, stream: int) -> tuple[Tensor, Tensor]:
-        """Each split's sums, which torch's allocator keeps apart between streams and graphs, and the counters."""
-        partials, count = inputs.new_empty(self.sums, dtype=torch.float32), self.grid[0] if self.sums else 0
+    def _split(self, operands: tuple[Tensor | None, ...], outputs: Tensor) -> None:
+        workspace = outputs.new_empty(0, dtype=torch.float32), outputs.new_empty(0, dtype=torch.int32)
+        slots = self.multiprocessors * self.launch.resident_programs(*operands, *workspace, outputs)
+        most = max(1, min(min(slots, PER_STREAM) // self.programs, MOST_SPLITS))
+        splits = cdiv(self.steps, cdiv(self.steps, most))
+        self.launch.grid, self.splits = (self.programs, splits, 1), splits
+
+    def multiply(self, inputs: Tensor, operands: tuple[Tensor | None, ...], stream: int) -> Tensor:
+        launch, outputs = self.launch, inputs.new_empty((*inputs.shape[:-1], self.out_features))
+        if not self.splits:
+            self._split(operands, outputs)
+        count, sums = (self.programs, self.rows * self.splits * self.out_features) if self.splits > 1 else (0, 0)
+        # torch's allocator keeps the splits' sums apart between streams and graphs.
+        partials = inputs.new_empty(sums, dtype=torch.float32)
         if self.arrivals is None:
-            return partials, inputs.new_zeros(count, dtype=torch.int32)
-        return partials, self.arrivals.counters(count, stream)
+            arrivals = inputs.new_zeros(count, dtype=torch.int32)
+        else:
+            arrivals = self.arrivals.counters(count, stream)
+        launch.start(*operands, partials, arrivals, outputs, *launch.constants, stream=stream)
+        return outputs
 
 
 class Decode(SplitProduct):
     def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
         blocks = max(DECODE_BLOCKS, weight.scheme.rotation // BLOCK)
         outputs = DECODE_STEP // blocks // (1 if weight.scheme.bits <= 4 else 2)
-        super().__init__(weight, rows, 1, outputs, blocks, DECODE_PROGRAMS * multiprocessors)
-        self.launch = Launch(products.decode, self.grid, rows, constants_of(weight), outputs, blocks, num_stages=1)
+        super().__init__(weight, rows, 1, outputs, blocks, multiprocessors)
+        constants = rows, constants_of(weight), outputs, blocks
+        self.launch = Launch(products.decode, (self.programs, 1), *constants, num_stages=1)
 
     def __call__(
         self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None, experts: Tensor | None = None
     ) -> Tensor:
-        launch, stream = self.launch, self.stream()
-        partials, arrivals = self.workspace(inputs, stream)
-        outputs = inputs.new_empty((*inputs.shape[:-1], self.out_features))
-        pointers = inputs, weight.data, weight.columns, experts, bias, partials, arrivals, outputs
-        launch.start(*pointers, *launch.constants, stream=stream)
-        return outputs
+        return self.multiply(inputs, (inputs, weight.data, weight.columns, experts, bias), self.stream())
 
 
 class Batch(SplitProduct):
     def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
         scheme, tile = weight.scheme, batch_tile(rows)
         outputs = BATCH_SUMS // tile
-        super().__init__(weight, rows, tile, outputs, BATCH_BLOCKS, BATCH_PROGRAMS * multiprocessors)
+        super().__init__(weight, rows, tile, outputs, BATCH_BLOCKS, multiprocessors)
         width = round_up(scheme.padded_in, BATCH_BLOCKS * BLOCK)
         self.transform = Transform(weight, rows, width, FLOAT16_PEAK_EXPONENT)
         target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
         has_ptx = target is not None and target.backend == "cuda"
-        self.launch = Launch(
-            products.batch, self.grid, rows, constants_of(weight), tile, outputs, BATCH_BLOCKS, has_ptx
-        )
+        constants = rows, constants_of(weight), tile, outputs, BATCH_BLOCKS, has_ptx
+        self.launch = Launch(products.batch, (self.programs, 1), *constants)
 
     def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        launch, stream = self.launch, self.stream()
-        transformed, units = self.transform(inputs, weight, stream)
-        partials, arrivals = self.workspace(inputs, stream)
-        outputs = inputs.new_empty((*inputs.shape[:-1], self.out_features))
-        launch.start(
-            transformed, units, weight.data, bias, partials, arrivals, outputs, *launch.constants, stream=stream
-        )
-        return outputs
+        stream = self.stream()
+        return self.multiply(inputs, (*self.transform(inputs, weight, stream), weight.data, bias), stream)
 
 
 def dequantize(

@@ -52,7 +52,11 @@ def interpreter(monkeypatch):
     patch, start, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):
-        return scopes.get(module := function.__module__) or scopes.setdefault(module, patch(function))
+        if (module := function.__module__) not in scopes:
+            scopes[module] = patch(function)
+            # Triton 3.6's own converts in a way that NumPy refuses from 2.4 on.
+            scopes[module].set_attr(interpreter.tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        return scopes[module]
 
     def launch(self, *args, **options):
         scopes.clear()

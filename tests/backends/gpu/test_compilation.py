@@ -77,7 +77,7 @@ def test_every_kernel_compiles(target, dtype):
     assert (decode["kernel"], transform["kernel"], batch["kernel"]) == ("decode", "transform_inputs", "batch")
     if target != "gfx942":
         for report in (decode, batch):
-            resident = 132 * (65536 // (128 * report["registers"]))
+            resident = 132 * min(65536 // (128 * report["registers"]), 4)
             assert resident / 2 <= math.prod(report["grid"]) <= resident, report
     if dtype == "float16":
         assert decode["instructions_a_weight"] <= 3 and batch["instructions_a_weight"] <= 4
