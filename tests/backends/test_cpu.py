@@ -94,7 +94,7 @@ def test_the_check_notices_one_wrong_code():
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_row_count_and_several_slabs(instruction_set, int8):
-    for rows, in_features in [*((rows, 128) for rows in range(15)), (131, 9000)]:
+    for rows, in_features in [*((rows, 128) for rows in range(15)), (50, 128), (131, 9000)]:
         inputs, weight, bias = build(Case(4, 32, False, torch.float32, rows, 70, in_features))
         outputs = CPU.matmul(inputs, weight, bias, int8)
         assert outputs.shape == (rows, 70)
@@ -102,9 +102,12 @@ def test_every_row_count_and_several_slabs(instruction_set, int8):
             check(outputs, inputs, weight, bias, int8_activations=int8)
 
 
-@pytest.mark.parametrize(("bits", "affine"), [(4, None), (8, None), (3, "affine"), (6, "ordered_affine")])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set, bits, affine):
-    inputs, weight, _ = build(Case(bits, 64, False, torch.float32, 43, 200, 512, affine=affine))
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize(("group_size", "affine"), [(32, None), (64, None), (-1, "affine"), (256, "ordered_affine")])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set, bits, group_size, affine):
+    # Enough rows and columns for the product that unpacks ahead to take several runs, and end on each size of panel.
+    rows = 259 if bits == 8 else 48 + bits
+    inputs, weight, _ = build(Case(bits, group_size, False, torch.float32, rows, 70, 1150, affine=affine))
     together, threads = CPU.matmul(inputs, weight, None, True), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -140,8 +143,8 @@ def test_an_index_outside_the_embedding_is_an_error(index):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_non_finite_input_shows_in_its_row_alone(instruction_set, bad, portable):
-    for dtype in DTYPES:
-        inputs, weight, _ = build(Case(4, 32, portable, dtype, 3, 20, 256))
+    for dtype, (bits, rows) in itertools.product(DTYPES, [(4, 3), (8, 50)]):
+        inputs, weight, _ = build(Case(bits, 32, portable, dtype, rows, 20, 256))
         inputs[1, 77], inputs[2] = bad, 0
         for int8 in (False, True):
             outputs = CPU.matmul(inputs, weight, None, int8)

@@ -124,6 +124,11 @@ void check_instruction_set(const char* name) {
   std::snprintf(current, sizeof current, "%s", name);
   Packed wide(4, 32, LOWBIT_GRID, 40, 3000);
   check_product(wide, 101, LOWBIT_FLOAT32, false);
+  for (const int64_t bits : {4, 7, 8}) {
+    Packed many(bits, 64, LOWBIT_GRID, 17, 1100), extreme(bits, 64, LOWBIT_GRID, 3, 128, true);
+    check_product(many, 49, LOWBIT_FLOAT32, false);
+    check_product(extreme, 259, LOWBIT_FLOAT32, true);
+  }
   check_decoding();
   check_refusals(LOWBIT_GRID);
   check_refusals(LOWBIT_ORDERED_AFFINE);

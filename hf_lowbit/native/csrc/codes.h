@@ -61,14 +61,22 @@ struct Grid {
   LOWBIT_INLINE typename S::F weight(typename S::F code) const { return S::mul(S::add(code, minus_zero), scale); }
 };
 
-// `origin` is what has been taken off the codes already.
+// Made ahead of a loop, since the compiler will not lift these values out of a branch.
 template <class S>
-LOWBIT_INLINE Grid<S> load_grid(const Matrix& matrix, const uint8_t* head, float origin = 0.0f) {
-  const auto scale = S::load_half(head);
-  if (stores_zeros(matrix)) return {scale, S::sub(S::splat(origin), S::load_half(head + kScaleBytes))};
-  const auto steps = S::to_float(S::bit_and(S::load_16(head), S::splat_int(kZeroMask)));
-  return {scale, S::fma(steps, S::splat(-matrix.zero_step), S::splat(origin - matrix.zero_base))};
-}
+struct HeadReader {
+  bool zeros_stored;
+  typename S::F minus_base, minus_step;
+
+  // `origin` is what has been taken off the codes already.
+  LOWBIT_INLINE explicit HeadReader(const Matrix& matrix, float origin = 0.0f)
+      : zeros_stored(stores_zeros(matrix)), minus_base(S::splat(origin - matrix.zero_base)),
+        minus_step(S::splat(-matrix.zero_step)) {}
+  LOWBIT_INLINE Grid<S> grid(const uint8_t* head) const {
+    const auto scale = S::load_half(head);
+    if (zeros_stored) return {scale, S::sub(minus_base, S::load_half(head + kScaleBytes))};
+    return {scale, S::fma(S::to_float(S::bit_and(S::load_16(head), S::splat_int(kZeroMask))), minus_step, minus_base)};
+  }
+};
 
 }  // namespace
 }  // namespace lowbit

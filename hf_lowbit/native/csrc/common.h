@@ -7,6 +7,7 @@
 #include <math.h>
 #include <string.h>
 
+#include <type_traits>
 #include <utility>
 
 #include "kernels.h"
@@ -84,6 +85,9 @@ LOWBIT_INLINE T read(const void* source) {
 LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }
+
+template <class S>
+LOWBIT_INLINE bool unpacks(const Product& product) { return S::kUnpacks && product.int8 && product.rows >= kManyRows; }
 
 LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
 

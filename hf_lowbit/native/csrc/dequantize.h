@@ -11,7 +11,7 @@ namespace {
 template <class S, int Bits>
 void decode_group(const Matrix& matrix, const uint8_t* group, float* columns) {
   for (int lane = 0; lane < kTileRows; lane += S::kLanes) {
-    const Grid<S> grid = load_grid<S>(matrix, group + 2 * lane);
+    const Grid<S> grid = HeadReader<S>(matrix).grid(group + 2 * lane);
     for (int64_t block = 0; block < matrix.group_size / kBlock; ++block) {
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
         const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + matrix.head_bytes + block * Bits * kWordBytes + 4 * lane);

@@ -13,6 +13,7 @@ constexpr int kWordBytes = 4 * kTileRows;  // the same 32-bit word of every row 
 constexpr int kScaleBytes = 2 * kTileRows;
 constexpr int kZeroMask = 31;
 constexpr int kMaxRotation = 1024;
+constexpr int kManyRows = 32;  // enough to pay for unpacking the weights ahead of the product
 
 // A checked lowbit_weight, with the sizes that follow from it.
 struct Matrix {
@@ -28,13 +29,17 @@ struct Matrix {
 };
 
 // Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.
-struct Int8Block {
-  int8_t codes[kBlock];
+template <class Code>
+struct RoundedBlock {
+  Code codes[kBlock];
   // These three are of the whole span, and valid in its first block.
   float scale;
   float sum;         // of the codes, which takes the zero point out of the inner loop
-  int32_t centring;  // where a sum starts if the zero point is folded into the weight's codes instead
+  int32_t centring;  // where a sum starts, under Folding or Winograd's inner product
 };
+
+using Int8Block = RoundedBlock<int8_t>;
+using Int16Block = RoundedBlock<int16_t>;  // the same codes, widened to meet 8-bit weights
 
 struct FloatBlock {
   float values[kBlock];

@@ -7,24 +7,45 @@ namespace lowbit {
 namespace {
 
 // Rounds one span. `stride` is the number of rows in the panel.
-template <class S, int Blocks>
-LOWBIT_INLINE void round_span(const float* values, Int8Block* blocks, int64_t stride, float fold_origin) {
+template <class S, int Blocks, class Block>
+LOWBIT_INLINE void round_span(const float* values, Block* blocks, int64_t stride, float fold_origin) {
   constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
+  constexpr bool kWidened = std::is_same_v<Block, Int16Block>;
   auto largest = S::abs(S::load(values));
   for (int i = 1; i < kCount; ++i) largest = S::max(largest, S::abs(S::load(values + i * S::kLanes)));
   const float top = larger(S::first(max_of_lanes<S>(largest)), 1e-36f);
   const auto inverse = S::splat(127.0f / top);
   // Summed as floats, so a NaN or an infinity among the inputs reaches the output.
   auto sum = S::splat(0.0f);
+  [[maybe_unused]] auto pairs = sum;
   for (int i = 0; i < kCount; ++i) {
     const auto codes = S::round(S::mul(S::load(values + i * S::kLanes), inverse));
-    S::store_8(blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
+    auto* target = blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes;
+    if constexpr (kWidened) {
+      S::store_16(target, S::bit_and(S::to_int(codes), S::splat_int(0xFFFF)));
+      pairs = S::fma(codes, S::template swap<2>(codes), pairs);
+    } else {
+      S::store_8(target, S::to_int(codes));
+    }
     sum = S::add(sum, codes);
   }
   const float total = S::first(sum_of_lanes<S>(sum));
   blocks->scale = top * (1.0f / 127.0f) + 0.0f * total;
   blocks->sum = total;
   if constexpr (S::kFoldsZero) blocks->centring = total == total ? static_cast<int32_t>(-fold_origin * total) : 0;
+  // Each product of two codes was counted from both its ends.
+  if constexpr (kWidened) blocks->centring = total == total ? static_cast<int32_t>(-0.5f * S::first(sum_of_lanes<S>(pairs))) : 0;
+}
+
+template <class S, class Block>
+void round_spans(const Matrix& matrix, const float* values, int64_t count, Block* blocks, int64_t stride) {
+  const float fold_origin = matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;  // see Folding
+  with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
+    constexpr int kSpan = decltype(span)::value;
+    for (int64_t i = 0; i < count; i += kSpan * kBlock) {
+      round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride, fold_origin);
+    }
+  });
 }
 
 template <class Item>
@@ -56,7 +77,6 @@ template <class S>
 void prepare(const Product& product, int64_t first_row, int64_t end_row) {
   const Matrix& matrix = product.matrix;
   const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
-  const float fold_origin = matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;  // see Folding
   alignas(64) float values[kMaxRotation];
   for (int64_t row = first_row; row < end_row; ++row) {
     const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, product.rows - panel);
@@ -69,15 +89,11 @@ void prepare(const Product& product, int64_t first_row, int64_t end_row) {
       if (!product.int8) {
         FloatBlock* blocks = static_cast<FloatBlock*>(product.panels) + first_block;
         for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
-        continue;
+      } else if (unpacks<S>(product) && matrix.bits == 8) {
+        if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<Int16Block*>(product.panels) + first_block, stride);
+      } else {
+        round_spans<S>(matrix, values, count, static_cast<Int8Block*>(product.panels) + first_block, stride);
       }
-      Int8Block* blocks = static_cast<Int8Block*>(product.panels) + first_block;
-      with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
-        constexpr int kSpan = decltype(span)::value;
-        for (int64_t i = 0; i < count; i += kSpan * kBlock) {
-          round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride, fold_origin);
-        }
-      });
     }
   }
 }

@@ -12,7 +12,7 @@ struct Avx2 {
   using F = __m256;
   using I = __m256i;
   static constexpr int kLanes = 8, kVectors = 2, kInt8Rows = 4, kFloatRows = 5;
-  static constexpr bool kSignedBytes = true, kFoldsZero = false;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = true;
 
   static LOWBIT_INLINE F splat(float value) { return _mm256_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm256_loadu_ps(static_cast<const float*>(source)); }
@@ -85,6 +85,18 @@ struct Avx2 {
   template <int Bits>
   static LOWBIT_INLINE I finish_dot(I sums) { return Bits <= 4 ? widen(sums) : sums; }
   static LOWBIT_INLINE I widen(I pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+  // For multiply_unpacked.h. A pair is the two int16 of a lane; `widen_pair` makes one from two of its signed bytes.
+  template <int Pair>
+  static LOWBIT_INLINE I widen_pair(I quad) {
+    const __m128i lanes = _mm_setr_epi32(0x01000000, 0x05000400, 0x09000800, 0x0D000C00);
+    const I high_bytes = add_int(_mm256_broadcastsi128_si256(lanes), splat_int(0x02000200 * Pair));
+    return _mm256_srai_epi16(_mm256_shuffle_epi8(quad, high_bytes), 8);
+  }
+  static LOWBIT_INLINE I add_16(I a, I b) { return _mm256_add_epi16(a, b); }
+  static LOWBIT_INLINE I sub_int(I a, I b) { return _mm256_sub_epi32(a, b); }
+  static LOWBIT_INLINE I dot_pairs(I a, I b) { return _mm256_madd_epi16(a, b); }
+
   // Stops the compiler from regrouping the additions, which holds every product at once and spills them.
   static LOWBIT_INLINE I in_order(I sums) {
 #ifdef __GNUC__

@@ -12,7 +12,7 @@ struct Avx512Vnni {
   using F = __m512;
   using I = __m512i;
   static constexpr int kLanes = 16, kVectors = 2, kInt8Rows = 6, kFloatRows = 12;
-  static constexpr bool kSignedBytes = false, kFoldsZero = true;
+  static constexpr bool kSignedBytes = false, kFoldsZero = true, kUnpacks = false;
 
   static LOWBIT_INLINE F splat(float value) { return _mm512_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm512_loadu_ps(source); }

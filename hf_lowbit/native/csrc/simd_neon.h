@@ -12,7 +12,7 @@ struct NeonDot {
   using F = float32x4_t;
   using I = uint32x4_t;
   static constexpr int kLanes = 4, kVectors = 4, kInt8Rows = 4, kFloatRows = 4;
-  static constexpr bool kSignedBytes = true, kFoldsZero = false;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = false;
 
   static LOWBIT_INLINE F splat(float value) { return vdupq_n_f32(value); }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }

@@ -15,6 +15,7 @@ struct Portable {
   static constexpr int kFloatRows = 3;
   static constexpr bool kSignedBytes = false;  // whether `dot` wants 8-bit codes less 128
   static constexpr bool kFoldsZero = false;    // whether to use Folding, which needs a `dot` that takes any byte
+  static constexpr bool kUnpacks = false;      // whether many rows go to multiply_unpacked.h
 
   static LOWBIT_INLINE F splat(float value) { return F{value, value, value, value}; }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }
