@@ -28,6 +28,7 @@ WEIGHT_FIELDS = (
     "max_size",
     "calibration",
     "portable",
+    "codebook",
 )
 RUN_FIELDS = ("compute_dtype", "backend", "int8_activations", "kv_bits")
 COMPUTE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -77,6 +78,8 @@ class LowBitConfig(PickledByName, MetalConfig):
         max_size: Bytes or a size such as `"700MB"`; widths are mixed per layer to fit.
         calibration: `"self"`, a list of texts or of input batches, or the path of a text file.
         portable: Plain symmetric integers with no input transform, which other runtimes can read.
+        codebook: `"grid"`, or `"trellis"`, which at 2 to 4 bits has less error for its size and takes longer to pack.
+            `"auto"` is the grid for a plain width, and chooses for each layer under `max_size` or `bits="auto"`.
         compute_dtype: The dtype of activations and float layers.
         backend: `"auto"`, or a name that `hf-lowbit doctor` lists, such as `"triton"` or `"reference"`.
         int8_activations: On a CPU, round activations to int8 for speed. `False` is strictly weight-only.
@@ -86,7 +89,9 @@ class LowBitConfig(PickledByName, MetalConfig):
     packed checkpoint is loaded.
     """
 
-    kv_bits: int | str | None = "auto"  # also for a pickle from before this field
+    # Also for a pickle from before these fields.
+    codebook: str = "auto"
+    kv_bits: int | str | None = "auto"
     _adapter_folder: Path | None = None
     """A LoRA adapter to merge while loading. `from_pretrained` hands a quantizer nothing but its config."""
 
@@ -101,6 +106,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         max_size: int | str | None = None,
         calibration: str | os.PathLike[str] | list[Any] | None = None,
         portable: bool = False,
+        codebook: str = "auto",
         compute_dtype: str | torch.dtype = "auto",
         backend: str = "auto",
         int8_activations: bool | str = "auto",
@@ -118,6 +124,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         self.max_size = max_size
         self.calibration = calibration
         self.portable = portable
+        self.codebook = codebook
         self.compute_dtype = compute_dtype
         self.backend = backend
         self.int8_activations = int8_activations
@@ -132,6 +139,9 @@ class LowBitConfig(PickledByName, MetalConfig):
         _one_of("group_size", self.group_size, ["auto", *GROUP_SIZES, WHOLE_ROW])
         _one_of("embedding_bits", self.embedding_bits, [*WIDTHS, "auto", None])
         _one_of("portable", self.portable, [False, True])
+        _one_of("codebook", self.codebook, ["auto", "grid", "trellis"])
+        if self.codebook == "trellis" and self.portable:
+            raise ValueError("codebook='trellis' cannot be portable, since no other runtime reads it")
         _one_of("backend", self.backend, ["auto", *BACKEND_NAMES])
         _one_of("int8_activations", self.int8_activations, ["auto", True, False])
         _one_of("kv_bits", self.kv_bits, ["auto", 8, 16, None])
@@ -213,7 +223,10 @@ class LowBitConfig(PickledByName, MetalConfig):
             return copy.deepcopy(fields | run)
         # A checkpoint gets published, so it holds neither the user's texts nor their path.
         fields["calibration"] = "self" if self.calibration == "self" else None
-        return copy.deepcopy(fields) | self.record.to_dict()
+        record = self.record.to_dict()
+        if record["format_version"] == 1:
+            del fields["codebook"]  # that version's readers refuse a field that they do not know
+        return copy.deepcopy(fields) | record
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -58,6 +58,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     group.add_argument("--overrides", type=json.loads, metavar="JSON", help='such as {"*.down_proj": {"bits": 6}}')
     group.add_argument("--max-size", help="mix widths to fit a size such as 700MB")
     group.add_argument("--calibration", metavar="self|FILE", help="calibrate on the model's own text, or on a file")
+    group.add_argument("--codebook", choices=["auto", "grid", "trellis"], help="trellis: less error at 2 to 4 bits")
     group.add_argument("--portable", action="store_true", help="plain integers that can be exported")
     group.add_argument("--compute-dtype", choices=["auto", *COMPUTE_DTYPES])
     group.add_argument("--backend", choices=["auto", *BACKEND_NAMES])

@@ -7,6 +7,7 @@ import torch
 
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.tiles import pack
+from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.formats.weight import PackedWeight, coded_values, transform_input
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -27,11 +28,13 @@ class Case(NamedTuple):
     extreme: bool = False
     affine: str | None = None
     """One of `AFFINE_CODES`, in place of the code that `portable` chooses."""
+    trellis: bool = False
 
     @property
     def scheme(self):
         shape = (self.out_features, self.in_features)
-        scheme = Scheme.for_shape(shape, self.bits, self.group_size, portable=self.portable)
+        code = "trellis" if self.trellis else "grid"
+        scheme = Scheme.for_shape(shape, self.bits, self.group_size, portable=self.portable, code=code)
         return scheme._replace(rotation=0, code=self.affine) if self.affine else scheme
 
 
@@ -52,12 +55,22 @@ def affine_cases(widths=WIDTHS, dtypes=DTYPES):
         yield case._replace(affine=code, dtype=case.dtype if case.extreme else dtype)
 
 
+def trellis_cases(widths=WIDTHS, dtypes=DTYPES):
+    """The grid's sizes and extremes at the widths that the trellis has, which take the dtypes in turn."""
+    grid = (
+        case for case in cases([bits for bits in widths if bits in Trellis.widths], dtypes[:1]) if not case.portable
+    )
+    for case, dtype in zip(grid, itertools.cycle(dtypes)):
+        yield case._replace(trellis=True, dtype=case.dtype if case.extreme else dtype)
+
+
 def build(case, device="cpu"):
     """Inputs, a packed weight of arbitrary codes and scales, and a bias (or None)."""
     scheme, generator = case.scheme, torch.Generator().manual_seed(case.bits * 1000 + case.in_features)
     shape = (scheme.out_features, scheme.padded_in)
     codes = torch.randint(2**case.bits, shape, generator=generator, dtype=torch.uint8)
-    scales = (torch.randn(scheme.out_features, scheme.groups, generator=generator) * 2.0 ** (2 - case.bits)).half()
+    unit = 2.0 ** (2 - (7 if case.trellis else case.bits))
+    scales = (torch.randn(scheme.out_features, scheme.groups, generator=generator) * unit).half()
     factors = (torch.randn(scheme.in_features, generator=generator) * 0.1).bfloat16()
     inputs = torch.randn(case.rows, scheme.in_features, generator=generator)
     if case.extreme:

@@ -64,12 +64,14 @@ def unevenly(model):
     return model.eval()
 
 
-def packed(family="qwen2", dtype="float32", int8=False, kv_bits="auto", **fields):
+def packed(family="qwen2", dtype="float32", int8=False, kv_bits="auto", codebook="auto", **fields):
     torch.manual_seed(0)
     fields = {"num_hidden_layers": 2, "initializer_range": 0.1} | SHAPE | TOKEN_IDS | FAMILIES[family] | fields
     implementation = fields.pop("attn_implementation", None)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), attn_implementation=implementation)
-    return quantize(unevenly(model), LowBitConfig(compute_dtype=dtype, int8_activations=int8, kv_bits=kv_bits))
+    return quantize(
+        unevenly(model), LowBitConfig(compute_dtype=dtype, int8_activations=int8, kv_bits=kv_bits, codebook=codebook)
+    )
 
 
 def stock(model):

@@ -53,7 +53,7 @@ class Published:
 def _command(config: LowBitConfig, base_model: str | None, data_name: str | None) -> str:
     """The command that makes the same weights, with no local path in it."""
     words = ["hf-lowbit", "quantize", base_model or "MODEL", "OUT", "--bits", str(config.bits)]
-    for field in ("group_size", "embedding_bits", "max_size", "compute_dtype"):
+    for field in ("group_size", "embedding_bits", "max_size", "codebook", "compute_dtype"):
         if (value := getattr(config, field)) != getattr(LowBitConfig(), field):
             words += [f"--{field.replace('_', '-')}", str(value).removeprefix("torch.")]
     for name in config.modules_to_not_convert or ():

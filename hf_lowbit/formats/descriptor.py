@@ -9,7 +9,7 @@ FORMAT_VERSION = 2
 """The newest. A checkpoint is written in the oldest version that can hold it."""
 VERSION_1_FIELDS = ("bits", "group_size", "rotation", "out_features", "in_features", "experts")
 """Frozen: files hold them in this order, whatever fields a `Scheme` has."""
-VERSION_2_CODES = {"affine": 1, "ordered_affine": 2}
+VERSION_2_CODES = {"affine": 1, "ordered_affine": 2, "trellis": 3}
 """The descriptor of such a weight has this number after those fields."""
 
 

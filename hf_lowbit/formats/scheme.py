@@ -35,10 +35,15 @@ class Code(ABC):
     """One way for codes to stand for weights: `x @ weight.T` is `transform_input(x) @ values(data).T`."""
 
     name: str
+    widths = WIDTHS
     head_values = 1
     """The float16 values that each row has in front of a group's codes."""
     columns: ColumnTensor | None = None
     default_rotation = 0
+
+    def default_group_size(self, bits: int, in_features: int) -> int:
+        # Above 4 bits, a finer group buys no more than the same bytes spent on codes.
+        return 64 if bits > 4 and in_features % 64 == 0 else BLOCK
 
     def check(self, scheme: "Scheme") -> None:
         """Raises `ValueError` for a scheme that this code cannot have."""
@@ -79,16 +84,22 @@ class Scheme(NamedTuple):
 
     @classmethod
     def for_shape(
-        cls, shape: tuple[int, ...], bits: int, group_size: int | str = "auto", *, portable: bool = False
+        cls,
+        shape: tuple[int, ...],
+        bits: int,
+        group_size: int | str = "auto",
+        *,
+        portable: bool = False,
+        code: str = "grid",
     ) -> "Scheme":
         """The scheme for a weight of `[out, in]` or `[experts, out, in]`."""
         out_features, in_features = shape[-2:]
+        code = "symmetric" if portable else code
         if isinstance(group_size, str):
-            # Above 4 bits, a finer group buys no more than the same bytes spent on codes.
-            group_size = 64 if bits > 4 and in_features % 64 == 0 else BLOCK
-        elif group_size == WHOLE_ROW:
+            group_size = CODES[code].default_group_size(bits, in_features)
+        if group_size == WHOLE_ROW:
             group_size = round_up(in_features, BLOCK)
-        code, padded = "symmetric" if portable else "grid", round_up(in_features, group_size)
+        padded = round_up(in_features, group_size)
         rotation, experts = min(CODES[code].default_rotation, padded & -padded), shape[0] if len(shape) == 3 else 0
         return cls(bits, group_size, rotation, out_features, in_features, experts, code).checked()
 
@@ -98,8 +109,8 @@ class Scheme(NamedTuple):
             raise ValueError(f"every size must be an integer in {self}")
         if not isinstance(self.code, str) or self.code not in CODES:
             raise ValueError(f"code must be one of {', '.join(CODES)}, not {self.code!r}")
-        if self.bits not in WIDTHS:
-            raise ValueError(f"bits must be 2 to 8, not {self.bits}")
+        if self.bits not in (widths := self.rules.widths):
+            raise ValueError(f"bits must be {widths[0]} to {widths[-1]} in the {self.code} code, not {self.bits}")
         if not (0 < self.out_features <= MAX_FEATURES and 0 < self.in_features <= MAX_FEATURES and self.experts >= 0):
             raise ValueError(f"cannot pack a weight of shape {self.shape}")
         if self.group_size not in (*GROUP_SIZES, round_up(self.in_features, BLOCK)):

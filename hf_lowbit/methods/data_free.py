@@ -11,7 +11,7 @@ from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight, column_factors
-from hf_lowbit.methods import columns, grid
+from hf_lowbit.methods import columns, grid, trellis
 from hf_lowbit.native.huge_pages import on_huge_pages
 
 
@@ -36,6 +36,9 @@ def transform_weight(rows: torch.Tensor, target: PackedWeight) -> torch.Tensor:
 
 def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
     """Fills the data of one matrix whose column scale is already set."""
+    if target.scheme.code == "trellis":
+        trellis.round_into(target, weight)
+        return
     if native.takes(weight):
         scheme = target.scheme
         native.quantize(target, weight, grid.candidates(scheme.bits, scheme.group_size, scheme.portable))

@@ -12,7 +12,7 @@ from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme
 from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight, column_factors, transform_input
-from hf_lowbit.methods import columns, grid
+from hf_lowbit.methods import columns, grid, trellis
 from hf_lowbit.methods.data_free import largest_magnitude, transform_weight
 from hf_lowbit.methods.statistics import InputStatistics
 
@@ -55,9 +55,11 @@ def _transformed_gram(statistics: InputStatistics, target: PackedWeight, overwri
 def _factorize(gram: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     """An order of the columns that keeps groups whole, and in `gram`'s memory the Cholesky factor in that order."""
     # The strongest inputs go last, so they are rounded first, while most columns can still make up for them.
-    power = gram.diagonal().reshape(scheme.groups, scheme.group_size)
-    starts = torch.arange(0, scheme.padded_in, scheme.group_size, device=gram.device)
-    order = (power.argsort(dim=1, stable=True) + starts[:, None])[power.mean(1).argsort(stable=True)].flatten()
+    together = BLOCK if scheme.code == "trellis" else 1
+    power = gram.diagonal().reshape(scheme.groups, -1, together).mean(2)
+    places = torch.arange(scheme.padded_in, device=gram.device).view(scheme.groups, -1, together)
+    in_groups = places.take_along_dim(power.argsort(dim=1, stable=True)[..., None], 1)
+    order = in_groups[power.mean(1).argsort(stable=True)].flatten()
     for side in (gram, gram.T):
         for strip in side.split(GRAM_STRIP):
             strip.copy_(strip[:, order])
@@ -95,6 +97,7 @@ def _round_group(values: torch.Tensor, lower: torch.Tensor, scheme: Scheme) -> t
 
 def _round_rows(target: PackedWeight, weight: torch.Tensor, order: torch.Tensor, lower: torch.Tensor) -> None:
     scheme, size = target.scheme, target.scheme.group_size
+    round_group = trellis.round_group if scheme.code == "trellis" else _round_group
     # By column, in `order`: the weights still to round, followed by the errors of those that are.
     work = lower.new_empty(scheme.padded_in, scheme.out_features)
     for rows, strip in target.strips():
@@ -104,7 +107,7 @@ def _round_rows(target: PackedWeight, weight: torch.Tensor, order: torch.Tensor,
     for place, group in reversed(list(enumerate((order[::size] // size).tolist()))):
         here, later = slice(place * size, (place + 1) * size), slice((place + 1) * size, None)
         owed = torch.linalg.solve_triangular(lower[here, here].T, lower[later, here].T @ work[later], upper=True)
-        chosen, scales[group], rounded = _round_group(work[here] + owed, lower[here, here], scheme)
+        chosen, scales[group], rounded = round_group(work[here] + owed, lower[here, here], scheme)
         codes[order[here]] = chosen.to(torch.uint8)
         work[here] -= rounded
     for rows, strip in target.strips():

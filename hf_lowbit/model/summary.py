@@ -35,6 +35,8 @@ class LayerSummary(PickledByName):
     tied: tuple[str, ...]
     dispatch: str | None = None
     """On a GPU, which kernel takes how many rows."""
+    code: str | None = None
+    """Such as `"grid"` or `"trellis"`; `None` for a layer in float."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,7 +57,8 @@ class Summary(PickledByName):
         for layer in self.layers:
             pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name)
             reason = f"{layer.reason}; {layer.dispatch}" if layer.dispatch else layer.reason
-            alike.setdefault((pattern, layer.bits, layer.group_size, layer.backend, reason), []).append(layer)
+            bits = f"{layer.bits} trellis" if layer.code == "trellis" else layer.bits
+            alike.setdefault((pattern, bits, layer.group_size, layer.backend, reason), []).append(layer)
         rows = [("layer", "count", "bits", "group", "size", "back end", "why")]
         for (pattern, bits, group_size, backend, reason), layers in alike.items():
             name = " = ".join((layers[0].name, *layers[0].tied)) if len(layers) == 1 else pattern
@@ -90,7 +93,9 @@ def _describe(weight: LayerWeight, others: list[str], remark: str | None, reques
     backend, reason, dispatch = service_of(module, weight.attribute, requested)
     size = scheme.nbytes + (data.nbytes - math.prod(scheme.data_shape) if module.is_repacked else 0)
     reason = f"{reason}; {remark}" if remark else reason
-    return LayerSummary(name, weight.shape, scheme.bits, scheme.group_size, size, backend, reason, tied, dispatch)
+    return LayerSummary(
+        name, weight.shape, scheme.bits, scheme.group_size, size, backend, reason, tied, dispatch, scheme.code
+    )
 
 
 def summary(model: nn.Module) -> Summary:

@@ -14,7 +14,7 @@ from hf_lowbit.native.library import (
     takes,
     use_instruction_set,
 )
-from hf_lowbit.native.weights import dequantize, describe, matmul, powers, quantize
+from hf_lowbit.native.weights import dequantize, describe, matmul, powers, quantize, round_to_trellis
 
 __all__ = [
     "DTYPES",
@@ -32,6 +32,7 @@ __all__ = [
     "matmul",
     "powers",
     "quantize",
+    "round_to_trellis",
     "takes",
     "use_instruction_set",
 ]

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 VERSION = 1
-CODES = {"grid": 0, "symmetric": 1, "affine": 2, "ordered_affine": 3}
+CODES = {"grid": 0, "symmetric": 1, "affine": 2, "ordered_affine": 3, "trellis": 4}
 
 
 def integers(names: str) -> list[tuple[str, Any]]:
@@ -45,5 +45,6 @@ SIGNATURES: dict[str, list[Any]] = {
     "lowbit_matmul": [c_void_p, c_void_p, c_void_p, c_int64, c_int64],
     "lowbit_dequantize": [POINTER(Weight), c_void_p, c_int64, POINTER(Floats)],
     "lowbit_quantize": [POINTER(Weight), POINTER(Floats), c_void_p, c_int64],
+    "lowbit_round_to_trellis": [c_int64, POINTER(Floats), POINTER(Floats)],
     "lowbit_powers": [POINTER(Floats)] * 4,
 }

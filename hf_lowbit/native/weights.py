@@ -57,6 +57,14 @@ def quantize(target: PackedWeight, source: torch.Tensor, candidates: Sequence[tu
     check(core().lowbit_quantize(describe(target), floats(source), byref(pairs), len(candidates)))
 
 
+def round_to_trellis(block: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The nearest codes to float32 `[BLOCK, rows]` in the levels' unit, and their levels less the midpoint."""
+    levels = block.clone(memory_format=torch.contiguous_format)
+    codes = torch.empty_like(levels)
+    check(core().lowbit_round_to_trellis(bits, floats(levels), floats(codes)))
+    return codes, levels
+
+
 def powers(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With the columns divided by `scale`: each row's mean square, and each column's once rows are normalised."""
     weight, scale = weight.contiguous(), scale.float().contiguous()

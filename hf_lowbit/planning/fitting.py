@@ -14,7 +14,7 @@ from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
 from hf_lowbit.planning.workload import measure_workload
 from hf_lowbit.recipe import skeleton
 from hf_lowbit.recipe.allocation import allocate
-from hf_lowbit.recipe.assignment import Assignment, assign
+from hf_lowbit.recipe.assignment import Assignment, assign, codes_for
 from hf_lowbit.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.text.sizes import format_size, parse_size
 
@@ -36,14 +36,26 @@ def uniform_bytes(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: 
     return weight_bytes(model, assign(model, config, bits, loaded=loaded, warn=False))
 
 
+def _least_bytes(model: nn.Module, config: LowBitConfig, bits: int, loaded: bool) -> int:
+    """At this width, in the smallest code that the config allows."""
+    if "trellis" in codes_for(config, bits):
+        # A layer that the user gave a width keeps the grid.
+        grid = assign(model, config, bits, loaded=loaded, warn=False)
+        trellis = assign(model, config.replace(codebook="trellis"), bits, loaded=loaded, warn=False)
+        targets = {name: target if target.pinned else trellis.targets[name] for name, target in grid.targets.items()}
+        return weight_bytes(model, Assignment(targets, {}))
+    return uniform_bytes(model, config, bits, loaded=loaded)
+
+
 def widest_within(model: nn.Module, config: LowBitConfig, budget: int, *, loaded: bool = False) -> LowBitConfig | None:
     """The config with the most bits whose weights take at most `budget` bytes, or `None` if not even 2 bits do."""
     if config.max_size is not None:
         budget = min(budget, parse_size(config.max_size, "max_size"))
     for bits in reversed(WIDTHS):
-        size = uniform_bytes(model, config, bits, loaded=loaded)
+        size = _least_bytes(model, config, bits, loaded)
         if size <= budget:
-            mixes = bits < max(WIDTHS) and (budget > size * (1 + WORTH_MIXING) or config.max_size is not None)
+            has_choice = config.max_size is not None or len(codes_for(config, bits)) > 1
+            mixes = bits < max(WIDTHS) and (has_choice or budget > size * (1 + WORTH_MIXING))
             return config.replace(bits=bits, max_size=budget if mixes else None)
     return None
 
@@ -80,7 +92,7 @@ def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memo
     if isinstance(device_map, str) or (config.max_size is not None and parse_size(config.max_size) <= budget):
         # The map offloads, or `allocate` names the smallest size that is possible.
         return config.replace(bits=DEFAULT_BITS)
-    raise ValueError(_no_width_fits(uniform_bytes(model, config, min(WIDTHS), loaded=loaded), run_bytes, capacity))
+    raise ValueError(_no_width_fits(_least_bytes(model, config, min(WIDTHS), loaded), run_bytes, capacity))
 
 
 def _no_width_fits(smallest: int, run_bytes: int, capacity: Capacity) -> str:

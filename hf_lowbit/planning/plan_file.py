@@ -12,6 +12,7 @@ WORD_FIELDS = (
     "bits",
     "group_size",
     "embedding_bits",
+    "codebook",
     "compute_dtype",
     "backend",
     "int8_activations",

@@ -16,6 +16,8 @@ BANDWIDTH_REACHED = 0.75
 CPU_CALL_SECONDS, GPU_CALL_SECONDS = 5.5e-6, 8e-6
 """Python's cost for one call into torch, with the small kernel that it starts."""
 CORE_WEIGHTS_A_SECOND, GPU_WEIGHTS_A_SECOND = 70e6, 500e6
+CORE_TRELLIS_WEIGHTS_A_SECOND = 30e6
+"""That search runs on the CPU, wherever the weights are."""
 CORE_OPERATIONS_A_SECOND, GPU_OPERATIONS_A_SECOND = 50e9, 5e12
 USEFUL_CORES = 16
 PROBE_BYTES = 1 << 27
@@ -58,8 +60,10 @@ def decode_speed(
 
 def quantizing_seconds(hardware: Hardware, assignment: Assignment, calibration_operations: float) -> float:
     """From files already on this machine."""
-    weights = sum(target.scheme.parameters for target in assignment.targets.values())
+    schemes, cores = [target.scheme for target in assignment.targets.values()], min(hardware.cores, USEFUL_CORES)
+    weights = sum(scheme.parameters for scheme in schemes if scheme.code != "trellis")
+    search = (sum(scheme.parameters for scheme in schemes) - weights) / CORE_TRELLIS_WEIGHTS_A_SECOND / cores
     if hardware.gpus:
-        return weights / GPU_WEIGHTS_A_SECOND + calibration_operations / GPU_OPERATIONS_A_SECOND
+        return search + weights / GPU_WEIGHTS_A_SECOND + calibration_operations / GPU_OPERATIONS_A_SECOND
     on_one_core = weights / CORE_WEIGHTS_A_SECOND + calibration_operations / CORE_OPERATIONS_A_SECOND
-    return on_one_core / min(hardware.cores, USEFUL_CORES)
+    return search + on_one_core / cores

@@ -39,6 +39,7 @@ CONVERTED_FROM = "converted_from"
 """The attribute of a model's config that names the other tool's checkpoint that its codes were copied from."""
 CODE_DESCRIPTIONS = {
     "grid": "Integers with one scale and zero point a group, after column scaling and a block Hadamard rotation.",
+    "trellis": "Trellis-coded levels with one scale a group, after column scaling and a block Hadamard rotation.",
     "symmetric": "Symmetric integers with one scale a group, and no transform of the input.",
     "affine": "Integers with a free scale and zero point a group, and no transform of the input.",
     "ordered_affine": "Integers with a free scale and zero point a group, over reordered columns.",

@@ -1,16 +1,17 @@
-"""Mixes widths per layer to meet a size."""
+"""Mixes widths and codes per layer to meet a size."""
 
 import dataclasses
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme
-from hf_lowbit.recipe.assignment import Assignment, Target, matches
+from hf_lowbit.methods import trellis
+from hf_lowbit.recipe.assignment import Assignment, Target, codes_for, matches
 from hf_lowbit.recipe.footprint import float_bytes
 from hf_lowbit.recipe.sensitivity import expected_sensitivity
 from hf_lowbit.text.sizes import format_size
@@ -26,8 +27,10 @@ class Candidate(NamedTuple):
     scheme: Scheme
 
 
-def grid_error(scheme: Scheme) -> float:
-    """Mean squared error of the searched grid on unit Gaussian weights: a fit, which the tests hold to the grid."""
+def expected_error(scheme: Scheme) -> float:
+    """Mean squared error on unit Gaussian weights: a fit, which the tests hold to the real searches."""
+    if scheme.code == "trellis":
+        return trellis.usual_error(scheme)
     per_doubling = min(0.43, 0.11 * scheme.bits)
     return (1.32 + per_doubling * math.log2(scheme.group_size / BLOCK)) / 4**scheme.bits
 
@@ -41,11 +44,16 @@ def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
         for pattern, override in (config.overrides or {}).items()
     )
     # Only groups that need no more padding, so that the rotation stays as it is.
-    groups = [size for size in MIXED_GROUP_SIZES if scheme.padded_in % size == 0]
+    finer = [size for size in MIXED_GROUP_SIZES if scheme.padded_in % size == 0]
+
+    def groups(code: str) -> Sequence[int | str]:
+        return [scheme.group_size] if group_was_chosen else ["auto"] if code == "trellis" else finer
+
     return [
-        scheme._replace(bits=bits, group_size=size).checked()
+        Scheme.for_shape(scheme.shape, bits, size, code=code)
         for bits in WIDTHS
-        for size in ([scheme.group_size] if group_was_chosen else groups)
+        for code in codes_for(config, bits)
+        for size in groups(code)
     ]
 
 
@@ -109,7 +117,7 @@ def share_out(
 ) -> Assignment:
     """The assignment whose packed weights take at most `budget` bytes with the least sum of sensitivity x error."""
     options = {
-        name: sorted(Candidate(s.nbytes, sensitivity[name] * grid_error(s), s) for s in _schemes(target, config))
+        name: sorted(Candidate(s.nbytes, sensitivity[name] * expected_error(s), s) for s in _schemes(target, config))
         for name, target in assignment.targets.items()
     }
     mix = _best_mix(options, budget) if options else {}

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import compat
+from hf_lowbit import compat, native
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
 from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.spelling import nearest_name
 
@@ -47,6 +48,22 @@ def matches(name: str, pattern: str) -> bool:
 def embedding_width(config: LowBitConfig, bits: int) -> int | None:
     # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
     return (6 if bits <= 5 else 8) if isinstance(config.embedding_bits, str) else config.embedding_bits
+
+
+def codes_for(config: LowBitConfig, bits: int) -> list[str]:
+    """The codes that a size budget may choose from at this width. Without a budget, a layer gets the first."""
+    if config.portable:
+        return ["symmetric"]
+    if bits not in Trellis.widths or config.codebook == "grid":
+        return ["grid"]
+    obstacle = "BitBLAS cannot run it" if config.backend == "bitblas" else None
+    if error := native.load_error():
+        obstacle = f"its search is in the CPU core, which cannot be loaded: {error}"
+    if config.codebook == "auto":
+        return ["grid"] if obstacle else ["grid", "trellis"]
+    if obstacle:
+        raise ValueError(f"codebook='trellis' cannot be used, since {obstacle}")
+    return ["trellis"]
 
 
 def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
@@ -156,8 +173,11 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
                 chosen |= override
         settings |= {"group_size": config.group_size} | chosen
         pinned = "bits" in chosen or (is_embedding and config.embedding_bits != "auto")
-        scheme = Scheme.for_shape(members[0].shape, **settings, portable=config.portable)
+        scheme = Scheme.for_shape(members[0].shape, **settings, code=codes_for(config, settings["bits"])[0])
         assignment.targets[names[0]] = Target(scheme, tuple(names), is_embedding, pinned)
+    codes = {target.scheme.code for target in assignment.targets.values()}
+    if warn and config.codebook == "trellis" and config.max_size is None and codes == {"grid"}:
+        warnings.warn("codebook='trellis' has no effect: it is for 2 to 4 bits, and every layer has more", stacklevel=2)
     return assignment
 
 

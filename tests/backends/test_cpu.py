@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from conformance import AFFINE_CODES, DTYPES, Case, affine_cases, build, cases, check
+from conformance import AFFINE_CODES, DTYPES, Case, affine_cases, build, cases, check, trellis_cases
 from tiny import relative_error
 
 from hf_lowbit import backends, formats, native
@@ -13,6 +13,7 @@ from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.formats.tiles import pack, unpack
+from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.formats.weight import column_factors
 
 CPU = cpu.CpuBackend()
@@ -20,14 +21,14 @@ CPU = cpu.CpuBackend()
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_reference_conforms(bits):
-    for case in [*cases([bits]), *affine_cases([bits])]:
+    for case in [*cases([bits]), *affine_cases([bits]), *trellis_cases([bits])]:
         inputs, weight, bias = build(case)
         check(ReferenceBackend().matmul(inputs, weight, bias, True), inputs, weight, bias)
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_kernels_conform(instruction_set, bits):
-    for case in [*cases([bits]), *affine_cases([bits])]:
+    for case in [*cases([bits]), *affine_cases([bits]), *trellis_cases([bits])]:
         inputs, weight, bias = build(case)
         for int8 in (False, True):
             # Extreme inputs round exactly, so they get no allowance for rounding.
@@ -43,6 +44,18 @@ def test_int8_kernels_are_exact_on_inputs_that_need_no_rounding(instruction_set,
         levels[:, ::32] = 127
         inputs = rotate(levels, weight.scheme.rotation) / (1 if portable else column_factors(weight))
         check(CPU.matmul(inputs.float(), weight, bias, True), inputs.float(), weight, bias)
+
+
+@pytest.mark.parametrize("bits", Trellis.widths)
+def test_the_trellis_is_exact_on_such_inputs_in_a_batch_of_any_size(instruction_set, bits):
+    _, weight, _ = build(Case(bits, 256, False, torch.float32, 1, 37, 768, trellis=True))
+    levels = torch.randint(-127, 128, (37, 768), generator=torch.Generator().manual_seed(0)).double()
+    levels[:, ::32] = 127
+    inputs = (rotate(levels, weight.scheme.rotation) / column_factors(weight)).float()
+    together = CPU.matmul(inputs, weight, None, True)
+    check(together, inputs, weight, None)
+    for rows in range(1, 8):
+        assert torch.equal(CPU.matmul(inputs[:rows], weight, None, True), together[:rows])
 
 
 @pytest.mark.parametrize("code", AFFINE_CODES)
@@ -118,7 +131,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set, bits
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_dequantize_and_lookup_match_the_reference(instruction_set, bits):
-    for case in [*cases([bits], [torch.float32]), *affine_cases([bits], [torch.float32])]:
+    for case in itertools.chain(*(kind([bits], [torch.float32]) for kind in (cases, affine_cases, trellis_cases))):
         _, weight, _ = build(case)
         expected = formats.dequantize(weight, torch.float64)
         indices = torch.tensor([[case.out_features - 1, 0], [2, 2]], dtype=torch.int32)

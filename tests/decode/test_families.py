@@ -4,7 +4,7 @@ from decoding import FAMILIES, SHAPE, TOKEN_IDS, in_steps, packed, stock, uneven
 from tiny import TOKENS, VOCAB, logits, relative_error
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from hf_lowbit import LowBitConfig, native, quantize
+from hf_lowbit import LowBitConfig, native, quantize, summary
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 6, [1] * 9])
 LONG = torch.randint(3, VOCAB, (2, 470), generator=torch.Generator().manual_seed(0))
@@ -43,6 +43,14 @@ def test_the_proof_allows_for_rounding(fused_steps, family):
     model = packed(family, "bfloat16", int8=True)
     assert in_steps(model, sizes=[8, 1]).isfinite().all()
     assert len(fused_steps) == 2 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_trellis_weights_are_fused_too(fused_steps, family):
+    model = packed(family, codebook="trellis")
+    assert sum(layer.code == "trellis" for layer in summary(model).layers) >= 12
+    assert relative_error(in_steps(model), logits(stock(model))) < 2e-5
+    assert len(fused_steps) == 8
 
 
 def test_a_part_with_no_operation_runs_its_own_code_and_the_rest_is_fused(fused_steps, pauses):

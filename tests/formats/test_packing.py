@@ -1,4 +1,7 @@
+import functools
+import re
 import struct
+from pathlib import Path
 
 import numpy
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from hf_lowbit import formats
 from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.record import Record, scheme_from_settings
-from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.formats.scheme import CODES, WIDTHS, Scheme
 from hf_lowbit.formats.tiles import gather_rows, pack, unpack
 
 schemes = st.builds(
@@ -56,13 +59,28 @@ def test_no_bit_is_wasted(bits):
     assert formats.PackedWeight.empty(scheme, "cpu").data.nbytes == scheme.nbytes == 256 * 512 * (bits + 16 / 64) / 8
 
 
+@functools.cache
+def documented_levels(bits):
+    page = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
+    upper = [*map(int, re.search(rf"^\| {bits} \| ([\d, ]+) \|$", page, re.MULTILINE)[1].split(","))]
+    return sorted(upper + [127 - level for level in upper])
+
+
+def documented_level(codes, column, bits):
+    """Of one column, given its block's codes."""
+    step = 8 * (column % 4) + column // 4
+    path = [codes[i % 8 * 4 + i % 32 // 8] >> (bits - 1) for i in range(step - 1, step + 3)]
+    return documented_levels(bits)[4 * (codes[column] % 2 ** (bits - 1)) + 2 * (path[0] ^ path[2] ^ path[3]) + path[1]]
+
+
 def read_as_documented(descriptor, raw, column_tensor):
     """A reader written from docs/format.md alone."""
-    bits, group_size, rotation, rows, columns, _, *affine = descriptor
+    bits, group_size, rotation, rows, columns, _, *number = descriptor
+    affine = number in ([1], [2])
     head_bytes = 64 if affine else 32
     padded = -(-columns // group_size) * group_size
     record_bytes = head_bytes + 2 * bits * group_size
-    weight = numpy.zeros((rows, padded))
+    codes, zeros, scales = numpy.zeros((rows, padded), int), *numpy.zeros((2, rows, padded))
     for row, column in numpy.ndindex(rows, padded):
         lane, record = row % 16, (row // 16 * (padded // group_size) + column // group_size) * record_bytes
         (scale,), (word,) = (struct.unpack_from(kind, raw, record + 2 * lane) for kind in ("<e", "<H"))
@@ -75,8 +93,12 @@ def read_as_documented(descriptor, raw, column_tensor):
         zero = 2 ** (bits - 1) - 0.5 + word % 32 * 2**bits / 128 if rotation else 2 ** (bits - 1)
         if affine:
             (zero,) = struct.unpack_from("<e", raw, record + 32 + 2 * lane)
-        weight[row, column] = (code - zero) * scale
-    if affine == [2]:
+        codes[row, column], zeros[row, column], scales[row, column] = code, zero, scale
+    if number == [3]:
+        levels = [documented_level(block, column, bits) for block in codes.reshape(-1, 32) for column in range(32)]
+        codes, zeros = numpy.reshape(levels, codes.shape), 63.5
+    weight = (codes - zeros) * scales
+    if number == [2]:
         return weight[:, numpy.argsort(column_tensor)]
     if not rotation:
         return weight[:, :columns]
@@ -84,12 +106,11 @@ def read_as_documented(descriptor, raw, column_tensor):
     return weight[:, :columns] * (column_tensor.astype(numpy.int32) << 16).view(numpy.float32)
 
 
-@pytest.mark.parametrize(
-    ("portable", "affine"), [(False, None), (True, None), *((True, code) for code in AFFINE_CODES)]
-)
-@pytest.mark.parametrize("bits", WIDTHS)
-def test_the_documented_format_is_the_real_one(bits, portable, affine):
-    _, weight, _ = build(Case(bits, 64, portable, torch.float32, 1, 19, 100, affine=affine))
+@pytest.mark.parametrize(("bits", "code"), [(bits, name) for name, code in CODES.items() for bits in code.widths])
+def test_the_documented_format_is_the_real_one(bits, code):
+    affine, portable = code if code in AFFINE_CODES else None, not CODES[code].default_rotation
+    _, weight, _ = build(Case(bits, 64, portable, torch.float32, 1, 19, 100, affine=affine, trellis=code == "trellis"))
+    assert weight.scheme.code == code
     columns = None if weight.columns is None else weight.columns.numpy()
     documented = read_as_documented(descriptor_of(weight.scheme), weight.data.numpy().tobytes(), columns)
     numpy.testing.assert_allclose(formats.dequantize(weight, torch.float64).numpy(), documented, atol=1e-12)

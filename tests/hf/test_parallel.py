@@ -32,6 +32,7 @@ CASES = {
     "whole rows, portable": ("ragged", {"group_size": -1, "portable": True}, TENSOR),
     "tied": ("tied", {"bits": 3}, TENSOR),
     "aligned": ("aligned", {}, TENSOR),
+    "trellis": ("ragged", {"bits": 3, "codebook": "trellis"}, TENSOR),
     "a rule of the user's": ("ragged", {}, TENSOR | {"tp_plan": {"model.embed_tokens": "embedding_colwise"}}),
     "split experts": ("mixtral", {}, TENSOR),
     "whole experts": ("mixtral", {}, TENSOR | {"ep_size": 2}),
@@ -103,11 +104,11 @@ def test_what_cannot_be_sharded_is_refused(ranks, message):
 
 
 @pytest.mark.parametrize("group_size", [32, 128, -1])
-@pytest.mark.parametrize("portable", [False, True])
-def test_a_cut_holds_exactly_its_part(group_size, portable):
+@pytest.mark.parametrize(("bits", "code"), [(5, "grid"), (5, "symmetric"), (3, "trellis")])
+def test_a_cut_holds_exactly_its_part(group_size, bits, code):
     torch.manual_seed(0)
     shape = (3, 50, 630)
-    whole = quantize_weight(torch.randn(shape), Scheme.for_shape(shape, 5, group_size, portable=portable))
+    whole = quantize_weight(torch.randn(shape), Scheme.for_shape(shape, bits, group_size, code=code))
     values = dequantize(whole)
     for axis, indices in [
         ("experts", [1, 2]),

@@ -32,6 +32,16 @@ def test_feedback_lowers_the_error_on_unseen_inputs(bits, group_size, portable):
     assert output_error(packed, weight, unseen) < 0.6 * output_error(quantize_weight(weight, scheme), weight, unseen)
 
 
+@pytest.mark.parametrize(("bits", "group_size"), [(2, "auto"), (3, 64), (4, 32), (4, "auto")])
+def test_feedback_between_the_blocks_of_a_trellis_lowers_it_too(bits, group_size):
+    weight, seen, unseen = layer()
+    weight[0] = 0
+    scheme = Scheme.for_shape(tuple(weight.shape), bits, group_size, code="trellis")
+    packed = quantize_gptq(weight, scheme, gather([seen]))
+    assert not dequantize(packed)[0].any()
+    assert output_error(packed, weight, unseen) < 0.6 * output_error(quantize_weight(weight, scheme), weight, unseen)
+
+
 def test_portable_scales_stay_exact_in_bfloat16():
     weight, seen, _ = layer()
     scheme = Scheme.for_shape(tuple(weight.shape), 4, portable=True)

@@ -40,9 +40,10 @@ void check_round_trip(Packed& weight, int64_t dtype) {
   Floats last(weight.columns, LOWBIT_FLOAT32), row_power(weight.rows, LOWBIT_FLOAT32), column_power = last, ones = last;
   const lowbit_weight view = weight.view();
   const lowbit_floats from = source.view(), to = restored.view(), one_row = last.view();
-  const float candidates[] = {-0.03f * (1 << weight.bits), 0, 0, 0, 0.7f, 0};
+  const float candidates[] = {-0.03f * (1 << weight.bits), 0, 0, 0, 0.7f, 0}, trellis_candidates[] = {0.03f, 0, 0.045f, 0, 0, 0};
   const int64_t index = weight.rows - 1, outside = weight.rows;
-  expect(!lowbit_quantize(&view, &from, candidates, 3) && !lowbit_dequantize(&view, nullptr, weight.rows, &to) &&
+  expect(!lowbit_quantize(&view, &from, weight.code == LOWBIT_TRELLIS ? trellis_candidates : candidates, 3) &&
+         !lowbit_dequantize(&view, nullptr, weight.rows, &to) &&
          !lowbit_dequantize(&view, &index, 1, &one_row), "status");
   expect(lowbit_dequantize(&view, &outside, 1, &one_row) == LOWBIT_BAD_INDEX, "index out of range");
   double error = 0, energy = 0, last_energy = 0;
@@ -69,6 +70,18 @@ void check_affine_rows(Packed& weight) {
   expect(right, "affine rows");
   const float candidate[] = {0, 0};
   expect(lowbit_quantize(&view, &floats, candidate, 1) == LOWBIT_BAD_SCHEME, "affine codes are only read");
+}
+
+void check_trellis_block(int64_t bits, int64_t rows) {
+  Floats values(32 * rows, LOWBIT_FLOAT32), codes = values;
+  for (int64_t i = 0; i < 32 * rows; ++i) values.set(i, static_cast<float>(values[i] * 16));
+  const Floats wanted = values;
+  const lowbit_floats from = values.view(), to = codes.view();
+  bool right = lowbit_round_to_trellis(bits, &from, &to) == LOWBIT_OK;
+  double error = 0;
+  for (int64_t i = 0; i < 32 * rows; ++i) error += std::pow(values[i] - wanted[i], 2), right &= codes[i] >= 0 && codes[i] < 1 << bits;
+  expect(right && std::sqrt(error / (32 * rows)) < 40.0 / (1 << bits), "trellis block");
+  expect(lowbit_round_to_trellis(5, &from, &to) == LOWBIT_BAD_SCHEME, "trellis width");
 }
 
 void check_refusals(int32_t code) {
@@ -107,7 +120,8 @@ void check_instruction_set(const char* name) {
   int64_t turn = 0;
   for (int64_t bits = 2; bits <= 8; ++bits) {
     for (const int64_t group : {32, 64, 256, -1}) {
-      for (const int32_t code : {LOWBIT_GRID, LOWBIT_SYMMETRIC, turn % 2 ? LOWBIT_AFFINE : LOWBIT_ORDERED_AFFINE}) {
+      for (const int32_t code : {LOWBIT_GRID, LOWBIT_SYMMETRIC, turn % 2 ? LOWBIT_AFFINE : LOWBIT_ORDERED_AFFINE, LOWBIT_TRELLIS}) {
+        if (code == LOWBIT_TRELLIS && (bits > 4 || group == 32 << bits % 2)) continue;
         for (const auto& [rows, out, in] : shapes) {
           const int64_t dtype = ++turn % 3;
           std::snprintf(current, sizeof current, "%s, %d bits, group %d, code %d, %d x %d x %d, dtype %d", name, int(bits),
@@ -129,8 +143,14 @@ void check_instruction_set(const char* name) {
     check_product(many, 49, LOWBIT_FLOAT32, false);
     check_product(extreme, 259, LOWBIT_FLOAT32, true);
   }
+  for (const int64_t bits : {2, 3, 4}) {
+    Packed many(bits, 256, LOWBIT_TRELLIS, 17, 600);
+    check_product(many, 33, LOWBIT_FLOAT32, false);
+    check_trellis_block(bits, 19);
+  }
   check_decoding();
   check_refusals(LOWBIT_GRID);
+  check_refusals(LOWBIT_TRELLIS);
   check_refusals(LOWBIT_ORDERED_AFFINE);
 }
 

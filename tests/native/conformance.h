@@ -81,7 +81,7 @@ struct Packed {
         columns(in), padded((in + group - 1) / group * group), head_bytes(is_affine() ? 64 : 32),
         record_bytes(head_bytes + 2 * bits * group), data((out + 15) / 16 * (padded / group) * record_bytes),
         column_scale(in, LOWBIT_BFLOAT16), order(in) {
-    rotation = code == LOWBIT_GRID ? std::min<int64_t>(128, padded & -padded) : 0;
+    rotation = code == LOWBIT_GRID || code == LOWBIT_TRELLIS ? std::min<int64_t>(128, padded & -padded) : 0;
     for (size_t i = 0; i < data.size(); ++i) {
       const int64_t at = i % record_bytes, exponent = at < 32 ? 0x18 : 0x30 + 4 * bits;
       const bool in_head = at < head_bytes;
@@ -94,9 +94,30 @@ struct Packed {
   bool is_affine() const { return code == LOWBIT_AFFINE || code == LOWBIT_ORDERED_AFFINE; }
   lowbit_weight view() {
     lowbit_weight weight{bits, code, group, rotation, rows, columns, data.data(), static_cast<int64_t>(data.size()), nullptr, 0};
-    if (code == LOWBIT_GRID) weight.columns = column_scale.bytes.data(), weight.columns_bytes = 2 * columns;
+    if (rotation) weight.columns = column_scale.bytes.data(), weight.columns_bytes = 2 * columns;
     if (code == LOWBIT_ORDERED_AFFINE) weight.columns = order.data(), weight.columns_bytes = 4 * columns;
     return weight;
+  }
+  int code_at(const uint8_t* block, int64_t lane, int64_t column) const {
+    const int64_t quad = column / 4;
+    int value = 0, start = 0;
+    for (int width = 8; width; width /= 2) {
+      if (!(bits & width)) continue;
+      value |= (block[64 * (start + quad % width) + 4 * lane + column % 4] >> quad / width * width) % (1 << width) << start;
+      start += width;
+    }
+    return value;
+  }
+  int trellis_level(const uint8_t* block, int64_t lane, int64_t column) const {
+    static const std::vector<int> upper[] = {{70, 83, 99, 126},
+                                             {66, 70, 75, 80, 86, 93, 103, 119},
+                                             {65, 67, 69, 71, 73, 75, 78, 80, 83, 86, 89, 93, 98, 104, 112, 124}};
+    const auto path = [&](int64_t distance) {
+      const int64_t step = (8 * (column % 4) + column / 4 + distance + 32) % 32;
+      return code_at(block, lane, step % 8 * 4 + step / 8) >> (bits - 1);
+    };
+    const int index = 4 * (code_at(block, lane, column) % (1 << (bits - 1))) + 2 * (path(-1) ^ path(1) ^ path(2)) + path(0);
+    return index >> bits ? upper[bits - 2][index - (1 << bits)] : 127 - upper[bits - 2][(1 << bits) - 1 - index];
   }
   // A row as the transformed input meets it, read as docs/format.md says.
   Doubles grid_row(int64_t row) const {
@@ -104,15 +125,11 @@ struct Packed {
     for (int64_t column = 0; column < padded; ++column) {
       const uint8_t* record = &data[(row / 16 * (padded / group) + column / group) * record_bytes];
       const uint8_t* block = record + head_bytes + column % group / 32 * 64 * bits;
-      const int64_t lane = row % 16, quad = column % 32 / 4;
-      int level = 0, start = 0;
-      for (int width = 8; width; width /= 2) {
-        if (!(bits & width)) continue;
-        level |= (block[64 * (start + quad % width) + 4 * lane + column % 4] >> quad / width * width) % (1 << width) << start;
-        start += width;
-      }
+      const int64_t lane = row % 16;
+      const bool trellis = code == LOWBIT_TRELLIS;
+      const int level = trellis ? trellis_level(block, lane, column % 32) : code_at(block, lane, column % 32);
       const auto half = [&](int64_t at) { return static_cast<uint16_t>(record[at + 2 * lane] | record[at + 2 * lane + 1] << 8); };
-      const double implied = (1 << (bits - 1)) + (rotation ? half(0) % 32 * (1 << bits) / 128.0 - 0.5 : 0);
+      const double implied = trellis ? 63.5 : (1 << (bits - 1)) + (rotation ? half(0) % 32 * (1 << bits) / 128.0 - 0.5 : 0);
       values[column] = (level - (is_affine() ? from_half(half(32)) : implied)) * from_half(half(0));
     }
     return values;

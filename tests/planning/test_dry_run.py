@@ -56,6 +56,7 @@ def test_weight_bytes_equal_a_tiny_models_at_every_width(tmp_path, case):
     [
         {"embedding_bits": None, "group_size": -1},
         {"portable": True, "group_size": 128},
+        {"bits": 3, "codebook": "trellis"},
         {"modules_to_not_convert": ["layers.0"], "overrides": {"*.down_proj": {"bits": 7}}},
         {"max_size": "150KB"},
     ],

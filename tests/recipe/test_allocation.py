@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_lowbit import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import grid
-from hf_lowbit.recipe.allocation import allocate, grid_error, share_out
+from hf_lowbit.planning.fitting import assignment_for, widest_within
+from hf_lowbit.recipe.allocation import allocate, expected_error, share_out
 from hf_lowbit.recipe.assignment import assign
 from hf_lowbit.recipe.footprint import weight_bytes
 from hf_lowbit.recipe.sensitivity import expected_sensitivity
@@ -75,8 +76,40 @@ def test_what_the_user_chose_is_kept():
     assert {t.scheme.group_size for t in mixed(model, 30 << 20, group_size=64).targets.values()} == {64}
 
 
+def codes(assignment):
+    return {(target.scheme.code, target.scheme.bits > 4) for target in assignment.targets.values()}
+
+
+def test_a_size_takes_the_trellis_unless_it_is_ruled_out():
+    model = skeleton()
+    size = uniform_bytes(model, 4)
+    assert codes(mixed(model, size)) == {("trellis", False), ("grid", True)}
+    assert codes(mixed(model, size, codebook="trellis")) == {("trellis", False), ("grid", True)}
+    for fields in ({"codebook": "grid"}, {"backend": "bitblas"}, {"portable": True}):
+        assert not any(code == "trellis" for code, _ in codes(mixed(model, size, **fields)))
+
+
+def test_a_plain_width_takes_the_trellis_only_when_asked():
+    model = skeleton()
+    assert codes(assign(model, LowBitConfig(), 3)) == {("grid", False), ("grid", True)}
+    assert codes(assign(model, LowBitConfig(codebook="trellis"), 3)) == {("trellis", False), ("grid", True)}
+    with pytest.warns(UserWarning, match="no effect"):
+        assign(model, LowBitConfig(codebook="trellis"), 5)
+    with pytest.raises(ValueError, match="BitBLAS"):
+        assign(model, LowBitConfig(codebook="trellis", backend="bitblas"), 4)
+    with pytest.raises(ValueError, match="portable"):
+        LowBitConfig(codebook="trellis", portable=True)
+
+
+def test_the_widest_within_a_budget_counts_on_the_trellis():
+    model, config = skeleton(), LowBitConfig("auto")
+    budget = uniform_bytes(model, 2, codebook="trellis")
+    assert widest_within(model, config.replace(codebook="grid"), budget) is None
+    assert weight_bytes(model, assignment_for(model, widest_within(model, config, budget))) <= budget
+
+
 def test_each_fourfold_of_sensitivity_earns_a_bit():
-    model, config = skeleton(), LowBitConfig(group_size=32)
+    model, config = skeleton(), LowBitConfig(group_size=32, codebook="grid")
     uniform = assign(model, config, 4)
     sensitivity = {name: float(target.scheme.parameters) for name, target in uniform.targets.items()}
     touchy, ordinary = "model.layers.2.mlp.up_proj.weight", "model.layers.3.mlp.up_proj.weight"
@@ -98,4 +131,4 @@ def test_the_error_formula_follows_the_real_grid(bits, group_size):
     scheme = Scheme.for_shape((64, 1024), bits, group_size)
     groups = torch.randn(65536 // group_size, group_size, generator=torch.Generator().manual_seed(0))
     rounded = grid.round_to_grid(groups, grid.search(groups, scheme), scheme)[1]
-    assert grid_error(scheme) == pytest.approx(float((rounded - groups).square().mean()), rel=0.1)
+    assert expected_error(scheme) == pytest.approx(float((rounded - groups).square().mean()), rel=0.1)

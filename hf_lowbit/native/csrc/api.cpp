@@ -1,7 +1,7 @@
 // Checks each call's sizes, cuts it into pieces and hands them to the kernels.
 #include <algorithm>
 
-#include "common.h"
+#include "codes.h"
 #include "tasks.h"
 
 namespace lowbit {
@@ -12,13 +12,15 @@ constexpr int64_t kMaxFeatures = int64_t{1} << 26;
 constexpr int64_t kSlabBytes = 512 << 10;
 constexpr int64_t kMinSlabRows = 48;
 // Less work than this is not worth handing to another thread.
-constexpr int64_t kProductsPerPiece = 1 << 16, kFloatsPerPiece = 1 << 14;
+constexpr int64_t kProductsPerPiece = 1 << 16, kFloatsPerPiece = 1 << 14, kSearchedTilesPerPiece = 8;
 // Fixed, so that the order of the sums, and hence the packed bytes, do not depend on the number of threads.
 constexpr int64_t kPowerPieces = 16;
 
 bool is_power_of_two(int64_t value) { return (value & (value - 1)) == 0; }
 
-int64_t column_bytes(int code) { return code == LOWBIT_GRID ? 2 : code == LOWBIT_ORDERED_AFFINE ? 4 : 0; }
+bool is_rotated(int code) { return code == LOWBIT_GRID || code == LOWBIT_TRELLIS; }
+
+int64_t column_bytes(int code) { return is_rotated(code) ? 2 : code == LOWBIT_ORDERED_AFFINE ? 4 : 0; }
 
 int describe(const lowbit_weight& weight, Matrix& matrix) {
   const int64_t group = weight.group_size, rotation = weight.rotation;
@@ -28,12 +30,15 @@ int describe(const lowbit_weight& weight, Matrix& matrix) {
     return LOWBIT_BAD_SCHEME;
   }
   matrix.padded_columns = round_up(weight.in_features, group);
-  const bool grid = weight.code == LOWBIT_GRID, ordered = weight.code == LOWBIT_ORDERED_AFFINE;
-  const bool affine = ordered || weight.code == LOWBIT_AFFINE;
+  const bool grid = weight.code == LOWBIT_GRID, trellis = weight.code == LOWBIT_TRELLIS;
+  const bool ordered = weight.code == LOWBIT_ORDERED_AFFINE, affine = ordered || weight.code == LOWBIT_AFFINE;
   const bool rotates = rotation >= kBlock && rotation <= kMaxRotation && is_power_of_two(rotation) &&
                        matrix.padded_columns % rotation == 0;
-  if (grid ? !rotates : rotation || !(affine || weight.code == LOWBIT_SYMMETRIC)) return LOWBIT_BAD_SCHEME;
+  if (is_rotated(weight.code) ? !rotates : rotation || !(affine || weight.code == LOWBIT_SYMMETRIC)) return LOWBIT_BAD_SCHEME;
   matrix.bits = weight.bits;
+  matrix.form = weight.bits + (trellis ? kTrellisForms : 0);
+  if (matrix.form > kLastForm) return LOWBIT_BAD_SCHEME;
+  const int bits = value_bits(matrix.form);
   matrix.code = weight.code;
   matrix.head_bytes = (affine ? 2 : 1) * kScaleBytes;
   matrix.rotation = static_cast<int>(rotation);
@@ -46,11 +51,11 @@ int describe(const lowbit_weight& weight, Matrix& matrix) {
   matrix.tile_bytes = matrix.groups * matrix.group_bytes;
   matrix.chunk = ordered ? matrix.padded_columns : std::max(group, rotation);
   // A rotation evens out the magnitudes within it, so there a longer span costs little precision.
-  matrix.span_blocks = weight.bits > 4 && group % (2 * kBlock) == 0 && rotation >= 2 * kBlock ? 2 : 1;
-  matrix.zero_base = affine ? 0.0f : static_cast<float>(1 << (weight.bits - 1)) - (grid ? 0.5f : 0.0f);
+  matrix.span_blocks = bits > 4 && group % (2 * kBlock) == 0 && rotation >= 2 * kBlock ? 2 : 1;
+  matrix.zero_base = affine ? 0.0f : static_cast<float>(1 << (bits - 1)) - (rotation ? 0.5f : 0.0f);
   matrix.zero_step = grid ? static_cast<float>(1 << weight.bits) / 128 : 0.0f;
   matrix.data = static_cast<uint8_t*>(weight.data);
-  matrix.column_scale = grid ? static_cast<const uint16_t*>(weight.columns) : nullptr;
+  matrix.column_scale = rotation ? static_cast<const uint16_t*>(weight.columns) : nullptr;
   matrix.column_order = ordered ? static_cast<const int32_t*>(weight.columns) : nullptr;
   const bool sizes_match = weight.data && weight.data_bytes == matrix.tiles * matrix.tile_bytes &&
                            (!weight.columns || weight.columns_bytes == column_bytes(weight.code) * matrix.columns);
@@ -161,6 +166,21 @@ int lowbit_quantize(const lowbit_weight* weight, const lowbit_floats* source, co
       kernels.quantize(matrix, tile, *source, candidates, count, memory);
     }
     return memory != nullptr;
+  }));
+}
+
+int lowbit_round_to_trellis(int64_t bits, const lowbit_floats* values, const lowbit_floats* codes) {
+  if (bits < 2 || bits > stored_bits(kLastForm)) return LOWBIT_BAD_SCHEME;
+  const int64_t rows = values->bytes / (kBlock * 4);
+  if (rows < 0 || values->dtype != LOWBIT_FLOAT32 || !holds(*values, kBlock * rows) || !holds(*codes, kBlock * rows) ||
+      codes->dtype != LOWBIT_FLOAT32) {
+    return LOWBIT_BAD_SIZE;
+  }
+  const Kernels& kernels = active_kernels();
+  return status_of(parallel_for(round_up(rows, kTileRows) / kTileRows, kSearchedTilesPerPiece, [&](int64_t begin, int64_t end) {
+    kernels.round_to_trellis(static_cast<int>(bits), static_cast<float*>(values->data), static_cast<float*>(codes->data),
+                             begin * kTileRows, std::min(end * kTileRows, rows), rows);
+    return true;
   }));
 }
 

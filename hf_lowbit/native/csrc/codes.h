@@ -1,7 +1,7 @@
 // Reading and writing the packed codes and scales of a tile, one row to a lane.
 #pragma once
 
-#include "common.h"
+#include "trellis.h"
 
 namespace lowbit {
 namespace {
@@ -11,8 +11,6 @@ constexpr int kQuads = kBlock / 4;  // a quad is four neighbouring codes of a ro
 // A width is a sum of planes, widest first. The plane of `Width` follows the words, and the bits, of wider ones.
 template <int Bits, int Width>
 constexpr int kPlaneStart = Bits & ~(2 * Width - 1);
-
-constexpr int32_t in_each_byte(int value) { return static_cast<int32_t>(0x01010101u * value); }
 
 // `Raise` shifts each code left within its byte.
 template <class S, int Bits, int Quad, int Raise = 0>
@@ -29,6 +27,22 @@ LOWBIT_INLINE typename S::I load_quad(const uint8_t* block) {
   });
   return codes;
 }
+
+template <class S, int Bits, int Raise>
+struct PlainReader {
+  const uint8_t* words;
+
+  LOWBIT_INLINE void start(const uint8_t* block) { words = block; }
+  template <int Quad>
+  LOWBIT_INLINE typename S::I quad() const { return load_quad<S, Bits, Quad, Raise>(words); }
+};
+
+// Of a form: the bits that a weight takes, and the bits of the byte that a reader gives for it.
+constexpr int stored_bits(int form) { return form > 8 ? form - kTrellisForms : form; }
+constexpr int value_bits(int form) { return form > 8 ? 7 : form; }
+
+template <class S, int Form, int Raise = 0>
+using BlockReader = std::conditional_t<(Form > 8), TrellisReader<S, stored_bits(Form)>, PlainReader<S, Form, Raise>>;
 
 template <class S, int Bits>
 LOWBIT_INLINE void store_quads(uint8_t* block, const typename S::I (&quads)[kQuads]) {

@@ -82,6 +82,8 @@ LOWBIT_INLINE T read(const void* source) {
   return value;
 }
 
+constexpr int32_t in_each_byte(int value) { return static_cast<int32_t>(0x01010101u * value); }
+
 LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }

@@ -8,13 +8,15 @@ namespace lowbit {
 namespace {
 
 // One group of a tile as [column][row].
-template <class S, int Bits>
+template <class S, int Form>
 void decode_group(const Matrix& matrix, const uint8_t* group, float* columns) {
   for (int lane = 0; lane < kTileRows; lane += S::kLanes) {
     const Grid<S> grid = HeadReader<S>(matrix).grid(group + 2 * lane);
     for (int64_t block = 0; block < matrix.group_size / kBlock; ++block) {
+      BlockReader<S, Form> reader;
+      reader.start(group + matrix.head_bytes + block * stored_bits(Form) * kWordBytes + 4 * lane);
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
-        const auto codes = load_quad<S, Bits, decltype(quad)::value>(group + matrix.head_bytes + block * Bits * kWordBytes + 4 * lane);
+        const auto codes = reader.template quad<decltype(quad)::value>();
         float* target = columns + (block * kBlock + 4 * quad) * kTileRows + lane;
         unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
           S::store(target + byte * kTileRows, grid.weight(code_of_quad<S, decltype(byte)::value>(codes)));
@@ -31,8 +33,8 @@ void dequantize(const Matrix& matrix, int64_t tile, int first_lane, int end_lane
   const uint8_t* group = matrix.data + tile * matrix.tile_bytes;
   for (int64_t start = 0; start < matrix.padded_columns; start += matrix.chunk) {
     for (int64_t i = 0; i < matrix.chunk; i += matrix.group_size, group += matrix.group_bytes) {
-      with_constant<2, 8>(matrix.bits, [&](auto bits) {
-        decode_group<S, decltype(bits)::value>(matrix, group, columns + i * kTileRows);
+      with_constant<2, kLastForm>(matrix.form, [&](auto form) {
+        decode_group<S, decltype(form)::value>(matrix, group, columns + i * kTileRows);
       });
     }
     for (int lane = first_lane; lane < end_lane; ++lane) {

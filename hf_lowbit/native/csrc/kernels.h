@@ -27,6 +27,7 @@ struct Kernels {
                      float* scratch);
   void (*quantize)(const Matrix&, int64_t tile, const lowbit_floats& source, const float* candidates, int64_t count,
                    float* scratch);
+  void (*round_to_trellis)(int bits, float* values, float* codes, int64_t first_row, int64_t end_row, int64_t rows);
   // `scratch` holds a row; it, `inverse_scale` and `column_sums` are padded to a whole block.
   void (*powers)(const void* row, int dtype, int64_t columns, const float* inverse_scale, float* row_power,
                  float* column_sums, float* scratch);

@@ -23,7 +23,7 @@ enum { LOWBIT_ABI_VERSION = 1 };
 
 enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY, LOWBIT_BAD_ORDER };
 
-enum lowbit_code { LOWBIT_GRID, LOWBIT_SYMMETRIC, LOWBIT_AFFINE, LOWBIT_ORDERED_AFFINE };
+enum lowbit_code { LOWBIT_GRID, LOWBIT_SYMMETRIC, LOWBIT_AFFINE, LOWBIT_ORDERED_AFFINE, LOWBIT_TRELLIS };
 
 enum lowbit_dtype { LOWBIT_FLOAT32, LOWBIT_BFLOAT16, LOWBIT_FLOAT16 };
 
@@ -40,7 +40,7 @@ typedef struct {
   int64_t group_size, rotation, out_features, in_features;
   void* data;
   int64_t data_bytes;
-  const void* columns; /* the grid's bfloat16 scales, the ordered affine code's int32 order, or null */
+  const void* columns; /* bfloat16 scales (grid, trellis), an int32 order (ordered affine), or null */
   int64_t columns_bytes;
 } lowbit_weight;
 
@@ -70,10 +70,15 @@ LOWBIT_API int lowbit_matmul(const lowbit_linear* layer, const void* inputs, voi
 LOWBIT_API int lowbit_dequantize(const lowbit_weight* weight, const int64_t* indices, int64_t count,
                                  const lowbit_floats* outputs);
 
-/* Fills `weight->data` from source[out, in], trying `count` pairs of (clip, shift) on each group.
+/* Fills `weight->data` from source[out, in], trying `count` pairs of (clip, shift) on each group. For the
+ * trellis, a pair's first number is a scale over the group's deviation, and its second is not used.
  * With no column scale, the source is taken as already transformed. The affine codes are only read. */
 LOWBIT_API int lowbit_quantize(const lowbit_weight* weight, const lowbit_floats* source, const float* candidates,
                                int64_t count);
+
+/* Rounds one block of each of `count` rows to the trellis. `values` is float32 [32, count], in the unit of the levels,
+ * and becomes the nearest levels that a path allows, less their midpoint. `codes` gets their codes, in that shape. */
+LOWBIT_API int lowbit_round_to_trellis(int64_t bits, const lowbit_floats* values, const lowbit_floats* codes);
 
 /* With the columns of source[rows, columns] divided by `scale`: the mean square of each row, and of each column
  * once the rows are normalised. The three vectors are float32. */

@@ -15,9 +15,12 @@ constexpr int kZeroMask = 31;
 constexpr int kMaxRotation = 1024;
 constexpr int kManyRows = 32;  // enough to pay for unpacking the weights ahead of the product
 
+constexpr int kTrellisForms = 7, kLastForm = kTrellisForms + 4;
+
 // A checked lowbit_weight, with the sizes that follow from it.
 struct Matrix {
   int bits, code, rotation;
+  int form;          // how its blocks are read: the width, plus kTrellisForms for the trellis
   int head_bytes;    // of a group: its scales and, in the affine codes, its zero points
   int64_t rows, columns, padded_columns, group_size, groups, group_bytes, tiles, tile_bytes;
   int64_t chunk;     // the fewest columns that hold whole groups, whole rotations and the whole order

@@ -15,12 +15,13 @@ namespace {
 // the codes: (code << (7 - bits)) + (31 - steps) fits a byte, and is off by a constant that `centring` takes back.
 // Either way the centred sum is exact in float32, so a row's result does not depend on the rows beside it.
 // A stored zero point is free, so it cannot be folded: there only the constant is.
-template <class S, int Bits, int Rows>
+template <class S, int Form, int Rows>
 LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead ahead, const Int8Block* blocks,
                                    typename S::F* results) {
-  constexpr bool kSigned = Bits == 8 && S::kSignedBytes, kFolds = S::kFoldsZero && Bits <= 6 && Rows >= 4;
-  constexpr int kRaise = kFolds ? 7 - Bits : 0;
-  const int span_blocks = Bits <= 4 ? 1 : matrix.span_blocks;
+  constexpr int kBits = value_bits(Form);
+  constexpr bool kSigned = kBits == 8 && S::kSignedBytes, kFolds = S::kFoldsZero && kBits <= 6 && Rows >= 4;
+  constexpr int kRaise = kFolds ? 7 - kBits : 0;
+  const int span_blocks = kBits <= 4 ? 1 : matrix.span_blocks;
   const int64_t spans = matrix.group_size / (kBlock * span_blocks);
   const auto step_mask = S::splat_int(matrix.code == LOWBIT_GRID ? kZeroMask : 0);
   const HeadReader<S> heads(matrix, kSigned ? 128.0f : 0.0f);
@@ -47,28 +48,30 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
       }
       int blocks_left = span_blocks;
       do {
+        BlockReader<S, Form, kRaise> readers[S::kVectors];
+        unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { readers[v].start(strip.lanes(v, 4)); });
         unroll<kQuads>([&](auto step) LOWBIT_INLINE_LAMBDA {
           // Quads that share a word come together, so that it need not wait in a register.
           constexpr int kStep = decltype(step)::value, kQuad = kStep / 2 + kStep % 2 * 4;
           typename S::I codes[S::kVectors];
           unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
-            codes[v] = load_quad<S, Bits, kQuad, kRaise>(strip.lanes(v, 4));
+            codes[v] = readers[v].template quad<kQuad>();
             if constexpr (kFolds) codes[v] = S::add_int(codes[v], lifts[v]);
             if constexpr (kSigned) codes[v] = S::bit_xor(codes[v], S::splat_int(in_each_byte(0x80)));
           });
           for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
             const auto inputs = S::splat_int(read<int32_t>(blocks[row].codes + 4 * kQuad));
-            sums[row][v] = S::template dot<Bits>(sums[row][v], codes[v], inputs);
+            sums[row][v] = S::template dot<kBits>(sums[row][v], codes[v], inputs);
           });
         });
-        strip.template pass_block<Bits>();
+        strip.template pass_block<stored_bits(Form)>();
         blocks += Rows;
       } while (--blocks_left);
       // Read only now, so that they hold no registers during the loop above.
       Grid<S> grids[S::kVectors];
       scales.read_grids(heads, grids);
       for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-        auto centred = S::to_float(S::template finish_dot<Bits>(sums[row][v]));
+        auto centred = S::to_float(S::template finish_dot<kBits>(sums[row][v]));
         if (!kFolds || heads.zeros_stored) {
           centred = S::fma(S::mul(grids[v].minus_zero, S::splat(1 << kRaise)), S::splat(span[row].sum), centred);
         }
@@ -98,7 +101,7 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, Lookahea
     strip.pass_head(matrix);
     for (int64_t block = matrix.group_size / kBlock; block > 0; --block, blocks += Rows) {
       typename S::I quads[kQuads][S::kVectors];
-      strip.read_quads(matrix.bits, quads);
+      strip.read_quads(matrix.form, quads);
       for (int quad = 0; quad < kQuads; ++quad) {
         unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
           constexpr int kByte = decltype(byte)::value;
@@ -133,10 +136,10 @@ void multiply_panel(const Product& product, int64_t tile, Lookahead ahead, int64
     });
   }
   const Int8Block* blocks = static_cast<const Int8Block*>(product.panels) + first_block;
-  with_constant<2, 8>(matrix.bits, [&](auto bits) {
-    constexpr int kBits = decltype(bits)::value;
+  with_constant<2, kLastForm>(matrix.form, [&](auto form) {
+    constexpr int kForm = decltype(form)::value;
     with_constant<1, S::kInt8Rows>(rows, [&](auto count) {
-      multiply_int8<S, kBits, decltype(count)::value>(matrix, tile, ahead, blocks, results);
+      multiply_int8<S, kForm, decltype(count)::value>(matrix, tile, ahead, blocks, results);
     });
   });
 }
@@ -152,9 +155,9 @@ template <class S>
 void multiply_one_row(const Product& product, int64_t first_tile, int64_t end_tile) {
   typename S::F results[S::kVectors];
   for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-    with_constant<2, 8>(product.matrix.bits, [&](auto bits) {
+    with_constant<2, kLastForm>(product.matrix.form, [&](auto form) {
       const Int8Block* blocks = static_cast<const Int8Block*>(product.panels);
-      multiply_int8<S, decltype(bits)::value, 1>(product.matrix, tile, {kPrefetchBytes, 0}, blocks, results);
+      multiply_int8<S, decltype(form)::value, 1>(product.matrix, tile, {kPrefetchBytes, 0}, blocks, results);
     });
     store_results<S>(product, tile, 0, 1, results);
   }
@@ -168,7 +171,7 @@ void multiply(const Product& product, int64_t first_tile, int64_t end_tile) {
   }
   if constexpr (S::kUnpacks) {
     if (unpacks<S>(product)) {
-      const int bits = product.matrix.bits;
+      const int bits = value_bits(product.matrix.form);
       const auto kernel = bits <= 4 ? multiply_unpacked<S, 4> : bits < 8 ? multiply_unpacked<S, 7> : multiply_unpacked<S, 8>;
       for (int64_t tile = first_tile; tile < end_tile; ++tile) kernel(product, tile);
       return;

@@ -24,10 +24,10 @@ struct UnpackedBlock {
   typename S::I centring[S::kVectors];
 };
 
-template <class S, int Bits>
-void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int count, UnpackedBlock<S, Bits == 8>* run) {
-  constexpr int kBlockBytes = Bits * kWordBytes;
-  const HeadReader<S> heads(matrix, Bits == 8 ? 128.0f : 0.0f);
+template <class S, int Form>
+void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int count, UnpackedBlock<S, Form == 8>* run) {
+  constexpr int kBlockBytes = stored_bits(Form) * kWordBytes;
+  const HeadReader<S> heads(matrix, Form == 8 ? 128.0f : 0.0f);
   const int64_t group_blocks = matrix.group_size / kBlock;
   const uint8_t* head = matrix.data + tile * matrix.tile_bytes + first_block / group_blocks * matrix.group_bytes;
   for (int64_t i = 0, place = first_block % group_blocks; i < count; ++i, ++place) {
@@ -37,10 +37,12 @@ void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int cou
     const bool starts_span = (i & (matrix.span_blocks - 1)) == 0;
     for (int v = 0; v < S::kVectors; ++v) {
       if (starts_span) run[i].grids[v] = heads.grid(head + 2 * v * S::kLanes);
-      [[maybe_unused]] auto centring = Bits < 8 || starts_span ? S::splat_int(0) : run[i - 1].centring[v];
+      [[maybe_unused]] auto centring = Form != 8 || starts_span ? S::splat_int(0) : run[i - 1].centring[v];
+      BlockReader<S, Form> reader;
+      reader.start(words + 4 * v * S::kLanes);
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
-        const auto codes = load_quad<S, Bits, decltype(quad)::value>(words + 4 * v * S::kLanes);
-        if constexpr (Bits == 8) {
+        const auto codes = reader.template quad<decltype(quad)::value>();
+        if constexpr (Form == 8) {
           const auto centred = S::bit_xor(codes, S::splat_int(in_each_byte(0x80)));
           const auto first = S::template widen_pair<0>(centred), second = S::template widen_pair<1>(centred);
           run[i].codes[quad][0][v] = first, run[i].codes[quad][1][v] = second;
@@ -49,7 +51,7 @@ void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int cou
           run[i].codes[quad][0][v] = codes;
         }
       });
-      if constexpr (Bits == 8) run[i - !starts_span].centring[v] = centring;
+      if constexpr (Form == 8) run[i - !starts_span].centring[v] = centring;
     }
   }
 }
@@ -109,8 +111,9 @@ void multiply_unpacked(const Product& product, int64_t tile) {
     memset(totals, 0, rows * S::kVectors * sizeof *totals);
     for (int64_t block = 0; block < row_blocks; block += kRunBlocks) {
       const int count = static_cast<int>(smaller<int64_t>(kRunBlocks, row_blocks - block));
-      with_constant<Bits == 4 ? 2 : Bits == 7 ? 5 : 8, Bits>(matrix.bits, [&](auto bits) {
-        unpack_run<S, decltype(bits)::value>(matrix, tile, block, count, run);
+      with_constant<2, kLastForm>(matrix.form, [&](auto form) {
+        constexpr int kForm = decltype(form)::value;
+        if constexpr ((kForm == 8) == (Bits == 8)) unpack_run<S, kForm>(matrix, tile, block, count, run);
       });
       for (int row = 0; row < rows; row += S::kInt8Rows) {
         with_constant<1, S::kInt8Rows>(smaller(S::kInt8Rows, rows - row), [&](auto panel_rows) {

@@ -1,8 +1,9 @@
-// The grid search of methods/grid.py, on the 16 rows of a tile at once, and the statistics of methods/columns.py.
+// The search for a tile's scales and codes, on its 16 rows at once, and the statistics of methods/columns.py.
 #pragma once
 
 #include "codes.h"
 #include "floats.h"
+#include "viterbi.h"
 
 namespace lowbit {
 namespace {
@@ -80,21 +81,78 @@ typename S::I search_group(const Matrix& matrix, const float* columns, const flo
   return S::to_int(best);
 }
 
+template <class S, int Bits, class CodeOf>
+LOWBIT_INLINE void store_block(uint8_t* words, CodeOf&& code_of) {
+  typename S::I quads[kQuads];
+  for (int quad = 0; quad < kQuads; ++quad) {
+    quads[quad] = S::splat_int(0);
+    unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
+      quads[quad] = S::bit_or(quads[quad], S::template shift_left<8 * decltype(byte)::value>(S::to_int(code_of(4 * quad + byte))));
+    });
+  }
+  store_quads<S, Bits>(words, quads);
+}
+
 template <class S, int Bits>
 void encode_group(const Matrix& matrix, const float* columns, typename S::I scales, uint8_t* words) {
   const Rounding<S> rounding(matrix, scales);
   for (int64_t block = 0; block < matrix.group_size / kBlock; ++block, words += Bits * kWordBytes) {
-    typename S::I quads[kQuads];
-    for (auto& quad : quads) {
-      quad = S::splat_int(0);
-      unroll<4>([&](auto byte) LOWBIT_INLINE_LAMBDA {
-        const auto code = S::to_int(rounding.code(rounding.position(columns)));
-        quad = S::bit_or(quad, S::template shift_left<8 * decltype(byte)::value>(code));
-        columns += kTileRows;
-      });
-    }
-    store_quads<S, Bits>(words, quads);
+    store_block<S, Bits>(words, [&](int column) LOWBIT_INLINE_LAMBDA {
+      return rounding.code(rounding.position(columns + (block * kBlock + column) * kTileRows));
+    });
   }
+}
+
+// The deviation of a group, or more where its fourth moment shows long tails, which the top level would clip.
+template <class S>
+typename S::F deviation_of(const float* columns, int64_t count) {
+  auto squares = S::splat(0.0f), fourths = squares;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto square = S::mul(S::load(columns + i * kTileRows), S::load(columns + i * kTileRows));
+    squares = S::add(squares, square), fourths = S::fma(square, square, fourths);
+  }
+  const auto by_tails = S::div(fourths, S::fma(squares, S::splat(3.0f), S::splat(1e-30f)));
+  float lanes[S::kLanes];
+  S::store(lanes, S::max(S::mul(squares, S::splat(1.0f / static_cast<float>(count))), by_tails));
+  for (float& lane : lanes) lane = sqrtf(lane);
+  return S::load(lanes);
+}
+
+// Writes a group's trellis codes, and returns its scales. It uses up `columns`.
+template <class S>
+typename S::I encode_trellis(const Matrix& matrix, float* columns, const float* candidates, int64_t count, uint8_t* words) {
+  const Levels levels(matrix.bits);
+  const int64_t blocks = matrix.group_size / kBlock, block_bytes = matrix.bits * kWordBytes;
+  const auto deviation = deviation_of<S>(columns, matrix.group_size);
+  auto best = S::splat(0.0f), least = S::splat(INFINITY);
+  // Until the codes are written, a block's first word holds the best path so far, and its second the latest.
+  for (const float* pair = candidates; pair < candidates + 2 * count; pair += 2) {
+    const auto bits = S::half_bits_of(S::min(S::mul(deviation, S::splat(*pair)), S::splat(kLargestScale)));
+    const Rounding<S> rounding(matrix, bits);
+    auto error = S::splat(0.0f);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Path<S> path = find_path<S>(levels, columns + block * kBlock * kTileRows, rounding.inverse);
+      S::store_int(words + block * block_bytes + kWordBytes, path.bits);
+      error = S::add(error, path.error);
+    }
+    // A scale that rounds to 0 loses the whole group.
+    const auto square = S::mul(rounding.scale, rounding.scale);
+    error = S::if_less(S::splat(0.0f), square, S::mul(error, square), S::splat(1e38f));
+    for (uint8_t* word = words; word < words + blocks * block_bytes; word += block_bytes) {
+      S::store(word, S::if_less(error, least, S::load(word + kWordBytes), S::load(word)));
+    }
+    best = S::if_less(error, least, S::to_float(bits), best);
+    least = S::min(error, least);
+  }
+  const Rounding<S> rounding(matrix, S::to_int(best));
+  for (int64_t block = 0; block < blocks; ++block, words += block_bytes) {
+    typename S::F codes[kBlock];
+    follow_path<S>(levels, columns + block * kBlock * kTileRows, rounding.inverse, S::load_int(words), codes);
+    with_constant<2, 4>(matrix.bits, [&](auto bits) {
+      store_block<S, decltype(bits)::value>(words, [&](int column) LOWBIT_INLINE_LAMBDA { return codes[column]; });
+    });
+  }
+  return S::to_int(best);
 }
 
 template <class S>
@@ -125,7 +183,11 @@ void quantize(const Matrix& matrix, int64_t tile, const lowbit_floats& source, c
     }
     for (int64_t i = 0; i < matrix.chunk; i += matrix.group_size, group += matrix.group_bytes) {
       for (int lane = 0; lane < kTileRows; lane += S::kLanes) {
-        const float* values = columns + i * kTileRows + lane;
+        float* values = columns + i * kTileRows + lane;
+        if (matrix.code == LOWBIT_TRELLIS) {
+          S::store_16(group + 2 * lane, encode_trellis<S>(matrix, values, candidates, count, group + kScaleBytes + 4 * lane));
+          continue;
+        }
         const auto scales = search_group<S>(matrix, values, candidates, count);
         S::store_16(group + 2 * lane, scales);
         with_constant<2, 8>(matrix.bits, [&](auto bits) {

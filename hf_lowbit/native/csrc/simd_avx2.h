@@ -63,6 +63,10 @@ struct Avx2 {
     else return _mm256_srli_epi32(v, -Count);
   }
 
+  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), indices);
+  }
+
   static LOWBIT_INLINE I to_int(F v) { return _mm256_cvtps_epi32(v); }
   static LOWBIT_INLINE F to_float(I v) { return _mm256_cvtepi32_ps(v); }
   static LOWBIT_INLINE I bits_of(F v) { return _mm256_castps_si256(v); }

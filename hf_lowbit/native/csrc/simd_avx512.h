@@ -61,6 +61,9 @@ struct Avx512Vnni {
     else return _mm512_srli_epi32(v, -Count);
   }
 
+  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), indices);
+  }
   static LOWBIT_INLINE I copy_low_byte(I v) {
     return _mm512_shuffle_epi8(v, _mm512_set4_epi32(0x0C0C0C0C, 0x08080808, 0x04040404, 0));
   }

@@ -54,6 +54,10 @@ struct NeonDot {
     else return vshrq_n_u32(v, -Count);
   }
 
+  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+  }
+
   static LOWBIT_INLINE I to_int(F v) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(v)); }
   static LOWBIT_INLINE F to_float(I v) { return vcvtq_f32_s32(vreinterpretq_s32_u32(v)); }
   static LOWBIT_INLINE I bits_of(F v) { return vreinterpretq_u32_f32(v); }

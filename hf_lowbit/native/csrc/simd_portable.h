@@ -62,6 +62,14 @@ struct Portable {
   template <int Count>
   static LOWBIT_INLINE I shift_left(I v) { return v << (Count > 0 ? Count : 0) >> (Count < 0 ? -Count : 0); }
 
+  // Replaces each byte from 0 to 15 with that entry of the table, and each from 128 to 143 with 0.
+  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
+    uint8_t bytes[16];
+    store_int(bytes, indices);
+    for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[byte % 16] & (byte / 128 - 1));
+    return load_int(bytes);
+  }
+
   // Rounds like `round`. Going through the bits is defined even for NaN, where a cast is not.
   static LOWBIT_INLINE I to_int(F v) { return bits_of(v + splat(0x1.8p23f)) - splat_int(0x4B400000); }
   // Exact for magnitudes below 2^22, which covers the dot product of a span.

@@ -51,15 +51,15 @@ struct StripReader {
   LOWBIT_INLINE void read_grids(const HeadReader<S>& heads, Grid<S> (&grids)[S::kVectors]) const {
     unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { grids[v] = heads.grid(lanes(v, 2)); });
   }
-  LOWBIT_INLINE void read_quads(int bits, typename S::I (&quads)[kQuads][S::kVectors]) {
-    with_constant<2, 8>(bits, [&](auto width) LOWBIT_INLINE_LAMBDA {
-      constexpr int kBits = decltype(width)::value;
+  LOWBIT_INLINE void read_quads(int form, typename S::I (&quads)[kQuads][S::kVectors]) {
+    with_constant<2, kLastForm>(form, [&](auto constant) LOWBIT_INLINE_LAMBDA {
+      constexpr int kForm = decltype(constant)::value;
       for (int v = 0; v < S::kVectors; ++v) {
-        unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
-          quads[quad][v] = load_quad<S, kBits, decltype(quad)::value>(lanes(v, 4));
-        });
+        BlockReader<S, kForm> block;
+        block.start(lanes(v, 4));
+        unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA { quads[quad][v] = block.template quad<decltype(quad)::value>(); });
       }
-      pass_block<kBits>();
+      pass_block<stored_bits(kForm)>();
     });
   }
 };
