@@ -117,7 +117,7 @@ int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs,
   const int64_t slabs = (rows - 1) / std::max(kMinSlabRows, kSlabBytes / row_bytes) + 1;
   const int64_t panel_rows = product.int8 ? kernels.int8_panel_rows : kernels.float_panel_rows;
   const int64_t slab_rows = round_up((rows - 1) / slabs + 1, panel_rows);
-  product.panels = scratch(Scratch::kPanels, slab_rows * row_blocks * (product.int8 ? sizeof(Int16Block) : sizeof(FloatBlock)));
+  product.panels = scratch(Scratch::kPanels, slab_rows * row_blocks * (product.int8 ? sizeof(MirroredBlock) : sizeof(FloatBlock)));
   if (!product.panels) return LOWBIT_NO_MEMORY;
   for (int64_t row = 0; row < rows; row += slab_rows) {
     product.rows = std::min(slab_rows, rows - row);

@@ -32,17 +32,18 @@ struct Matrix {
 };
 
 // Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.
-template <class Code>
-struct RoundedBlock {
-  Code codes[kBlock];
+struct Int8Block {
+  int8_t codes[kBlock];
   // These three are of the whole span, and valid in its first block.
   float scale;
   float sum;         // of the codes, which takes the zero point out of the inner loop
-  int32_t centring;  // where a sum starts, under Folding or Winograd's inner product
+  int32_t centring;  // where a sum starts, under Folding or Mirroring
 };
 
-using Int8Block = RoundedBlock<int8_t>;
-using Int16Block = RoundedBlock<int16_t>;  // the same codes, widened to meet 8-bit weights
+// For 8-bit weights under Mirroring (multiply_unpacked.h).
+struct MirroredBlock : Int8Block {
+  int8_t offset[kBlock];  // at the start of each quad: the bytes from the middle of four variants to its own
+};
 
 struct FloatBlock {
   float values[kBlock];

@@ -9,19 +9,17 @@
 namespace lowbit {
 namespace {
 
-constexpr int kRunBlocks = 16;
 constexpr int kRunPanels = 64;
+template <int Bits>
+constexpr int kRunBlocks = Bits == 8 ? 8 : 16;
 
-// Eight-bit codes overflow a multiply of bytes, so they are widened to 16 bits, which would double the multiplies.
-// Winograd's inner product (1968) halves them again, for additions that any vector unit can do:
-//   x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
-// The last two terms belong to one side alone, and are where a sum starts.
-template <class S, bool Widened>
+// Mirroring: a multiply of bytes adds two products in 16 bits, which 8-bit codes overflow if both inputs have one sign.
+// There `prepare` negates the second input, and it meets 255 less the code: x w = (-x) (255 - w) + 255 x.
+// So each quad is unpacked in four variants, an input's quad names its own, and the last term is where a sum starts.
+template <class S, bool Mirrors>
 struct UnpackedBlock {
-  typename S::I codes[kQuads][Widened ? 2 : 1][S::kVectors];
-  // These two are of the whole span, and valid in its first block.
-  Grid<S> grids[S::kVectors];
-  typename S::I centring[S::kVectors];
+  typename S::I codes[kQuads][Mirrors ? 4 : 1][S::kVectors];
+  Grid<S> grids[S::kVectors];  // of the whole span, and valid in its first block
 };
 
 template <class S, int Form>
@@ -37,21 +35,15 @@ void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int cou
     const bool starts_span = (i & (matrix.span_blocks - 1)) == 0;
     for (int v = 0; v < S::kVectors; ++v) {
       if (starts_span) run[i].grids[v] = heads.grid(head + 2 * v * S::kLanes);
-      [[maybe_unused]] auto centring = Form != 8 || starts_span ? S::splat_int(0) : run[i - 1].centring[v];
       BlockReader<S, Form> reader;
       reader.start(words + 4 * v * S::kLanes);
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
         const auto codes = reader.template quad<decltype(quad)::value>();
-        if constexpr (Form == 8) {
-          const auto centred = S::bit_xor(codes, S::splat_int(in_each_byte(0x80)));
-          const auto first = S::template widen_pair<0>(centred), second = S::template widen_pair<1>(centred);
-          run[i].codes[quad][0][v] = first, run[i].codes[quad][1][v] = second;
-          centring = S::sub_int(centring, S::dot_pairs(first, second));
-        } else {
-          run[i].codes[quad][0][v] = codes;
-        }
+        unroll<Form == 8 ? 4 : 1>([&](auto variant) LOWBIT_INLINE_LAMBDA {
+          constexpr uint32_t kMirrored = decltype(variant)::value % 2 * 0xFF00u + decltype(variant)::value / 2 * 0xFF000000u;
+          run[i].codes[quad][variant][v] = S::bit_xor(codes, S::splat_int(static_cast<int32_t>(kMirrored)));
+        });
       });
-      if constexpr (Form == 8) run[i - !starts_span].centring[v] = centring;
     }
   }
 }
@@ -60,6 +52,7 @@ void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int cou
 template <class S, int Bits, int Rows, class Block>
 LOWBIT_NOINLINE void multiply_run(const UnpackedBlock<S, Bits == 8>* weights, int count, int span_blocks,
                                   const Block* blocks, typename S::F* results) {
+  constexpr int kDotBits = Bits == 8 ? 7 : Bits;
   typename S::F totals[Rows][S::kVectors];
   for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { totals[row][v] = results[row * S::kVectors + v]; });
   const auto* end = weights + count;
@@ -68,28 +61,22 @@ LOWBIT_NOINLINE void multiply_run(const UnpackedBlock<S, Bits == 8>* weights, in
     const Block* span = blocks;
     typename S::I sums[Rows][S::kVectors];
     for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-      sums[row][v] = Bits == 8 ? S::add_int(first.centring[v], S::splat_int(span[row].centring)) : S::splat_int(0);
+      sums[row][v] = S::splat_int(Bits == 8 ? span[row].centring : 0);
     });
     int blocks_left = Bits <= 4 ? 1 : span_blocks;
     do {
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
-        const auto& codes = weights->codes[quad];
         for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-          const auto* inputs = blocks[row].codes + 4 * quad;
-          const auto leading = S::splat_int(read<int32_t>(inputs));
-          if constexpr (Bits == 8) {
-            const auto trailing = S::splat_int(read<int32_t>(inputs + 2));
-            const auto products = S::dot_pairs(S::add_16(leading, codes[1][v]), S::add_16(trailing, codes[0][v]));
-            sums[row][v] = S::in_order(S::add_int(sums[row][v], products));
-          } else {
-            sums[row][v] = S::template dot<Bits>(sums[row][v], codes[0][v], leading);
-          }
+          const char* codes = reinterpret_cast<const char*>(&weights->codes[quad][Bits == 8 ? 2 : 0][v]);
+          if constexpr (Bits == 8) codes += blocks[row].offset[4 * quad];
+          const auto inputs = S::splat_int(read<int32_t>(blocks[row].codes + 4 * quad));
+          sums[row][v] = S::template dot<kDotBits>(sums[row][v], S::load_int(codes), inputs);
         });
       });
       ++weights, blocks += Rows;
     } while (--blocks_left);
     for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-      const auto dot = S::to_float(S::template finish_dot<Bits>(sums[row][v]));
+      const auto dot = S::to_float(S::template finish_dot<kDotBits>(sums[row][v]));
       const auto centred = S::fma(first.grids[v].minus_zero, S::splat(span[row].sum), dot);
       totals[row][v] = S::fma(S::mul(centred, S::splat(span[row].scale)), first.grids[v].scale, totals[row][v]);
     });
@@ -103,14 +90,14 @@ void multiply_unpacked(const Product& product, int64_t tile) {
   constexpr int kRunRows = kRunPanels * S::kInt8Rows;
   const Matrix& matrix = product.matrix;
   const int64_t row_blocks = matrix.padded_columns / kBlock;
-  const auto* panels = static_cast<const std::conditional_t<Bits == 8, Int16Block, Int8Block>*>(product.panels);
-  UnpackedBlock<S, Bits == 8> run[kRunBlocks];
+  const auto* panels = static_cast<const std::conditional_t<Bits == 8, MirroredBlock, Int8Block>*>(product.panels);
+  UnpackedBlock<S, Bits == 8> run[kRunBlocks<Bits>];
   typename S::F totals[kRunRows * S::kVectors];
   for (int64_t first_row = 0; first_row < product.rows; first_row += kRunRows) {
     const int rows = static_cast<int>(smaller<int64_t>(kRunRows, product.rows - first_row));
     memset(totals, 0, rows * S::kVectors * sizeof *totals);
-    for (int64_t block = 0; block < row_blocks; block += kRunBlocks) {
-      const int count = static_cast<int>(smaller<int64_t>(kRunBlocks, row_blocks - block));
+    for (int64_t block = 0; block < row_blocks; block += kRunBlocks<Bits>) {
+      const int count = static_cast<int>(smaller<int64_t>(kRunBlocks<Bits>, row_blocks - block));
       with_constant<2, kLastForm>(matrix.form, [&](auto form) {
         constexpr int kForm = decltype(form)::value;
         if constexpr ((kForm == 8) == (Bits == 8)) unpack_run<S, kForm>(matrix, tile, block, count, run);

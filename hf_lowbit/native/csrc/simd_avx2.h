@@ -90,17 +90,6 @@ struct Avx2 {
   static LOWBIT_INLINE I finish_dot(I sums) { return Bits <= 4 ? widen(sums) : sums; }
   static LOWBIT_INLINE I widen(I pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-  // For multiply_unpacked.h. A pair is the two int16 of a lane; `widen_pair` makes one from two of its signed bytes.
-  template <int Pair>
-  static LOWBIT_INLINE I widen_pair(I quad) {
-    const __m128i lanes = _mm_setr_epi32(0x01000000, 0x05000400, 0x09000800, 0x0D000C00);
-    const I high_bytes = add_int(_mm256_broadcastsi128_si256(lanes), splat_int(0x02000200 * Pair));
-    return _mm256_srai_epi16(_mm256_shuffle_epi8(quad, high_bytes), 8);
-  }
-  static LOWBIT_INLINE I add_16(I a, I b) { return _mm256_add_epi16(a, b); }
-  static LOWBIT_INLINE I sub_int(I a, I b) { return _mm256_sub_epi32(a, b); }
-  static LOWBIT_INLINE I dot_pairs(I a, I b) { return _mm256_madd_epi16(a, b); }
-
   // Stops the compiler from regrouping the additions, which holds every product at once and spills them.
   static LOWBIT_INLINE I in_order(I sums) {
 #ifdef __GNUC__

@@ -63,7 +63,7 @@ struct Portable {
   static LOWBIT_INLINE I shift_left(I v) { return v << (Count > 0 ? Count : 0) >> (Count < 0 ? -Count : 0); }
 
   // Replaces each byte from 0 to 15 with that entry of the table, and each from 128 to 143 with 0.
-  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
+  static LOWBIT_NOINLINE I look_up(const uint8_t (&table)[16], I indices) {
     uint8_t bytes[16];
     store_int(bytes, indices);
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[byte % 16] & (byte / 128 - 1));
