@@ -4,9 +4,11 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode.drafting import speculate
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
+from hf_lowbit.interop.dry_run import plan
+from hf_lowbit.interop.pretrained import load, load_tokenizer
 from hf_lowbit.model.summary import summary
 from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
-from hf_lowbit.planning.dry_run import Plan, plan
+from hf_lowbit.planning.report import Plan
 from hf_lowbit.recipe.precision import pick_precision
 
 __all__ = [
@@ -15,6 +17,8 @@ __all__ = [
     "LowBitLinear",
     "LowBitQuantizer",
     "Plan",
+    "load",
+    "load_tokenizer",
     "pick_precision",
     "plan",
     "quantize",

@@ -40,7 +40,9 @@ def device_name(text: str) -> str:
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     """MODEL, and a flag for each field of `LowBitConfig`."""
-    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help="a Hub id or a folder")
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?" if optional else None, help="a Hub id, a folder or a GGUF file"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     parser.add_argument(
         "--device",
@@ -49,7 +51,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     )
     group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
     group.add_argument("--plan", metavar="FILE", help="take the settings of a saved plan; other flags win over it")
-    group.add_argument("--bits", type=number_or_word, help="2 to 8, or auto (default: 4)")
+    group.add_argument("--bits", type=number_or_word, help="2 to 8, or auto (default: 4, or a quantized MODEL's own)")
     group.add_argument("--group-size", type=number_or_word, help="32, 64, 128, 256, or -1 for a whole row")
     group.add_argument("--embedding-bits", type=number_or_word, help="2 to 8, auto, or none for float")
     group.add_argument(

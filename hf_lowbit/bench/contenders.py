@@ -11,9 +11,8 @@ import torch
 
 from hf_lowbit.bench.generation import Timing, timed_generate, with_graphs
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.interop.pretrained import load_config, load_model
 from hf_lowbit.recipe.architectures import model_class
-from hf_lowbit.recipe.skeleton import read_config
 
 
 class Contender(Protocol):
@@ -38,7 +37,7 @@ class TransformersContender:
 
     def import_code(self) -> None:
         remote = self.options.get("trust_remote_code", False)
-        model_class(read_config(self.name, remote), remote)
+        model_class(load_config(self.name, remote), remote)
 
     def load(self, context_length: int) -> int:
         self.model = load_model(self.name, self.config, **self.options)

@@ -20,8 +20,8 @@ from hf_lowbit.bench.generation import Timing
 from hf_lowbit.bench.memory import PeakMemory
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.evaluate.quality import float_model_name
+from hf_lowbit.interop.pretrained import load_config
 from hf_lowbit.recipe.precision import automatic_dtype
-from hf_lowbit.recipe.skeleton import read_config
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 
@@ -126,7 +126,7 @@ def standard_contenders(
     contenders: list[Contender] = [TransformersContender("hf_lowbit", name, config, options)]
     if float_name != "none":
         float_name = float_model_name(name, float_name, remote)
-        dtype = automatic_dtype(read_config(float_name, remote), config, options.get("device_map", "auto"))
+        dtype = automatic_dtype(load_config(float_name, remote), config, options.get("device_map", "auto"))
         label = f"Transformers {str(dtype).removeprefix('torch.')}"
         contenders.append(TransformersContender(label, float_name, None, options | {"dtype": dtype}))
     # Which attention is the faster depends on the processor and on the length of the text.
@@ -139,5 +139,5 @@ def standard_contenders(
 
 def random_prompt(name: str, length: int, trust_remote_code: bool = False) -> list[int]:
     """Speed does not depend on what a dense model reads, and this needs no tokenizer."""
-    vocabulary = read_config(name, trust_remote_code).get_text_config().vocab_size
+    vocabulary = load_config(name, trust_remote_code).get_text_config().vocab_size
     return torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -3,18 +3,19 @@
 import argparse
 import json
 
-from hf_lowbit.cli.options import config_from
+from hf_lowbit.cli.options import config_from, leaves_width_open
+from hf_lowbit.interop.dry_run import plan_model
 from hf_lowbit.machine.described import on_device, resolve_hardware
-from hf_lowbit.planning.dry_run import plan
 from hf_lowbit.text.documents import check_extension, write_document
 
 
 def print_plan(args: argparse.Namespace) -> None:
     if args.plan_output is not None:
         check_extension(args.plan_output)
-    found = plan(
+    found = plan_model(
         args.model,
         config_from(args),
+        at_own_width=leaves_width_open(args),
         hardware=on_device(resolve_hardware(args.hardware), args.device),
         context_length=args.context_length,
         batch_size=args.batch_size,

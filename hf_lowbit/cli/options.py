@@ -6,10 +6,12 @@ import os
 import sys
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import AutoProcessor, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.decode.drafting import speculate
+from hf_lowbit.interop import pretrained
+from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.planning.plan_file import read_plan
 from hf_lowbit.recipe.skeleton import read_config
@@ -26,8 +28,13 @@ def config_from(args: argparse.Namespace) -> LowBitConfig:
     return saved.config.replace(**({"max_size": None} if "bits" in fields else {}) | fields)
 
 
+def leaves_width_open(args: argparse.Namespace) -> bool:
+    """Another tool's checkpoint then keeps its own."""
+    return not {"bits", "max_size", "plan"} & vars(args).keys()
+
+
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keyword arguments for `hf.pretrained.load_model`, beside the config."""
+    """Keyword arguments for `interop.pretrained.load_model`, beside the config."""
     device = args.device
     if device is None and "plan" in args:
         saved = read_plan(args.plan)
@@ -36,16 +43,19 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
             device = "auto"
         elif gpu_count() and getattr(args, "backend", saved.config.backend) != "cpu":
             device = "cuda" if saved.parallelism in ("none", "data") else "auto"
-    return {"trust_remote_code": args.trust_remote_code} | ({"device_map": device} if device else {})
+    options = {"trust_remote_code": args.trust_remote_code, "at_own_width": leaves_width_open(args)}
+    return options | ({"device_map": device} if device else {})
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    read_config(args.model, args.trust_remote_code)  # for its clearer errors
-    return AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    pretrained.load_config(args.model, args.trust_remote_code)  # for its clearer errors
+    return pretrained.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
 
 
 def load_processor(args: argparse.Namespace) -> ProcessorMixin | PreTrainedTokenizerBase:
     """The tokenizer, for a model that takes only text."""
+    if gguf_named(args.model) is not None:
+        return load_tokenizer(args)
     read_config(args.model, args.trust_remote_code)
     return AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
 

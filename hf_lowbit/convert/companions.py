@@ -23,6 +23,14 @@ REWRITTEN = (
     *contents.ADAPTER_FILES,
     *contents.NOTICE_FILES,
 )
+OTHER_QUANTIZERS = (
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "quant_log.csv",
+    "recipe.yaml",
+)
+"""They describe the source's weights, and some runtimes would believe them."""
 MODULES = "modules.json"
 """sentence-transformers' list of the steps around the model. Each has a folder, and some have weights of their own."""
 PIPELINE_FILES = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
@@ -62,7 +70,7 @@ def carry_over(source: Path, folder: Path) -> None:
     others = {name.partition("/")[0] for name in names if _is_weights(name)}
     needed = {*pipeline_files(source), *(n for n in names if contents.is_one_of(n, contents.PREPROCESSING_FILES))}
     for name in names:
-        if name in needed or not (name in REWRITTEN or name.partition("/")[0] in others):
+        if name in needed or not (name in REWRITTEN + OTHER_QUANTIZERS or name.partition("/")[0] in others):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
             contents.scrub(folder / name)

@@ -1,4 +1,4 @@
-"""`hf-lowbit quantize`: from a float model to a complete packed folder, and on to the Hub."""
+"""`hf-lowbit quantize`: from any other model to a complete packed folder, and on to the Hub."""
 
 import dataclasses
 import gc
@@ -14,7 +14,8 @@ from huggingface_hub import snapshot_download
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.convert import companions
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG, read_settings
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
+from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata
 from hf_lowbit.publish.card_text import Card
@@ -67,8 +68,8 @@ def _command(config: LowBitConfig, base_model: str | None, data_name: str | None
 
 def _stored_dtype(name: str, config: LowBitConfig, options: dict[str, Any]) -> dict[str, torch.dtype]:
     """Nothing runs unless it calibrates, so this machine's fastest dtype has no business in the checkpoint."""
-    source = read_config(name, options.get("trust_remote_code", False), revision=options.get("revision"))
-    if getattr(source, "quantization_config", None):
+    source = load_config(name, options.get("trust_remote_code", False), revision=options.get("revision"))
+    if packed_config(source) is not None:
         raise ValueError(f"{name} is already quantized; start from the float model")
     is_free = config.compute_dtype == "auto" and config.calibration is None
     return {"dtype": source.dtype} if is_free and source.dtype in COMPUTE_DTYPES.values() else {}
@@ -125,8 +126,9 @@ def quantize_to_folder(
     if to is not None:
         to.check()
         to.refuse_to_replace(None if Path(name).is_dir() else name)
-    sources, base = [companions.fetch(name)], name
-    if is_adapter := (sources[0] / ADAPTER_CONFIG).is_file():
+    gguf = gguf_named(name)
+    sources, base = [companions.fetch(name) if gguf is None else Path(gguf.paths({})[0]).parent], name
+    if is_adapter := gguf is None and (sources[0] / ADAPTER_CONFIG).is_file():
         if (sources[0] / contents.CONFIG).is_file() and any(sources[0].glob("model*.safetensors")):
             raise ValueError(f"{name} holds both a model and an adapter; move one of them to a folder of its own")
         if not Path(name).is_dir():
@@ -148,17 +150,25 @@ def quantize_to_folder(
             raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
     with staged_folder(out, sources[0], overwrite=overwrite) as folder:
         Card.read(card_path)  # a card that cannot be kept fails now, not after the work
+        tokenizer = None if gguf is None else load_tokenizer(name)
         model = load_model(base, config, **options)
+        if config.bits != "auto":  # another tool's checkpoint may have kept its own
+            config = config.replace(bits=model.config.quantization_config.bits)
         if is_adapter:
             model.hf_quantizer.quantization_config.record.base_model = None  # these are not that model's weights
         with writing(out):
-            for source in sources:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                contents.scrub(folder / "tokenizer_config.json")
+            for source in sources if gguf is None else ():
                 # An adapter's own tokenizer replaces the base's as a whole.
                 for stale in contents.stale_files(contents.list_files(folder), contents.list_files(source)):
                     (folder / stale).unlink()
                 companions.carry_over(source, folder)
             model.save_pretrained(folder, max_shard_size=shard_bytes)
-            description = describe(model, contents.list_files(folder), inherited_metadata([base, name]))
+            description = describe(
+                model, contents.list_files(folder), inherited_metadata([base, name, gguf and gguf.repository])
+            )
             base_model, size = description.metadata.get("base_model"), contents.weight_bytes(folder)
             replace_text(folder / contents.CARD, card_text(None))
     del model

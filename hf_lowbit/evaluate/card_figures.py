@@ -20,10 +20,9 @@ from hf_lowbit.evaluate.quality import load_computing_in_float32, measure_qualit
 from hf_lowbit.evaluate.references import read_references
 from hf_lowbit.evaluate.speech import measure_speech
 from hf_lowbit.evaluate.transcription import speech_module
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.interop.pretrained import load_config, load_model
 from hf_lowbit.model.summary import summary
 from hf_lowbit.publish.card import Evaluation
-from hf_lowbit.recipe.skeleton import read_config
 from hf_lowbit.text.files import read_text
 
 
@@ -69,7 +68,11 @@ def _on_speech(
 def evaluator_for(name: str, data: str, config: LowBitConfig, **options: Any) -> Evaluator:
     """Reads and checks the data now, so that a mistake in it costs no quantizing."""
     remote = {"trust_remote_code": options.get("trust_remote_code", False)}
-    source, data_name = read_config(name, **remote), Path(data).resolve().name
+    source, data_name = load_config(name, **remote), Path(data).resolve().name
+    if getattr(source, "quantization_config", None):
+        raise ValueError(
+            f"--eval compares with a float model, and {name} is quantized; use `hf-lowbit eval --float-model`"
+        )
     shared: dict[str, Any] = {"name": name, "run": LowBitConfig(**config.run_settings), "options": options}
     if type(source) in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING or type(source) in MODEL_FOR_CTC_MAPPING:
         if not os.path.isdir(data):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from hf_lowbit.interop.pretrained import load_model
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
+from hf_lowbit.publish.card import CONVERTED_FROM
 from hf_lowbit.text.files import read_text
 
 DEFAULT_WINDOWS = 8
@@ -88,10 +88,11 @@ def measure_quality(model: PreTrainedModel, float_model: PreTrainedModel, window
 
 def float_model_name(name: str, given: str | None, trust_remote_code: bool = False) -> str:
     """The model to compare with: the one given, the model itself, or the one that a packed checkpoint came from."""
-    packed = getattr(read_config(given or name, trust_remote_code), "quantization_config", None)
-    if not packed:
+    config = load_config(given or name, trust_remote_code)
+    if not (packed := getattr(config, "quantization_config", None)):
         return given or name
-    if given or not (base_model := dict(packed).get("base_model")):
+    # The base of a converted checkpoint is another tool's, and is not in float either.
+    if given or hasattr(config, CONVERTED_FROM) or not (base_model := dict(packed).get("base_model")):
         raise ValueError(f"{given or name} is already quantized; name the model to compare with in --float-model")
     return base_model
 
@@ -119,12 +120,12 @@ def windows_for(
     trust_remote_code: bool = False,
 ) -> torch.Tensor:
     """`read_windows` for a named model, within its context length. Only a causal language model is taken."""
-    source = read_config(name, trust_remote_code)
+    source = load_config(name, trust_remote_code)
     classes = source.architectures or ["ForCausalLM"]
     predicts_text = classes[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
     is_known = type(source) in MODEL_FOR_CAUSAL_LM_MAPPING or source.get_text_config() is not source
     if source.is_encoder_decoder or not predicts_text or not (is_known or hasattr(source, "auto_map")):
         raise ValueError(f"a text file measures causal language models, and {name} is not one")
     positions = getattr(source.get_text_config(), "max_position_embeddings", None) or window_tokens
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
     return read_windows(path, tokenizer, windows, min(window_tokens, positions))

@@ -39,5 +39,5 @@ def refuse_quantized_source(tensors: dict[str, StoredTensor]) -> None:
         if len(tensor.shape) >= 2 and tensor.dtype not in PLAIN_FLOATS and tensor.key.endswith(QUANTIZED_SUFFIXES):
             raise ValueError(
                 f"the model is already quantized: {tensor.key} in {tensor.file} is {tensor.dtype}, not float. "
-                "Start from the float model."
+                "`hf_lowbit.load` opens other tools' checkpoints, given the quantization_config in their config.json."
             )

@@ -1,24 +1,113 @@
-"""Loads a model of any task by name, as the commands do."""
+"""Opens any model by name: a float one, ours, or another tool's checkpoint."""
 
+import os
+from pathlib import Path
 from typing import Any
 
-from hf_lowbit.config import LowBitConfig
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from hf_lowbit.config import RUN_FIELDS, LowBitConfig
+from hf_lowbit.interop.job import Request, float_state_dict
+from hf_lowbit.interop.readers import gguf_named
+from hf_lowbit.interop.readers.folders import read_folder, take_reader
+from hf_lowbit.interop.source import Source
 from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.recipe.architectures import model_class
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.recipe.families import checked_name
+from hf_lowbit.recipe.skeleton import build, packed_config, read_config
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 
 
-def load_model(name: str, config: LowBitConfig | None, *, trust_remote_code: bool = False, **options: Any) -> Any:
-    """Quantizes while loading, opens a packed checkpoint, or with no config loads the model as it is.
+def load(name: str | os.PathLike[str], config: LowBitConfig | None = None, **options: Any) -> PreTrainedModel:
+    """Opens a float model, a packed one, or another tool's quantized checkpoint, on our kernels.
 
-    Without a `device_map` it goes to the GPUs if there are any, so send inputs to `model.device`.
+    Args:
+        name: A Hub id, a folder, a GGUF file, or `owner/repository/file.gguf` on the Hub.
+        config: How to pack it. With none, a float model gets the defaults and any other changes as little as it can.
+        options: `gguf_file`, a run setting such as `backend`, or an argument of `from_pretrained`.
     """
-    model_config = read_config(name, trust_remote_code, **{key: options[key] for key in HUB_OPTIONS if key in options})
-    if config is not None:
-        options["quantization_config"] = config
+    if not isinstance(config, LowBitConfig | None) or "quantization_config" in options:
+        raise TypeError("the config must be a LowBitConfig, given as the second argument")
+    settings = (config or LowBitConfig()).replace(**{key: options.pop(key) for key in RUN_FIELDS if key in options})
+    model: PreTrainedModel = load_model(checked_name(name), settings, at_own_width=config is None, **options)
+    return model
+
+
+def load_model(
+    name: str,
+    config: LowBitConfig | None,
+    *,
+    at_own_width: bool = False,
+    trust_remote_code: bool = False,
+    gguf_file: str | None = None,
+    **options: Any,
+) -> Any:
+    """As `load`, but with no config a float model stays in float.
+
+    `at_own_width` lets another tool's checkpoint keep its width, whatever the config's `bits`. Without a
+    `device_map` the model goes to the GPUs if there are any, so send inputs to `model.device`.
+    """
     if "device_map" not in options and gpu_count() and (config is None or config.backend != "cpu"):
         options["device_map"] = "auto"
-    loader = model_class(model_config, trust_remote_code)
-    return loader.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+    hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is not None:
+        source = gguf.read(hub)
+    elif (reader := take_reader(name, model_config := read_config(name, trust_remote_code, **hub))) is not None:
+        source = read_folder(name, model_config, reader, hub)
+    else:
+        if config is not None or packed_config(model_config) is not None:
+            options["quantization_config"] = config or LowBitConfig()
+        loader = model_class(model_config, trust_remote_code)
+        return loader.from_pretrained(name, trust_remote_code=trust_remote_code, **hub, **options)
+    if config is None and source.is_float:
+        options["state_dict"] = float_state_dict(source.entries)
+    else:
+        request = Request(name, source, config or LowBitConfig(), at_own_width or config is None)
+        options |= {"state_dict": request.state_dict, "quantization_config": request}
+    return _from_source(name, source, trust_remote_code, options)
+
+
+def _from_source(name: str, source: Source, trust_remote_code: bool, options: dict[str, Any]) -> Any:
+    config, wants_report = source.config, options.pop("output_loading_info", False)
+    config.update({key: options.pop(key) for key in list(options) if key != "dtype" and key in vars(config)})
+    config.dtype = config.dtype or torch.float32
+    loader = model_class(config, trust_remote_code)
+    if not issubclass(loader, PreTrainedModel):
+        loader = type(build(config, torch.float32, trust_remote_code))
+    options.setdefault("generation_config", source.generation_config)
+    model, report = loader.from_pretrained(None, config=config, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint {name} lacks the tensor {', '.join(missing[:5])}")
+    # GPTQ's older writers give every layer a bias, of zeros where the model has none.
+    extra = [key for key in report["unexpected_keys"] if not _is_zero_bias(key, source)]
+    if extra:
+        raise ValueError(f"{name} disagrees with its config, which describes no {', '.join(sorted(extra)[:5])}")
+    return (model, report) if wants_report else model
+
+
+def _is_zero_bias(key: str, source: Source) -> bool:
+    return key.endswith(".bias") and isinstance(bias := source.entries.get(key), torch.Tensor) and not bias.any()
+
+
+def load_config(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
+    """The Transformers config of anything that `load` opens."""
+    if (gguf := gguf_named(name)) is None:
+        return read_config(name, trust_remote_code, **hub)
+    source = gguf.read(hub)
+    if not source.is_float:
+        source.config.quantization_config = {"quant_method": "gguf"}
+    return source.config
+
+
+def load_tokenizer(
+    name: str | os.PathLike[str], gguf_file: str | None = None, **options: Any
+) -> PreTrainedTokenizerBase:
+    """The tokenizer and chat template of anything that `load` opens. `options` go to `from_pretrained`."""
+    name, hub = checked_name(name), {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is None:
+        return AutoTokenizer.from_pretrained(name, **hub, **options)
+    path = Path(gguf.read(hub).files[0])
+    # Not `AutoTokenizer`, which reads the whole header again, slowly, only to choose this class.
+    return PreTrainedTokenizerFast.from_pretrained(str(path.parent), gguf_file=path.name, **options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from hf_lowbit.text.documents import whole_number
 __all__ = ["Plan", "plan"]
 
 LARGEST_BATCH = 1 << 20
+Revision = Callable[[Assignment, LowBitConfig], Assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class _Setting:
     workload: Workload
     batch_size: int
     source_dtype: torch.dtype
+    revise: Revision | None
 
     @property
     def on_gpu(self) -> bool:
@@ -77,6 +79,10 @@ class _Setting:
             estimated_tokens_per_second=round(speed, 3) if speed is not None and placement.fits else None,
         )
 
+    def option_for(self, config: LowBitConfig, *, warn: bool) -> Option:
+        assignment = fitting.assignment_for(self.model, config, warn=warn)
+        return self.option(config, assignment if self.revise is None else self.revise(assignment, config))
+
     def recommend(self, config: LowBitConfig, option: Option, reason: str) -> Recommendation:
         return Recommendation(config, option, option.largest_batch if option.fits else self.batch_size, reason)
 
@@ -90,9 +96,9 @@ def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, li
         config, reason = widest or config.replace(bits=fitting.DEFAULT_BITS), "the most bits that fit with the cache"
     elif config.bits == fitting.DEFAULT_BITS and config.max_size is None:
         reason = "it fits, and is the default: more bits are more exact but slower, and fewer lose much"
-    requested = setting.option(config, fitting.assignment_for(model, config))
+    requested = setting.option_for(config, warn=True)
     uniform = {bits: config.replace(bits=bits, max_size=None) for bits in reversed(WIDTHS)}
-    options = [setting.option(each, fitting.assignment_for(model, each, warn=False)) for each in uniform.values()]
+    options = [setting.option_for(each, warn=False) for each in uniform.values()]
     advice = setting.recommend(config, requested, reason if requested.fits else "no width fits without offloading")
     if not requested.fits and (fitting_option := next((option for option in options if option.fits), None)):
         reason = f"the most bits that fit; {requested.label} would not"
@@ -134,17 +140,9 @@ def plan(
     context_length: int | None = None,
     batch_size: int | None = None,
     trust_remote_code: bool = False,
+    revise: Revision | None = None,
 ) -> Plan:
-    """Sizes, fit and a recommended configuration. It reads the model's config and no weights.
-
-    Args:
-        model_or_config: A Hub id, a folder, a Transformers config or a model; float or already packed.
-        config: How it would be quantized. The default is `LowBitConfig()`.
-        hardware: A preset such as `"2xA100"`, a YAML or JSON file, or its fields. The default is this machine.
-        context_length: Tokens in each sequence. The default is the model's own limit, up to 4096.
-        batch_size: Sequences at once. The default is 1.
-        trust_remote_code: Run the code that comes with the model.
-    """
+    """`hf_lowbit.plan` of a float model or one of ours. `revise` changes what a config would do to a float model."""
     if not isinstance(config, LowBitConfig | None):
         raise TypeError(f"config must be a LowBitConfig, not {type(config).__name__}")
     config = (config or LowBitConfig()).replace(record=None)
@@ -162,7 +160,7 @@ def plan(
     workload = measure_workload(skeleton.build(model_config, dtype, architecture=type(model)), context_length)
     # Configs that name no dtype date from when checkpoints were float32.
     source_dtype = model_config.dtype or model_config.get_text_config(decoder=True).dtype or torch.float32
-    setting = _Setting(model, machine, workload, batch_size, source_dtype)
+    setting = _Setting(model, machine, workload, batch_size, source_dtype, revise)
     requested, options, advice = (_compare_widths if stored is None else _as_packed)(setting, config)
     if dtype != torch.float16:
         # An automatic float16 stays automatic, since only then is its headroom checked after loading.

@@ -36,7 +36,7 @@ NAMES_IN_A_ROW = 8
 SOURCE_BYTES = "_lowbit_source_bytes"
 """The attribute of a model that holds the size of the float files it was quantized from."""
 CONVERTED_FROM = "converted_from"
-"""The attribute of a model's config that names the other tool's checkpoint that its codes were copied from."""
+"""The attribute of a model's config that names the other tool's checkpoint that it was read from."""
 CODE_DESCRIPTIONS = {
     "grid": "Integers with one scale and zero point a group, after column scaling and a block Hadamard rotation.",
     "trellis": "Trellis-coded levels with one scale a group, after column scaling and a block Hadamard rotation.",
@@ -81,7 +81,7 @@ def plain(text: object) -> str:
 
 
 def _find_card(name: str, token: str | bool | None) -> Path | None:
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return path if (path := Path(name, contents.CARD)).is_file() else None
     try:
         return Path(hf_hub_download(name, contents.CARD, token=token)) if contents.is_hub_id(name) else None
@@ -199,7 +199,7 @@ def describe(
 ) -> CardFacts:
     """`files` will lie beside the card. `unpacked` gives the reason for each layer that an export stores in float."""
     config, report = model.hf_quantizer.quantization_config, summary(model)
-    base_model = config.record.base_model
+    base_model, converted_from = config.record.base_model, getattr(model.config, CONVERTED_FROM, None)
     schemes, reasons = collections.defaultdict(list), collections.defaultdict(list)
     widths: collections.Counter[int] = collections.Counter()
     for layer in report.layers:
@@ -223,15 +223,15 @@ def describe(
     if config.record.calibrated:
         data = "text that the model sampled itself" if config.calibration == "self" else "the publisher's data"
         calibration = f"The weights were calibrated on {data}."
-    converted_from = getattr(model.config, CONVERTED_FROM, None)
     if converted_from:  # how the other tool rounded is not ours to say
-        calibration = f"The codes and scales were converted from the {plain(converted_from)} checkpoint."
+        calibration = f"The weights were converted from the {plain(converted_from)} checkpoint."
     codes = sorted({scheme.code for scheme in packed_schemes(model).values()})
     fields = {
         "form": form,
         "title": f"{plain(base_model.split('/')[-1]) if base_model else architecture}, {width or 'float'}",
         "origin": f"[{plain(base_model)}](https://huggingface.co/{base_model})" if base_model else f"A {architecture}",
-        "snippet": _snippet(model, form, files, base_model),
+        # A repository of GGUF files has no tokenizer that loads by its name alone.
+        "snippet": _snippet(model, form, files, None if str(converted_from).startswith("GGUF") else base_model),
         "verb": "converted" if converted_from else "quantized",
         "codes": " In other layers: ".join(CODE_DESCRIPTIONS[code] for code in codes),
         "calibration": calibration,

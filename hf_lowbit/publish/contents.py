@@ -102,7 +102,7 @@ def source_folder(name: str) -> Path:
     """A folder with the model's config, card, tokenizer and licence. No weights are fetched."""
     if os.path.isdir(name):
         return Path(name)
-    if not is_hub_id(name):
+    if os.path.exists(name) or not is_hub_id(name):
         raise ValueError(f"{name} is neither a folder nor a Hub id")
     wanted = [CONFIG, CARD, *PREPROCESSING_FILES, *LICENCE_FILES]
     return Path(snapshot_download(name, allow_patterns=wanted))

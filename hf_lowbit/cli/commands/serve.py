@@ -11,8 +11,8 @@ from hf_lowbit import compat
 from hf_lowbit.cli import options
 from hf_lowbit.cli.serving.engine import Engine
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.interop.pretrained import load_model
-from hf_lowbit.recipe.skeleton import packed_config, read_config
+from hf_lowbit.interop.pretrained import load_config, load_model
+from hf_lowbit.recipe.skeleton import packed_config
 from hf_lowbit_cli.launcher import register_in_children
 
 
@@ -27,7 +27,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve_without_our_engine(args: argparse.Namespace, config: LowBitConfig) -> None:
-    if config != LowBitConfig() or packed_config(read_config(args.model, args.trust_remote_code)) is None:
+    if config != LowBitConfig() or packed_config(load_config(args.model, args.trust_remote_code)) is None:
         raise ValueError(
             f"the server of Transformers {transformers.__version__} takes only a packed checkpoint, with no "
             "quantization flags. Write one with `hf-lowbit quantize`, or upgrade Transformers to 5.27"

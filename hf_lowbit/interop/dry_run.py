@@ -1,0 +1,117 @@
+"""`plan` for anything that `load` opens. Another tool's checkpoint is planned as `load` would read it."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.interop.readers import gguf_named
+from hf_lowbit.interop.readers.folders import read_folder, take_reader, weight_files
+from hf_lowbit.interop.readers.tensors import Reader
+from hf_lowbit.interop.repacking import SourceWeight
+from hf_lowbit.interop.routing import Routes, follow_source, own_width, route
+from hf_lowbit.interop.source import CodedMatrix, FloatMatrix, Matrix
+from hf_lowbit.machine.hardware import Hardware
+from hf_lowbit.planning import dry_run
+from hf_lowbit.planning.report import Plan
+from hf_lowbit.recipe.assignment import assign
+from hf_lowbit.recipe.families import checked_name
+from hf_lowbit.recipe.skeleton import build, read_config
+
+CACHED = {"local_files_only": True}
+ESTIMATED = "its weights are not here, so every linear layer is taken to be as its config describes most"
+
+
+def _unread(rows: slice) -> NoReturn:
+    raise AssertionError("a plan reads no weights")
+
+
+def _expected_routes(model: PreTrainedModel, reader: Reader) -> Routes:
+    routes = Routes({}, {}, {})
+    for name, target in assign(model, LowBitConfig(), 4, warn=False).targets.items():
+        scheme = target.scheme
+        if reader.usually_holds(target):
+            shape = scheme.out_features, scheme.in_features
+            matrix: Matrix = FloatMatrix(reader.title, shape, reader.bits, _unread)
+            if (size := reader.group_size) is not None:
+                matrix = CodedMatrix(
+                    reader.title, shape, reader.bits, shape[1] if size < 0 else size, _unread, reader.symmetric
+                )
+            routes.weights[name] = SourceWeight([[matrix]] * max(scheme.experts, 1), bool(scheme.experts))
+    return routes
+
+
+def plan_model(
+    model_or_config: Any,
+    config: LowBitConfig | None,
+    *,
+    at_own_width: bool,
+    gguf_file: str | None = None,
+    **options: Any,
+) -> Plan:
+    """`at_own_width` is as for `load_model`."""
+    if not isinstance(config, LowBitConfig | None) or not isinstance(model_or_config, str | os.PathLike):
+        return dry_run.plan(model_or_config, config, **options)
+    name, remote, config = checked_name(model_or_config), options["trust_remote_code"], config or LowBitConfig()
+    if (gguf := gguf_named(name, gguf_file)) is not None:
+        source = gguf.read_headers()
+        title, model_config, entries = source.format, source.config, source.entries
+    else:
+        model_config = read_config(name, remote)
+        try:
+            reader = take_reader(name, model_config)
+        except ValueError as refusal:
+            found = dry_run.plan(name, config, **options)
+            return dataclasses.replace(found, notes=(*found.notes, f"`load` {refusal}"))
+        if reader is None:
+            return dry_run.plan(name, config, **options)
+        is_here = not os.path.isfile(name) and all(weight_files(name, CACHED).values())
+        title, entries = reader.title, read_folder(name, model_config, reader, CACHED).entries if is_here else {}
+    model = build(model_config, torch.float32, remote)
+    routes = route(model, entries) if entries else _expected_routes(model, reader)
+    model.config.name_or_path, width = name, own_width(routes)
+    config = config.replace(bits=width) if at_own_width and width else config
+    found = dry_run.plan(model.config, config, **options, revise=lambda a, c: follow_source(a, routes, c))
+    if width is None:
+        return found
+    advice = found.recommended
+    if advice.config.bits == width and advice.option.fits and advice.option == found.requested:
+        advice = dataclasses.replace(advice, width_reason="it fits, and changes the source least")
+    notes = [f"this {title} checkpoint opens with `hf_lowbit.load`, and changes least at {width} bits"]
+    return dataclasses.replace(found, recommended=advice, notes=(*notes, *[ESTIMATED] * (not entries), *found.notes))
+
+
+def plan(
+    model_or_config: Any,
+    config: LowBitConfig | None = None,
+    *,
+    hardware: Hardware | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    context_length: int | None = None,
+    batch_size: int | None = None,
+    trust_remote_code: bool = False,
+    gguf_file: str | None = None,
+) -> Plan:
+    """Sizes, fit and a recommended configuration. It reads the model's config and no weights.
+
+    Args:
+        model_or_config: Any name that `load` takes, a Transformers config or a model.
+        config: How it would be quantized. The default is what `load` does with none.
+        hardware: A preset such as `"2xA100"`, a YAML or JSON file, or its fields. The default is this machine.
+        context_length: Tokens in each sequence. The default is the model's own limit, up to 4096.
+        batch_size: Sequences at once. The default is 1.
+        trust_remote_code: Run the code that comes with the model.
+        gguf_file: A GGUF file in that folder or repository.
+    """
+    sizes = {"hardware": hardware, "context_length": context_length, "batch_size": batch_size}
+    return plan_model(
+        model_or_config,
+        config,
+        at_own_width=config is None,
+        gguf_file=gguf_file,
+        trust_remote_code=trust_remote_code,
+        **sizes,
+    )
