@@ -4,6 +4,7 @@ python benchmarks/gpu_counts.py [--bits 4] [--targets sm_80 sm_90]
 """
 
 import argparse
+import contextlib
 import statistics
 import time
 import timeit
@@ -80,7 +81,8 @@ class OperationCounter(TorchDispatchMode):
 
 def calibration_launches(scheme: Scheme) -> int:
     weight, gram = torch.empty(scheme.shape, device="meta"), torch.empty(2 * [scheme.in_features], device="meta")
-    with OperationCounter() as counter:
+    # Autocast knows no device without values.
+    with mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()), OperationCounter() as counter:
         quantize_gptq(weight, scheme, InputStatistics(gram, 1 << 16))
     return counter.count
 

@@ -21,6 +21,7 @@ from hf_lowbit.backends.bitblas import cache as bitblas_cache
 from hf_lowbit.backends.bitblas.cache import Job
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.machine import gpus
 from hf_lowbit_cli import main
 
 pytest.importorskip("triton")
@@ -29,13 +30,13 @@ JOB = Job(Shape(4, 32, 128, 256), "sm_80")
 
 
 @pytest.fixture
-def real_builder(pretend, bitblas_environment, monkeypatch, tmp_path):
+def real_builder(pretend, monkeypatch, tmp_path):
+    if not gpus.is_installed("bitblas"):
+        pytest.skip("BitBLAS is not installed")
     if shutil.which("nvcc") is None:
         pytest.skip("there is no nvcc on PATH")
     pretend((8, 0))
     monkeypatch.chdir(tmp_path)
-    for name, value in bitblas_environment.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.mark.slow
@@ -62,7 +63,9 @@ def test_a_library_that_cannot_launch_falls_back(real_builder, interpreter, monk
 
 
 @pytest.mark.slow
-def test_tuning_gives_libraries_that_do_not_split(real_builder, monkeypatch):
+def test_tuning_gives_libraries_that_do_not_split(real_builder, bitblas_environment, monkeypatch):
+    for name, value in bitblas_environment.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(bitblas_cache, "TUNING_CANDIDATES", 1)
     monkeypatch.setenv("PRETEND_TIMING", "1")
     bitblas_cache.build([job := Job(Shape(4, 32, 1024, 1024), "sm_80")], tuned=True)

@@ -1,7 +1,11 @@
 """Which models the commands replay from CUDA graphs. On a CPU the static cache is used, and nothing is compiled."""
 
+import io
+
 import pytest
+from published import float_checkpoint, succeeds
 from tiny import TOKENS, tiny_model
+from transformers import StaticCache
 
 from hf_lowbit import quantize, speculate
 from hf_lowbit.bench.generation import timed_generate, with_graphs
@@ -28,3 +32,16 @@ def test_no_graphs_for_a_model_that_is_partly_elsewhere(pretend):
     pretend((9, 0))
     (model := tiny_model()).lm_head.to("meta")
     assert with_graphs(model, SETTINGS, 300) == SETTINGS
+
+
+@pytest.mark.parametrize("command", [["generate", "w5 w6"], ["chat"]])
+def test_the_commands_use_a_static_cache_unless_told_not_to(command, pretend, tmp_path, monkeypatch):
+    float_checkpoint(tmp_path / "model")
+    pretend((9, 0))
+    updates, update, seen = [], StaticCache.update, []
+    monkeypatch.setattr(StaticCache, "update", lambda *a, **k: updates.append(None) or update(*a, **k))
+    flags = ["--backend", "reference", "--compute-dtype", "float32", "--max-new-tokens", 3]
+    for extra in (["--no-graphs"], []):
+        monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6\nw7\n"))
+        seen.append((succeeds(command[0], tmp_path / "model", *command[1:], *flags, *extra), bool(updates)))
+    assert seen == [(seen[0][0], False), (seen[0][0], True)]
