@@ -85,9 +85,7 @@ def _running_saver(frame: FrameType | None) -> nn.Module | None:
 
 
 def _saves_only_adapters(saver: nn.Module) -> bool:
-    if isinstance(saver, PreTrainedModel):
-        return compat.has_adapter(saver)
-    return any(hasattr(type(module), "adapter_layer_names") for module in saver.modules())
+    return compat.peft_saves_adapter() or (isinstance(saver, PreTrainedModel) and compat.has_adapter(saver))
 
 
 @pickled_by_name

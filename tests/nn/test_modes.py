@@ -92,12 +92,13 @@ def test_an_adapter_that_starts_from_the_base_weights(model_type, init):
     assert relative_error(logits(model), before) < 1e-4
 
 
-def test_prompt_tuning():
-    model = peft.get_peft_model(
-        packed(tiny_model()), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    )
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learned_prompt_trains_saves_and_reloads(tmp_path, kind):
+    model = peft.get_peft_model(packed(tiny_model()), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
     model(TOKENS, labels=TOKENS).loss.backward()
     assert model.prompt_encoder.default.embedding.weight.grad.any() and isinstance(model.word_embeddings, PackedModule)
+    again = peft.PeftModel.from_pretrained(packed(tiny_model()), saved(model, tmp_path))
+    assert torch.equal(logits(again), logits(model))
 
 
 @pytest.mark.parametrize(("targets", "copied"), [(["lm_head"], "auto"), (["q_proj"], True)])

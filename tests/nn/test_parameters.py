@@ -7,6 +7,7 @@ import sys
 import weakref
 
 import accelerate
+import peft
 import pytest
 import torch
 from tiny import TOKENS, VOCAB, logits, relative_error, tiny_model
@@ -106,12 +107,24 @@ def test_a_write_to_a_stand_in_is_refused_and_not_lost(write):
     assert torch.equal(logits(model), logits(other))
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
+def coalesced_copies(tensors, devices, *_, **__):
+    """As between GPUs: the tensors of one dtype arrive as parts of one buffer."""
+    copies = {}
+    for dtype in {tensor.dtype for tensor in tensors}:
+        group = [tensor for tensor in tensors if tensor.dtype == dtype]
+        parts = torch.cat([tensor.flatten() for tensor in group]).split([tensor.numel() for tensor in group])
+        copies |= {id(tensor): part.view_as(tensor) for tensor, part in zip(group, parts, strict=True)}
+    return [[copies[id(tensor)] for tensor in tensors]]
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "llama"])
 def test_replicas_compute_with_their_own_copies(monkeypatch, model_type):
     """Only the copying between GPUs is replaced."""
     code = sys.modules["torch.nn.parallel.replicate"]
-    monkeypatch.setattr(code, "_broadcast_coalesced_reshape", lambda ts, ids, *_, **__: [[t.clone() for t in ts]])
-    model = packed(model_type)
+    monkeypatch.setattr(code, "_broadcast_coalesced_reshape", coalesced_copies)
+    model = packed(model_type, tie_word_embeddings=True)
+    if model_type == "llama":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
     expected, (replica,) = logits(model), code.replicate(model, [0])
     replica(TOKENS, labels=TOKENS).loss.backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)

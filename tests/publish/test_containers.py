@@ -12,21 +12,15 @@ from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import Trainer, TrainingArguments
 
 from hf_lowbit import quantize
-from hf_lowbit.publish.refusals import guard_saving
 
 REFUSED = "holds layers packed by hf_lowbit"
-
-
-def pack(module):
-    guard_saving(quantize(module))
-    return module
 
 
 def test_a_diffusers_transformer(tmp_path):
     from diffusers import FluxTransformer2DModel
 
     sizes = dict(attention_head_dim=32, num_attention_heads=2, joint_attention_dim=32, pooled_projection_dim=32)
-    model = pack(FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(8, 12, 12), **sizes))
+    model = quantize(FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(8, 12, 12), **sizes))
     for twin in (model, copy.deepcopy(model)):
         with pytest.raises(ValueError, match=f"FluxTransformer2DModel: it {REFUSED}"):
             twin.save_pretrained(tmp_path / "out")
@@ -39,25 +33,24 @@ def test_a_sentence_transformer(tmp_path):
 
     model = SentenceTransformer(str(float_checkpoint(tmp_path / "float")), device="cpu")
     model.tokenizer.pad_token = "w0"
-    model.append(Dense(96, 64))
-    quantize(model[0].auto_model)
+    quantize(model).append(Dense(96, 64))
     model.save(str(tmp_path / "exact"), create_model_card=False)
     reloaded = SentenceTransformer(str(tmp_path / "exact"), device="cpu", model_kwargs={"dtype": torch.float32})
     assert (reloaded.encode(["w5 w6 w7"]) == model.encode(["w5 w6 w7"])).all()
 
-    pack(model[-1])
+    quantize(model[-1])
     with pytest.raises(ValueError, match=f"Dense: it {REFUSED}"):
         model.save(str(tmp_path / "dense"), create_model_card=False)
     whole = SentenceTransformer(str(tmp_path / "float"), device="cpu").append(Dense(96, 64))
     with pytest.raises(ValueError, match=f"SentenceTransformer: it {REFUSED}"):
-        pack(whole).save(str(tmp_path / "whole"))
+        quantize(whole).save(str(tmp_path / "whole"))
     assert not (tmp_path / "whole").exists()
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.1", "model.layers.0.mlp"])
 def test_the_model_around_a_packed_part(tmp_path, part):
     model = tiny_model()
-    pack(model.get_submodule(part))
+    quantize(model.get_submodule(part))
     for twin in (model, pickle.loads(pickle.dumps(model))):
         with pytest.raises(ValueError, match=f"LlamaForCausalLM: it {REFUSED}"):
             twin.save_pretrained(tmp_path, state_dict=twin.state_dict())
@@ -105,7 +98,7 @@ def test_a_trainer_s_checkpoint_is_refused_or_resumes_exactly(tmp_path):
 def test_the_saving_methods_do_not_keep_a_model_alive():
     gc.disable()
     try:
-        references = [weakref.ref(quantize(tiny_model())), weakref.ref(pack(tiny_model().model.layers[0]))]
+        references = [weakref.ref(quantize(tiny_model())), weakref.ref(quantize(tiny_model().model.layers[0]))]
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
