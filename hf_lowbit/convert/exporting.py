@@ -64,7 +64,7 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
             "`LowBitConfig(portable=True)`, or export this one with --format float."
         )
     dtype = stored.dtype if stored.dtype in COMPUTE_DTYPES.values() else torch.float32
-    run = LowBitConfig(compute_dtype=dtype, backend="reference")
+    run = LowBitConfig(compute_dtype=dtype)
     model = load_model(name, run, trust_remote_code=trust_remote_code, device_map=None)
     # Other runtimes expect the names and layout of the family's own checkpoints, which `None` stands for.
     set_weight_conversions(model, None)
