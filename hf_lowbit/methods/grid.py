@@ -15,6 +15,8 @@ LARGEST_SCALE = 63488.0
 """Leaves room below float16's infinity for rounding and for the zero point's bits."""
 PORTABLE_SPARE_BITS = 3
 """Portable scales clear these, so they are exact in bfloat16 too and survive export unchanged."""
+POSITIVE_SCALES_FROM_BITS = 8
+"""Not every kernel of other runtimes takes a negative scale, and at this width the sign gains under 1%."""
 GPU_TRIALS_AT_ONCE = 1 << 25
 """Weights times candidates. A GPU is bound by its launches, and a CPU, which takes one candidate, by its cache."""
 
@@ -56,8 +58,12 @@ def _affine_scales(
 
 def _symmetric_scales(low: torch.Tensor, high: torch.Tensor, clip: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     # The grid has one more level below zero than above; the sign turns that side to the largest weight.
-    extreme = torch.where(high > -low, high, low)
-    step = (extreme / -(zero_rule(scheme)[0] + clip / 2)).clamp(-LARGEST_SCALE, LARGEST_SCALE)
+    reach = zero_rule(scheme)[0] + clip / 2
+    if scheme.bits >= POSITIVE_SCALES_FROM_BITS:
+        step = torch.maximum(low.abs() / reach, high.abs() / (reach - 1))
+    else:
+        step = torch.where(high > -low, high, low) / -reach
+    step = step.clamp(-LARGEST_SCALE, LARGEST_SCALE)
     spare = 2**PORTABLE_SPARE_BITS
     return ((step.half().view(torch.int16) + spare // 2) & -spare).view(torch.float16)
 

@@ -4,6 +4,7 @@ from tiny import relative_error
 
 from hf_lowbit import native
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import grid, quantize_weight
 
@@ -35,6 +36,13 @@ def test_it_beats_plain_rounding_at_the_same_size(implementation, bits):
     assert relative_error(round_trip(weight, bits), weight) < 0.83 * relative_error(
         round_to_nearest(weight, bits, 64), weight
     )
+
+
+def test_portable_scales_are_positive_at_8_bits(implementation):
+    weight = torch.cat([gaussian(16, 128), gaussian(8, 128).abs(), -gaussian(7, 128).abs(), torch.zeros(1, 128)])
+    packed = quantize_weight(weight, Scheme.for_shape(weight.shape, 8, 64, portable=True))
+    assert not unpack(packed.data, packed.scheme)[1].signbit().any()
+    assert relative_error(dequantize(packed), weight) < 0.53 * relative_error(round_trip(weight, 7, 64, True), weight)
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -10,6 +10,7 @@ namespace {
 
 constexpr float kLargestScale = 63488.0f;
 constexpr int kPortableSpare = 8;
+constexpr int kPositiveScalesFromBits = 8;  // methods/grid.py gives the reason
 
 // Candidate scales as float16 bit patterns. `low` is at most 0 and `high` at least 0.
 template <class S>
@@ -30,7 +31,10 @@ LOWBIT_INLINE typename S::I grid_scale(const Matrix& matrix, typename S::F low, 
 
 template <class S>
 LOWBIT_INLINE typename S::I symmetric_scale(const Matrix& matrix, typename S::F low, typename S::F high, float clip) {
-  const auto step = S::div(S::if_less(S::abs(low), high, high, low), S::splat(-(matrix.zero_base + clip / 2)));
+  const float reach = matrix.zero_base + clip / 2;
+  const auto step = matrix.bits >= kPositiveScalesFromBits
+                        ? S::max(S::div(S::abs(low), S::splat(reach)), S::div(S::abs(high), S::splat(reach - 1)))
+                        : S::div(S::if_less(S::abs(low), high, high, low), S::splat(-reach));
   const auto bits = S::half_bits_of(S::max(S::min(step, S::splat(kLargestScale)), S::splat(-kLargestScale)));
   return S::bit_and(S::add_int(bits, S::splat_int(kPortableSpare / 2)), S::splat_int(-kPortableSpare));
 }
