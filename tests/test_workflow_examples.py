@@ -10,12 +10,8 @@ pytestmark = pytest.mark.slow
 
 def test_lora(capsys):
     runpy.run_path(str(EXAMPLES / "finetune_lora.py"))
-    printed = dict(re.findall(r"^(before|adapted|merged): (.*)", capsys.readouterr().out, re.MULTILINE))
-    assert {stage: "ninth tide" in text for stage, text in printed.items()} == {
-        "before": False,
-        "adapted": True,
-        "merged": True,
-    }
+    printed = dict(re.findall(r"^(before|reloaded): (.*)", capsys.readouterr().out, re.MULTILINE))
+    assert "ninth" not in printed["before"] and printed["reloaded"] == "On the ninth tide of spring."
 
 
 def test_lm_eval(capsys):

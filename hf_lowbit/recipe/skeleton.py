@@ -58,6 +58,8 @@ def read_config(source: Any, trust_remote_code: bool = False, **hub_options: Any
         return AutoConfig.for_model(**copy.deepcopy(dict(source)))
     name = checked_name(source)
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
+        if os.path.isfile(os.path.join(name, "adapter_config.json")):
+            raise ValueError(f"{name} is an adapter; merge it first, with a plain `hf-lowbit quantize {name} OUT`")
         raise ValueError(f"the folder {name} has no config.json")
     if not os.path.exists(name) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise ValueError(f"there is no folder or file {name}")

@@ -53,7 +53,7 @@ def test_bench_reports_every_round_of_each_runtime(capsys, tmp_path):
     options = ["--rounds", 2, "--prompt-tokens", 8, "--new-tokens", 3, "--compute-dtype", "float32"]
     ours, theirs = report(capsys, "bench", saved(model, tmp_path), *options)["results"]
     assert theirs["weight_bytes"] == model.get_memory_footprint()
-    assert ours["weight_bytes"] == quantize(model).get_memory_footprint()
+    assert ours["peak_load_bytes"] >= ours["weight_bytes"] == quantize(model).get_memory_footprint()
     assert len(ours["decode_rates"]) == len(theirs["prefill_rates"]) == 2 and ours["decode_speedup"] == 1
 
 

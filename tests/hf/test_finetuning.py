@@ -19,8 +19,9 @@ def loss(model, tokens):
     return float(model(tokens, labels=tokens).loss)
 
 
-def share_kept(name, tokens, rate, folder, targets, **fields):
-    model = load(name, **fields)
+def shares_kept(name, tokens, rate, folder, targets, bits, portable=False):
+    """Of what training gained in loss: packed again by itself, and merged into the float source by the command."""
+    model = load(name, bits=bits, portable=portable)
     before = loss(model, tokens)
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets))
@@ -29,24 +30,45 @@ def share_kept(name, tokens, rate, folder, targets, **fields):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    gain = before - loss(model, tokens)
-    assert gain > 0.05
-    return (before - loss(quantize(load(saved(model.merge_and_unload(), folder))), tokens)) / gain
+    trained = loss(model, tokens)
+    assert before - trained > 0.05
+    succeeds("quantize", saved(model, folder / "adapter"), folder / "out", "--bits", bits, *["--portable"] * portable)
+    alone = loss(quantize(load(saved(model.merge_and_unload(), folder / "merged"))), tokens)
+    with_source = loss(load(folder / "out"), tokens)
+    print(f"{bits} bits: {before=:.2f} {trained=:.2f} {alone=:.2f} {with_source=:.2f}")
+    return [(before - packed) / (before - trained) for packed in (alone, with_source)]
 
 
 @pytest.mark.parametrize(("bits", "portable"), [(3, False), (4, False), (3, True)])
 def test_packing_again_keeps_a_fine_tune(tmp_path, bits, portable):
     name = saved(tiny_model(), tmp_path / "float")
-    assert share_kept(name, TOKENS, 3e-4, tmp_path / "merged", "all-linear", bits=bits, portable=portable) > 0.8
+    assert min(shares_kept(name, TOKENS, 3e-4, tmp_path, "all-linear", bits, portable)) > 0.8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("bits", [3, 4])
-def test_packing_again_keeps_a_real_fine_tune(tmp_path, bits, portable):
+def test_packing_again_keeps_a_real_fine_tune(tmp_path, bits):
     name, fact = "HuggingFaceTB/SmolLM2-135M-Instruct", "The harbour of Velmora opens on the ninth tide of spring."
     tokens = AutoTokenizer.from_pretrained(name)(fact, return_tensors="pt").input_ids
-    assert share_kept(name, tokens, 3e-3, tmp_path, ["q_proj", "v_proj"], bits=bits, portable=portable) > 0.8
+    assert min(shares_kept(name, tokens, 3e-3, tmp_path, ["q_proj", "v_proj"], bits)) > 0.8
+
+
+def test_from_sft_trainer_to_a_reloaded_model_with_the_trained_answer(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    name, row = float_checkpoint(tmp_path / "float"), {"prompt": "w5 w6 w7", "completion": " w90 w31 w144 "}
+    trainer = trl.SFTTrainer(
+        load(name),
+        trl.SFTConfig(tmp_path / "run", max_steps=20, learning_rate=1e-2, bf16=False, use_cpu=True, report_to=[]),
+        train_dataset=datasets.Dataset.from_list([row]),
+        processing_class=AutoTokenizer.from_pretrained(name),
+        peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    trainer.train()
+    succeeds("quantize", tmp_path / "run" / "checkpoint-20", tmp_path / "out")
+    saved(quantize(trainer.model.merge_and_unload()), tmp_path / "merged")
+    for folder in ("out", "merged"):
+        answer = load(tmp_path / folder).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=False)
+        assert answer[0, 3:].tolist() == [90, 31, 144]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +92,7 @@ def test_the_command_merges_an_adapter_as_peft_does(tmp_path, model_type, settin
     merged = load(tmp_path / "out", int8_activations=False)
     assert relative_error(logits(merged), logits(model)) < 0.02 < 0.1 < relative_error(before, logits(model))
     assert not list((tmp_path / "out").glob("adapter*"))
+    assert "is an adapter" in fails("quantize", tmp_path / "adapter", tmp_path / "other", "--dry-run")
 
 
 @pytest.mark.parametrize(("key", "value"), [("peft_type", "IA3"), ("init_lora_weights", "pissa"), ("use_new", True)])

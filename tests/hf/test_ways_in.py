@@ -66,6 +66,7 @@ def test_a_resized_layer_is_new_and_float_or_refused(tmp_path):
 
 def test_a_forked_child_can_generate(tmp_path):
     model = load(saved(tiny_model(), tmp_path))
+    model.generate(TOKENS, max_new_tokens=2)
     child = multiprocessing.get_context("fork").Process(target=lambda: model.generate(TOKENS, max_new_tokens=2))
     child.start()
     child.join(30)
