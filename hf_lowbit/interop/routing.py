@@ -123,7 +123,8 @@ def follow_source(assignment: Assignment, routes: Routes, config: LowBitConfig) 
             width_is_open = not target.pinned and (scheme.nbytes <= asked.nbytes if has_budget else is_own_width)
             width_suits = width_is_open or (scheme.bits == asked.bits and not has_budget)
             group_suits = scheme.group_size == asked.group_size or not _names_group_size(config, target)
-            if width_suits and group_suits and (scheme.portable or not config.portable):
+            code_suits = scheme.portable if config.portable else config.codebook in ("auto", scheme.code)
+            if width_suits and group_suits and code_suits:
                 target = target._replace(scheme=scheme)
         followed.targets[name] = target
     return followed
