@@ -1,41 +1,27 @@
 """Writes the checkpoints of a new format version: `PYTHONPATH=tests python tests/checkpoints/add_version.py`.
 
-Those of an older version are never written again. They stand for the files that users have.
+Those of an older version are never written again. They stand for the files that users have. A checkpoint is written
+in the oldest version that holds it, so the cases are those that need the newest.
 """
 
 from pathlib import Path
 
 import torch
+from foreign import TOKENS, opened
 from safetensors.torch import save_file
-from tiny import TOKENS, tiny_model
 
-from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.formats.descriptor import FORMAT_VERSION
 
-EVERY_WIDTH = {
-    "q_proj": {"bits": 2},
-    "k_proj": {"bits": 3, "group_size": 64},
-    "v_proj": {"bits": 5, "group_size": -1},
-    "o_proj": {"bits": 7, "group_size": 128},
-    "gate_proj": {"bits": 8},
-    "down_proj": {"group_size": 256},
-}
-CASES = {
-    "mixed": (
-        {"model_type": "llama", "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-        {"embedding_bits": 6, "overrides": EVERY_WIDTH},
-    ),
-    "portable": ({"model_type": "gpt2"}, {"portable": True, "overrides": {"c_fc": {"bits": 3}}}),
-    "experts": ({"model_type": "mixtral"}, {"modules_to_not_convert": ["k_proj"]}),
-}
+CASES = {"affine": "mlx", "ordered": "gptq-act-order", "experts": "gptq-mixture"}
 
 
 def main():
-    for name, (fields, settings) in CASES.items():
+    for name, source in CASES.items():
         folder = Path(__file__).with_name(f"v{FORMAT_VERSION}") / name
         folder.mkdir(parents=True)
-        model = quantize(tiny_model(**fields, num_hidden_layers=1, initializer_range=0.1), LowBitConfig(**settings))
-        model.save_pretrained(folder, max_shard_size="60kB" if name == "mixed" else "1GB")
+        model = opened(source)
+        model.save_pretrained(folder)
+        (folder / "README.md").unlink()
         with torch.no_grad():
             # No kernel takes part, so the logits follow from the stored bytes and the float architecture alone.
             logits = model.dequantize()(TOKENS[:1]).logits

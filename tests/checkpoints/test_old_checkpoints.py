@@ -1,5 +1,6 @@
 """Checkpoints that earlier releases wrote keep opening, and keep their meaning."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,19 +10,32 @@ from tiny import load, logits, relative_error
 from hf_lowbit import summary
 from hf_lowbit.formats.descriptor import FORMAT_VERSION
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.model.modules import packed_schemes
 
 HERE = Path(__file__).parent
-VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]
+FOLDERS = sorted(HERE.glob("v*/*"))
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("name", ["mixed", "portable", "experts"])
-@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
-def test_the_logits_are_the_recorded_ones(version, name, backend):
-    expected = load_file(version / name / "expected.safetensors")
-    model = load(version / name, backend=backend, int8_activations=False)
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_the_logits_are_the_recorded_ones(folder, backend):
+    expected = load_file(folder / "expected.safetensors")
+    model = load(folder, backend=backend, int8_activations=False)
     assert relative_error(logits(model, expected["tokens"]), expected["logits"]) < 1e-5
     assert relative_error(logits(model.dequantize(), expected["tokens"]), expected["logits"]) < 1e-5
+
+
+def test_every_version_has_checkpoints():
+    for folder in FOLDERS:
+        stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+        assert folder.parent.name == f"v{stored['format_version']}"
+    assert {folder.parent.name for folder in FOLDERS} == {f"v{number + 1}" for number in range(FORMAT_VERSION)}
+
+
+def test_the_second_version_covers_its_codes():
+    schemes = [scheme for folder in (HERE / "v2").iterdir() for scheme in packed_schemes(load(folder)).values()]
+    kinds = {(scheme.code, bool(scheme.experts)) for scheme in schemes}
+    assert kinds >= {("affine", False), ("ordered_affine", False), ("ordered_affine", True)}
 
 
 def test_the_first_version_covers_the_format():
