@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hf_lowbit.config import RUN_FIELDS, LowBitConfig
+from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.interop.job import Request, float_state_dict
 from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.interop.readers.folders import read_folder, take_reader
@@ -28,8 +28,8 @@ def load(name: str | os.PathLike[str], config: LowBitConfig | None = None, **opt
         config: How to pack it. With none, a float model gets the defaults and any other changes as little as it can.
         options: `gguf_file`, a run setting such as `backend`, or an argument of `from_pretrained`.
     """
-    if not isinstance(config, LowBitConfig | None) or "quantization_config" in options:
-        raise TypeError("the config must be a LowBitConfig, given as the second argument")
+    if not isinstance(config, LowBitConfig | None) or options.keys() & {"quantization_config", *WEIGHT_FIELDS}:
+        raise TypeError("how to pack the model is said by a LowBitConfig, given as the second argument")
     settings = (config or LowBitConfig()).replace(**{key: options.pop(key) for key in RUN_FIELDS if key in options})
     model: PreTrainedModel = load_model(checked_name(name), settings, at_own_width=config is None, **options)
     return model

@@ -100,6 +100,11 @@ def test_a_name_is_sent_to_the_hub_only_if_it_cannot_be_a_path(tmp_path, monkeyp
         assert gguf_named(name) == GgufName(None, [name])
 
 
+def test_a_folder_of_files_asks_for_one():
+    with pytest.raises(ValueError, match=r"name one of them, such as .*gemma3-F16\.gguf"):
+        opened(GGUF)
+
+
 def damaged(folder, old=b"", new=b"", length=None):
     data = file_of("llama-Q4_0").read_bytes()
     assert old in data

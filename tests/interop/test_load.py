@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from foreign import FIXTURES, GGUF, TOKENS, altered, makers_model, opened, reasons
+from huggingface_hub import try_to_load_from_cache
 from loopback_hub import on_hub
 from peft import LoraConfig, get_peft_model
 from published import files_in, metadata
@@ -30,8 +31,9 @@ def test_float_and_packed_models_open_as_through_from_pretrained(tmp_path):
     assert torch.equal(logits(opened(source)), logits(expected))
     assert torch.equal(logits(opened(saved(expected, tmp_path / "packed"))), logits(expected))
     assert widths(opened(source, LowBitConfig(bits=3)))["up_proj"] == 3
-    with pytest.raises(TypeError, match="second argument"):
-        hf_lowbit.load(source, quantization_config=LowBitConfig())
+    for options in ({"quantization_config": LowBitConfig()}, {"bits": 3}):
+        with pytest.raises(TypeError, match="second argument"):
+            hf_lowbit.load(source, **options)
 
 
 @pytest.mark.parametrize("config", [LowBitConfig(bits=4), LowBitConfig(bits=4, group_size=32)])
@@ -211,8 +213,10 @@ def test_from_the_hub_and_back(hub, tmp_path):
     hub.put("org/gptq", files_in(FIXTURES / "gptq-symmetric") | card)
     hub.put("org/gguf", {path.name: path.read_bytes() for path in GGUF.glob("mistral*.gguf")} | card)
     before = plan("org/gptq")
-    assert "its weights are not here" in before.notes[1] and not list(tmp_path.rglob("model.safetensors"))
+    assert "its weights are not here" in before.notes[1] and not any("safetensors" in path for path in hub.requests)
     part = "mistral-Q4_1-00001-of-00002.gguf"
+    assert plan(f"org/gguf/{part}").requested.weight_bytes == plan(GGUF / part).requested.weight_bytes
+    assert try_to_load_from_cache("org/gguf", part) is None
     for source, title, model in (
         ("org/gptq", "GPTQ (gptq)", hf_lowbit.load("org/gptq")),
         ("org/gguf", f"GGUF ({part})", hf_lowbit.load(f"org/gguf/{part}")),

@@ -47,7 +47,13 @@ def gguf_named(name: str, gguf_file: str | None = None, subfolder: str = "") -> 
         return GgufName(
             None if is_local else name, split_names(str(Path(name, subfolder, gguf_file)) if is_local else gguf_file)
         )
-    if not name.lower().endswith(".gguf") or os.path.isdir(name):
+    if os.path.isdir(name):
+        if not any(Path(name, subfolder).glob("*config.json")) and (
+            files := sorted(Path(name, subfolder).glob("*.gguf"))
+        ):
+            raise ValueError(f"{name} is a folder of GGUF files; name one of them, such as {files[0]}")
+        return None
+    if not name.lower().endswith(".gguf"):
         return None
     owner, *rest = name.split("/", 2)
     if len(rest) < 2 or not owner or owner.startswith((".", "~")) or Path(name).parent.is_dir():
