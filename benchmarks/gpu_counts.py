@@ -22,6 +22,7 @@ from hf_lowbit.backends import RunOptions, selection
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.triton import checks, launch
 from hf_lowbit.formats.scheme import BLOCK, Scheme
+from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.machine import gpus
 from hf_lowbit.methods.gptq import quantize_gptq
@@ -70,13 +71,17 @@ class OperationCounter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        options = options or {}
         self.count += not operation.is_view and "empty" not in operation.name()
         if operation is torch.ops.aten._local_scalar_dense.default:
             # What a healthy layer would answer: every check holds, no error code is set, and magnitudes are 1.
             return {torch.bool: True, torch.int32: 0}.get(arguments[0].dtype, 1.0)
         if operation is torch.ops.aten._to_copy.default and options.get("device") == torch.device("cpu"):
             return torch.zeros_like(arguments[0], device="cpu")
-        return operation(*arguments, **options or {})
+        # There is nothing to write, and torch is slow to find that out.
+        if "out" in options or operation.overloadpacket.__name__.endswith("_"):
+            return options.get("out", arguments[0])
+        return operation(*arguments, **options)
 
 
 def calibration_launches(scheme: Scheme) -> int:
@@ -98,6 +103,8 @@ def main() -> None:
     if "kernels" in args.parts:
         weights = {"": PackedWeight.empty(scheme, "cpu")}
         weights[", affine code"] = PackedWeight.empty(scheme._replace(rotation=0, code="affine"), "cpu")
+        if args.bits in Trellis.widths:
+            weights[", trellis code"] = PackedWeight.empty(Scheme.for_shape(SHAPE, args.bits, code="trellis"), "cpu")
         if args.bits in selection.BITBLAS.widths:
             weights[", BitBLAS's layout"] = LAYOUT.repack(weights[""])
         lines = [

@@ -1,13 +1,13 @@
 """The conformance cases on each route of the GPU back ends, for the interpreter and for real GPUs alike."""
 
 import torch
-from conformance import affine_cases, build, cases, check
+from conformance import affine_cases, build, cases, check, trellis_cases
 
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.selection import BITBLAS
 from hf_lowbit.backends.triton.dispatch import DECODE, DENSE
 
-CASES = [*cases(), *affine_cases()]
+CASES = [*cases(), *affine_cases(), *trellis_cases()]
 
 
 def check_route(route, actual, inputs, weight, bias):

@@ -18,7 +18,6 @@ from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.triton import checks
 from hf_lowbit.backends.triton.arrivals import arrivals_on
 from hf_lowbit.backends.triton.backend import (
-    CODES,
     OLDEST_CAPABILITY,
     Product,
     TritonBackend,
@@ -34,6 +33,7 @@ from hf_lowbit.machine.gpus import Gpu
 
 BITBLAS = "bitblas"
 """The back end, and the route through its operator."""
+CODES = ("grid", "symmetric", "affine", "ordered_affine")
 NEWEST_NATIVE_CAPABILITY = 8.9
 """Later GPUs run kernels that were written for sm_80."""
 WIDE_LAYER = 8192
@@ -167,7 +167,7 @@ class BitblasBackend(TritonBackend):
         if scheme.bits not in self.widths:
             return f"it takes 2 and 4 bits, not {scheme.bits}"
         if scheme.code not in CODES:
-            return f"it has no kernel for the {scheme.code} code"
+            return f"it takes only evenly spaced levels, which the {scheme.code} code does not have"
         if dtype != torch.float16:
             return f"it takes float16, not {str(dtype).removeprefix('torch.')}"
         shape = padded_shape(scheme)
@@ -203,7 +203,8 @@ class BitblasBackend(TritonBackend):
 
     def added_bytes(self, scheme: Scheme) -> int:
         """A float16 zero point for each group, unless the code stores one."""
-        lacks_zeros = scheme.bits in self.widths and not scheme.experts and scheme.rules.head_values == 1
+        takes = self._layer_refusal(scheme, torch.float16) is None and not scheme.experts
+        lacks_zeros = takes and scheme.rules.head_values == 1
         return 2 * scheme.out_features * scheme.groups if lacks_zeros else 0
 
     def routes(self, weight: PackedWeight, gpu: Gpu, dtype: torch.dtype) -> Routes:

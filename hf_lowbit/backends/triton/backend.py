@@ -31,7 +31,7 @@ from hf_lowbit.machine import gpus
 from hf_lowbit.machine.gpus import Gpu
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-CODES = ("grid", "symmetric", "affine", "ordered_affine")
+CODES = ("grid", "symmetric", "affine", "ordered_affine", "trellis")
 INTERPRETER = Gpu("Triton's interpreter", 0, 8.0, multiprocessors=1)
 OLDEST_CAPABILITY = 7.0
 ROUTED_ROWS = (16, 1024)

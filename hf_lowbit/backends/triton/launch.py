@@ -20,6 +20,7 @@ from hf_lowbit.backends.triton.row_major import RowMajor
 from hf_lowbit.formats.affine import Affine, OrderedAffine
 from hf_lowbit.formats.grid import MAX_ROTATION, Grid, zero_rule
 from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme, round_up
+from hf_lowbit.formats.trellis import LEVELS, Trellis
 from hf_lowbit.formats.weight import PackedWeight
 
 DECODE_BLOCKS = 8
@@ -65,6 +66,9 @@ class KernelConstants(NamedTuple):
     head_words: int
     matrix_bytes: int
     raised_by: int
+    levels: int
+    """A trellis's, as the bytes of one number; otherwise 0."""
+    has_ptx: bool
     row_major: bool = False
     row_words: int = 0
     scales_start: int = 0
@@ -73,7 +77,8 @@ class KernelConstants(NamedTuple):
 
 @functools.cache
 def _constants(scheme: Scheme, layout: str) -> KernelConstants:
-    has_zeros = isinstance(scheme.rules, Affine)
+    has_zeros, is_trellis = isinstance(scheme.rules, Affine), isinstance(scheme.rules, Trellis)
+    target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
     zero_base, zero_step = (0.0, 0.0) if has_zeros else zero_rule(scheme)
     constants = KernelConstants(
         bits=scheme.bits,
@@ -94,7 +99,9 @@ def _constants(scheme: Scheme, layout: str) -> KernelConstants:
         groups=scheme.groups,
         head_words=scheme.head_bytes // 4,
         matrix_bytes=scheme.tiles * scheme.groups * scheme.group_bytes,
-        raised_by=4 if scheme.bits <= 4 else 0,
+        raised_by=4 if scheme.bits <= 4 and not is_trellis else 0,
+        levels=int.from_bytes(LEVELS[scheme.bits], "little") if is_trellis else 0,
+        has_ptx=target is not None and target.backend == "cuda",
     )
     if isinstance(own := LAYOUTS.get(layout), RowMajor):
         return constants._replace(row_major=True, raised_by=scheme.bits, **own.strides(scheme)._asdict())
@@ -235,9 +242,7 @@ class Batch(SplitProduct):
         super().__init__(weight, rows, tile, outputs, BATCH_BLOCKS, multiprocessors)
         width = round_up(scheme.padded_in, BATCH_BLOCKS * BLOCK)
         self.transform = Transform(weight, rows, width, FLOAT16_PEAK_EXPONENT)
-        target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
-        has_ptx = target is not None and target.backend == "cuda"
-        constants = rows, constants_of(weight), tile, outputs, BATCH_BLOCKS, has_ptx
+        constants = rows, constants_of(weight), tile, outputs, BATCH_BLOCKS
         self.launch = Launch(products.batch, (self.programs, 1), *constants)
 
     def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:

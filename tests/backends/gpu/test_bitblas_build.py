@@ -24,7 +24,7 @@ from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.machine import gpus
 from hf_lowbit_cli import main
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 JOB = Job(Shape(4, 32, 128, 256), "sm_80")
 
@@ -44,7 +44,9 @@ def real_builder(pretend, monkeypatch, tmp_path):
 def test_our_config_builds(job, real_builder, tmp_path):
     shape, folder = job.shape, bitblas_cache.libraries_of(job)
     for name in bitblas_cache.LIBRARIES:
-        assert job.architecture in subprocess.check_output(["cuobjdump", "-lelf", folder / name], text=True)
+        assert job.architecture in subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-lelf", folder / name], text=True
+        )
     one_row, rows = ((folder / name).read_text() for name in ("one_row.cu", "rows.cu"))
     assert "float accum_res" in one_row and "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" in rows
     assert all(f"decode_i{shape.bits}u_to_f16_scale_zeros_original" in source for source in (one_row, rows))

@@ -92,6 +92,7 @@ def test_every_width_and_layout_compiles(target):
     ]
     layers += [layer(EVERY_CALL, bits, repacked=True) for bits in (2, 4)]
     layers += [layer(EVERY_CALL, 3, (33, 7)), layer(EVERY_CALL, 8, (50257, 3420), -1, code="symmetric")]
+    layers += [layer(EVERY_CALL, bits, (4096, 4096), 256, code="trellis") for bits in (2, 3, 4)]
     layers += [layer(EVERY_CALL, code="affine", repacked=True), layer(EVERY_CALL, 3, code="ordered_affine")]
     layers += [layer([("decode", 1), ("dequantize", 8)], dtype="float32")]
     layers += [

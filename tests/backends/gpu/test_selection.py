@@ -60,6 +60,7 @@ def test_no_gpu_lands_on_the_reference(capability, installed, pretend):
         (dict(capability=(8, 0), nvcc=False), LAYER, "nvcc was not found"),
         (dict(capability=(9, 4), is_amd=True), LAYER, "NVIDIA"),
         (dict(capability=(8, 0)), LAYER._replace(bits=8), "2 and 4 bits"),
+        (dict(capability=(8, 0)), LAYER._replace(code="trellis"), "evenly spaced levels"),
         (dict(capability=(8, 0)), Scheme.for_shape((262144, 8192), 4), "32-bit offsets"),
     ],
 )

@@ -79,6 +79,14 @@ def test_affine_codes(code, bits, dtype, repacked):
     torch.testing.assert_close(TRITON.lookup(rows, weight, torch.float32), formats.dequantize(weight)[rows])
 
 
+@pytest.mark.parametrize(("bits", "group_size", "width"), [(2, 32, 100), (3, 256, 512), (4, -1, 160)])
+def test_trellis_code(bits, group_size, width):
+    case = Case(bits, group_size, False, torch.float16, 1, 20, width, trellis=True)
+    run_case(case, (DECODE, BATCH, DENSE))
+    weight, rows = build(case)[1], torch.tensor([19, 0])
+    torch.testing.assert_close(TRITON.lookup(rows, weight, torch.float32), formats.dequantize(weight)[rows])
+
+
 def test_a_column_order_out_of_range_reaches_no_other_memory():
     inputs, weight, bias = build(Case(4, 32, True, torch.float16, 1, 16, 64, affine="ordered_affine"))
     weight.columns[:2] = torch.tensor([-1, 1 << 20])

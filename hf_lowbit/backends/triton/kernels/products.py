@@ -50,9 +50,9 @@ def _sum_of_products(left, right):
 
 
 @triton.jit
-def _multiply_add(left, right, addend, HAS_PTX: tl.constexpr):
+def _multiply_add(left, right, addend, LAYOUT: tl.constexpr):
     """In float16. Left to itself, NVIDIA's assembler pairs the values backwards, and swaps them before and after."""
-    if HAS_PTX:
+    if LAYOUT.has_ptx:
         operands = [left, right, addend]
         result = tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.float16, True, 2)
     else:
@@ -174,7 +174,6 @@ def batch(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCKS: tl.constexpr,
-    HAS_PTX: tl.constexpr,
 ):
     """`ROWS` rows of float16 inputs to a program, on tensor cores. Each warp takes a block, and scales its sums.
 
@@ -198,11 +197,11 @@ def batch(
     for step in range(start, stop):
         blocks = step * BLOCKS + tl.arange(0, BLOCKS)[:, None, None]
         mask = _is_stored(columns, blocks, LAYOUT, OUTPUTS, BLOCKS)
-        pairs = load_quarter(data, columns, blocks, tl.arange(0, 4)[None, None, :], mask, LAYOUT)
+        pairs = load_quarter(data, columns, blocks, tl.arange(0, 4)[None, None, :], mask, LAYOUT, True)
         codes = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
         scale, zero = load_grid(data, columns, blocks, mask, LAYOUT)
         codes = codes.permute(0, 1, 3, 2, 4, 5).reshape(BLOCKS, OUTPUTS, 32)
-        weights = _multiply_add(codes, lifts, (zero * -(2.0 ** (-9 - SHRINK))).to(tl.float16), HAS_PTX)
+        weights = _multiply_add(codes, lifts, (zero * -(2.0 ** (-9 - SHRINK))).to(tl.float16), LAYOUT)
         sums += tl.dot(weights, tl.load(transformed + blocks * 32)) * scale
     total = tl.sum(sums, 0) * 2.0**9 * tl.load(units + rows, rows < count, 0.0)
     inside = (rows < count) & (outputs_here[:, None] < LAYOUT.out_features)

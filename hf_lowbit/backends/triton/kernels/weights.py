@@ -11,6 +11,8 @@ A code is never converted to a float. Masked where it lies, it is a subnormal nu
 import triton
 import triton.language as tl
 
+from hf_lowbit.backends.triton.kernels.trellis import levels_of, path_bits
+
 SHRINK = tl.constexpr(-49)
 """No float32 is as large as the inverse of a subnormal one, so codes and zero points stay `2**SHRINK` of theirs."""
 
@@ -44,10 +46,11 @@ def _quad(words, mask, quarter, HALF: tl.constexpr, BITS: tl.constexpr, FIELDS: 
 
 
 @triton.jit
-def load_quarter(data, rows, blocks, quarter, mask, LAYOUT: tl.constexpr):
-    """Eight of a block's codes, as int32 `[..., 2, 2]` with a code in each half.
+def load_quarter(data, rows, blocks, quarter, mask, LAYOUT: tl.constexpr, SIDE_BY_SIDE: tl.constexpr = False):
+    """Eight of a block's codes, or in a trellis their levels, as int32 `[..., 2, 2]` with a code in each half.
 
     The second of the last dimension lies `LAYOUT.raised_by` bits too high, which saves a shift.
+    `SIDE_BY_SIDE`, `quarter` is all four of them, along axis 2.
     """
     BITS: tl.constexpr = LAYOUT.bits
     if LAYOUT.row_major:
@@ -60,14 +63,23 @@ def load_quarter(data, rows, blocks, quarter, mask, LAYOUT: tl.constexpr):
     else:
         words = _record(data, rows, blocks, LAYOUT) + rows % 16
         words += LAYOUT.head_words + blocks % LAYOUT.group_blocks * (16 * BITS)
-        if BITS <= 4:
+        if LAYOUT.levels != 0:
+            codes = _quad(words, mask, quarter, 0, BITS, 0x11111111)
+            if SIDE_BY_SIDE:
+                path = tl.sum(path_bits(codes, quarter, LAYOUT), 2, keep_dims=True)
+            else:
+                path = 0
+                for each in tl.static_range(4):
+                    path |= path_bits(_quad(words, mask, each, 0, BITS, 0x11111111), each, LAYOUT)
+            low, high = levels_of(codes, path, quarter, LAYOUT)
+        elif BITS <= 4:
             # The quad that is four further on lies four bits higher in the same words.
             low = _quad(words, mask, quarter, 0, BITS, 0x11111111)
             high = low
         else:
             low = _quad(words, mask, quarter, 0, BITS, 0x01010101)
             high = _quad(words, mask, quarter, 1, BITS, 0x01010101)
-    PAIR: tl.constexpr = (2**BITS - 1) * 0x00010001
+    PAIR: tl.constexpr = (0xFF if LAYOUT.levels != 0 else 2**BITS - 1) * 0x00010001
     NEXT: tl.constexpr = 2 * BITS if LAYOUT.row_major else 8
     # A join adds the fastest dimension, and keeps both halves in one thread.
     return tl.join(tl.join(low, low >> NEXT) & PAIR, tl.join(high, high >> NEXT) & (PAIR << LAYOUT.raised_by))

@@ -44,8 +44,7 @@ def compile_for(name, layers):
     described_gpu.pretend(name)
     launches = described_gpu.launches
     for layer in layers:
-        scheme = Scheme.for_shape(tuple(layer["shape"]), layer["bits"], layer["group"])
-        scheme = scheme._replace(code=layer["code"], rotation=scheme.rotation if layer["code"] == "grid" else 0)
+        scheme = Scheme.for_shape(tuple(layer["shape"]), layer["bits"], layer["group"], code=layer["code"])
         weight, dtype = PackedWeight.empty(scheme, "cpu"), getattr(torch, layer["dtype"])
         if layer["repacked"]:
             weight = weight._replace(data=torch.empty(padded_shape(scheme).nbytes, dtype=torch.int8), layout="bitblas")
