@@ -148,7 +148,11 @@ void multiply_panel(const Product& product, int64_t tile, Lookahead ahead, int64
 template <class S, bool Streaming>
 struct OneTile : S {
   static constexpr int kVectors = kTileRows / S::kLanes;
-  static LOWBIT_INLINE void prefetch(const char* address) { Streaming ? S::prefetch_once(address) : S::prefetch(address); }
+  // Otherwise a line comes in two stages, since the first-level cache can wait for too few at once.
+  static LOWBIT_INLINE void prefetch(const char* address) {
+    if constexpr (Streaming) S::prefetch_once(address);
+    else S::prefetch_far(address_after(address, kPrefetchBytes)), S::prefetch(address_after(address, 1024 - kPrefetchBytes));
+  }
 };
 
 template <class S>

@@ -98,6 +98,14 @@ struct Avx2 {
     return sums;
   }
 
+  template <int Distance>
+  static LOWBIT_INLINE I blend(I a, I b) { return _mm256_blend_epi32(a, b, Distance == 1 ? 0xAA : Distance == 2 ? 0xCC : 0xF0); }
+  static LOWBIT_INLINE I high_bytes(I v) { return _mm256_srli_epi16(v, 8); }
+  template <int Half>
+  static LOWBIT_INLINE I interleave(I a, I b) { return Half ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b); }
+  static LOWBIT_INLINE I dot_pairs(I sums, I a, I b) { return add_int(sums, _mm256_madd_epi16(a, b)); }
+
+  static LOWBIT_INLINE void prefetch_far(const char* address) { _mm_prefetch(address, _MM_HINT_T1); }
   static LOWBIT_INLINE void prefetch(const char* address) { _mm_prefetch(address, _MM_HINT_T0); }
   static LOWBIT_INLINE void prefetch_once(const char* address) { _mm_prefetch(address, _MM_HINT_NTA); }
 };

@@ -85,6 +85,16 @@ struct Avx512Vnni {
   template <int Bits>
   static LOWBIT_INLINE I finish_dot(I sums) { return sums; }
 
+  template <int Distance>
+  static LOWBIT_INLINE I blend(I a, I b) {
+    return _mm512_mask_blend_epi32(Distance == 1 ? 0xAAAA : Distance == 2 ? 0xCCCC : Distance == 4 ? 0xF0F0 : 0xFF00, a, b);
+  }
+  static LOWBIT_INLINE I high_bytes(I v) { return _mm512_srli_epi16(v, 8); }
+  template <int Half>
+  static LOWBIT_INLINE I interleave(I a, I b) { return Half ? _mm512_unpackhi_epi16(a, b) : _mm512_unpacklo_epi16(a, b); }
+  static LOWBIT_INLINE I dot_pairs(I sums, I a, I b) { return _mm512_dpwssd_epi32(sums, a, b); }
+
+  static LOWBIT_INLINE void prefetch_far(const char* address) { _mm_prefetch(address, _MM_HINT_T1); }
   static LOWBIT_INLINE void prefetch(const char* address) { _mm_prefetch(address, _MM_HINT_T0); }
   static LOWBIT_INLINE void prefetch_once(const char* address) { _mm_prefetch(address, _MM_HINT_NTA); }
 };

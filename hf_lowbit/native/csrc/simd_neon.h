@@ -74,6 +74,22 @@ struct NeonDot {
   template <int Bits>
   static LOWBIT_INLINE I finish_dot(I sums) { return sums; }
 
+  template <int Distance>
+  static LOWBIT_INLINE I blend(I a, I b) {
+    constexpr uint32_t kChosen[] = {0, Distance == 1 ? ~0u : 0, Distance == 2 ? ~0u : 0, ~0u};
+    return vbslq_u32(vld1q_u32(kChosen), b, a);
+  }
+  static LOWBIT_INLINE I high_bytes(I v) { return vreinterpretq_u32_u16(vshrq_n_u16(vreinterpretq_u16_u32(v), 8)); }
+  template <int Half>
+  static LOWBIT_INLINE I interleave(I a, I b) {
+    return vreinterpretq_u32_u16(vzipq_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b)).val[Half]);
+  }
+  static LOWBIT_INLINE I dot_pairs(I sums, I a, I b) {
+    const int16x8_t x = vreinterpretq_s16_u32(a), y = vreinterpretq_s16_u32(b);
+    return add_int(sums, vreinterpretq_u32_s32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y))));
+  }
+
+  static LOWBIT_INLINE void prefetch_far(const char* address) { prefetch(address); }
   static LOWBIT_INLINE void prefetch([[maybe_unused]] const char* address) {
 #ifdef __GNUC__
     __builtin_prefetch(address);

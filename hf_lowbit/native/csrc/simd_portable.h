@@ -113,6 +113,26 @@ struct Portable {
     return same_bits<I>((same_bits<Ints4>(pairs << 16) >> 16) + (same_bits<Ints4>(pairs) >> 16));
   }
 
+  // `b` in the lanes whose number has the bit `Distance`, and `a` in the others.
+  template <int Distance>
+  static LOWBIT_INLINE I blend(I a, I b) { return Distance == 1 ? I{a[0], b[1], a[2], b[3]} : I{a[0], a[1], b[2], b[3]}; }
+  // The next three take a lane as a pair of int16. This one gives the upper byte of each, unsigned.
+  static LOWBIT_INLINE I high_bytes(I v) { return v >> 8 & splat_int(0x00FF00FF); }
+  // Within each 16 bytes, pairs the int16 of one half of `a` with those of `b`.
+  template <int Half>
+  static LOWBIT_INLINE I interleave(I a, I b) {
+    const Shorts8 x = shorts(a), y = shorts(b);
+    constexpr int i = 4 * Half;
+    return same_bits<I>(Shorts8{x[i], y[i], x[i + 1], y[i + 1], x[i + 2], y[i + 2], x[i + 3], y[i + 3]});
+  }
+  // Adds to each lane the products of its two pairs. The sum may wrap.
+  static LOWBIT_INLINE I dot_pairs(I sums, I a, I b) {
+    const auto high = [](I v) { return same_bits<I>(same_bits<Ints4>(v) >> 16); };
+    return sums + high(a) * high(b) + high(a << 16) * high(b << 16);
+  }
+
+  // Into the second-level cache, which can wait for more lines at once than the first.
+  static LOWBIT_INLINE void prefetch_far(const char*) {}
   static LOWBIT_INLINE void prefetch(const char*) {}
   // For a line that will be read once.
   static LOWBIT_INLINE void prefetch_once(const char*) {}
