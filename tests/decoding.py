@@ -51,6 +51,9 @@ FAMILIES = {
         linear_value_head_dim=48,
     ),
 }
+FAMILIES["qwen3_5_moe_text"] = FAMILIES["qwen3_5_text"] | dict(
+    num_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32
+)
 
 
 def unevenly(model):

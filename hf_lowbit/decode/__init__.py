@@ -9,7 +9,9 @@ from hf_lowbit.decode import attention, decoder
 
 
 def kv_bits(config: LowBitConfig) -> int | None:
-    """Those in which fused layers keep keys and values; `None` for the compute dtype."""
+    """Those in which fused layers keep keys and values, but for `cache.suits_int8`; `None` for the compute dtype."""
+    if config.backend not in ("auto", "cpu"):
+        return None
     if isinstance(config.kv_bits, str):
         return 8 if config.run_options.int8_activations else None
     return config.kv_bits
@@ -20,7 +22,7 @@ def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
     on_cpu = "cpu" in devices or devices == {"meta"}  # a model that is wholly on disk runs there too
     if on_cpu and config.backend in ("auto", "cpu") and native.load_error() is None:
         attention.attach(model)
-        decoder.attach(model, kv_bits(config))
+        decoder.attach(model, kv_bits(config) and config.kv_bits)
 
 
 def remove_acceleration(model: nn.Module) -> None:

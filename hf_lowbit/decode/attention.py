@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import struct
 from typing import Any
 
 import torch
@@ -22,11 +23,12 @@ IGNORED_BY_SDPA = frozenset(
     | {"logits_indices", "logits_processor_args"}
 )
 HEAD_DTYPES = native.DTYPES | {torch.int8: decode_abi.ROTATED_INT8}
+_pack_attention = struct.Struct(abi.flat_format(decode_abi.Attention)).pack
 
 
 def is_neutral(options: dict[str, Any]) -> bool:
     """Whether these extra arguments leave `sdpa` attention as it is."""
-    return all(
+    return IGNORED_BY_SDPA.issuperset(options) or all(
         name in IGNORED_BY_SDPA or option is None or (option is False and name.startswith("output_"))
         for name, option in options.items()
     )
@@ -50,8 +52,9 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
         return False
     (batch, heads, queries, size), (key_batch, key_heads, keys, key_size) = query.shape, key.shape
     return (
-        query.dtype == key.dtype == value.dtype
+        key.dtype == value.dtype
         and query.dtype in native.DTYPES
+        and key.dtype in native.DTYPES
         and (key.shape, key_batch, key_size) == (value.shape, batch, size)
         and min(batch, heads, key_heads, queries, keys, size) > 0
         and heads % key_heads == 0
@@ -80,9 +83,10 @@ def attend_in_core(
     scale: float,
     causal: bool = True,
     softcap: float = 0.0,
-    sinks: abi.Floats | None = None,
+    sinks: tuple[int, int, int] = (0, 0, 0),
+    output: Tensor | None = None,
 ) -> Tensor | None:
-    """`[batch, query, head, size]`, or `None` if the core does not take these tensors."""
+    """`output` as `[batch, query, head, size]`, or `None` if the core does not take these tensors."""
     if not _takes(query, key, value, mask):
         return None
     batch, heads, queries, size = query.shape
@@ -90,11 +94,12 @@ def attend_in_core(
     # Without a mask, keys beyond the queries are the unfilled part of a static cache.
     if (keys := queries if causal else key.shape[2]) > key.shape[2]:
         return None
-    output, mask = query.new_empty((batch, queries, heads, size)), with_contiguous_keys(mask)
-    task = decode_abi.Attention(
-        *map(describe_heads, (query, key, value, output.transpose(1, 2))),
-        *(batch, heads, key.shape[1], size, queries, keys),
-        *(scale, softcap, sinks or abi.Floats(), causal, describe_mask(mask)),
+    output = query.new_empty((batch, queries, heads, size)) if output is None else output
+    mask, (batch_stride, query_stride, head_stride, _) = with_contiguous_keys(mask), output.stride()
+    task = _pack_attention(
+        *(*describe_heads(query), *describe_heads(key), *describe_heads(value)),
+        *(output.data_ptr(), native.DTYPES[output.dtype], batch_stride, head_stride, query_stride),
+        *(batch, heads, key.shape[1], size, queries, keys, scale, softcap, *sinks, causal, *describe_mask(mask)),
     )
     native.check(native.core().lowbit_attend_heads(task))
     return output
@@ -112,7 +117,8 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Transformers' `sdpa` attention function, which also serves whatever the core does not take."""
-    if not dropout and is_neutral(kwargs) and is_plain_inference() and native.load_error() is None:
+    is_plain = not dropout and query.dtype == key.dtype and is_neutral(kwargs)
+    if is_plain and is_plain_inference() and native.load_error() is None:
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         if (output := attend_in_core(query, key, value, attention_mask, scale, bool(causal))) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_lowbit import compat
+from hf_lowbit import compat, native
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.decode.program import NoOperation, Program
 from hf_lowbit.decode.snapshot import Snapshot
@@ -23,13 +23,19 @@ def _hooks(module: nn.Module) -> list[Any]:
     return [hook for table in compat.forward_hook_tables(module) for hook in table.values()]
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    return not all(map(compat.is_capturing_hook, _hooks(module)))
+
+
 def _obstacle(layer: nn.Module) -> str | None:
+    if native.load_error():
+        return "the CPU core cannot be loaded"
     if layer.training:
         return "it is in training mode"
     for name, module in layer.named_modules():
         if name and "forward" in vars(module):
             return f"{name} is offloaded, or has a `forward` of its own"
-        if name and not all(map(compat.is_capturing_hook, _hooks(module))):
+        if name and has_own_hooks(module):
             return f"{name} has a hook"
         if isinstance(module, nn.Dropout) and module.training and module.p:
             return f"{name} is in training mode"
@@ -42,7 +48,7 @@ def _implementations(configs: list[PreTrainedConfig]) -> list[str | None]:
 
 class Binding(NotCopied):
     def __init__(self, layer: Any) -> None:
-        self._snapshot = Snapshot(layer)
+        self.snapshot = Snapshot(layer)
         self._configs = [module.config for module in layer.children() if {"config", "is_causal"} <= vars(module).keys()]
         self._implementations = _implementations(self._configs)
         self.obstacle = _obstacle(layer)
@@ -53,7 +59,7 @@ class Binding(NotCopied):
         self._programs: dict[tuple[int, bool], tuple[Program, Hashable] | str] = {}
 
     def is_current(self, layer: nn.Module) -> bool:
-        return self._snapshot.is_current(layer) and _implementations(self._configs) == self._implementations
+        return self.snapshot.is_current(layer) and _implementations(self._configs) == self._implementations
 
     def program(self, layer: Any, width: int, keeps_states: bool = True) -> tuple[Program, Hashable] | str:
         """The program and a key that it shares with those that one proof stands for; or why there is none."""
@@ -68,6 +74,6 @@ class Binding(NotCopied):
             program.finish(recipe(program, layer, program.load(width)))
         except (NoOperation, AttributeError) as error:
             return str(error)
-        self._snapshot.watch(storage() for storage in program.storages)
+        self.snapshot.watch(storage() for storage in program.storages)
         steps = tuple((operation.kind, operation.variant, operation.limit) for operation in program.operations)
         return program, hash((self._code, steps, *self._implementations))

@@ -13,17 +13,34 @@ from transformers import DynamicLayer
 
 from hf_lowbit import native
 from hf_lowbit.compat import DynamicSlidingWindowLayer
-from hf_lowbit.decode.attention import describe_heads
-from hf_lowbit.native.decode_abi import SCALE_BYTES, Heads
+from hf_lowbit.decode.attention import HEAD_DTYPES, describe_heads
+from hf_lowbit.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Heads
+from hf_lowbit.native.huge_pages import on_huge_pages
 
 SPARE_TOKENS = 128
-"""The least room that is reserved ahead. A long cache reserves an eighth of itself, untouched until it is used."""
+"""The least room that is reserved ahead. A long cache reserves an eighth of itself."""
+INT8_ERROR = 0.006
+"""That of an int8 head, over its length: the largest value is some 2.6 deviations, and is 127 steps."""
+MOST_SCORE_ERROR = 0.1
 
 
 def stored_dtype(bits: int | None, dtype: torch.dtype) -> torch.dtype:
     if bits == 8:
         return torch.int8
     return torch.float16 if bits == 16 and dtype.itemsize > 2 else dtype
+
+
+def suits_int8(attention: Any) -> bool:
+    """False if the biases alone make scores so large that rounding the keys would move them, as in some of Qwen2's."""
+    biases = [getattr(getattr(attention, name, None), "bias", None) for name in ("q_proj", "k_proj")]
+    if any(bias is None for bias in biases):
+        return True
+    query, key = (
+        float(bias.detach().float().view(-1, attention.head_dim).norm(dim=1).max())
+        for bias in biases
+        if bias is not None
+    )
+    return attention.scaling * query * key * INT8_ERROR / attention.head_dim**0.5 < MOST_SCORE_ERROR
 
 
 def stored_items(head_size: int, stored: torch.dtype) -> int:
@@ -43,7 +60,14 @@ class Store:
     def __init__(self, batch: int, heads: int, head_size: int, dtype: torch.dtype, stored: torch.dtype) -> None:
         self.kind = (batch, heads, head_size, dtype, stored)
         self.start = self.end = self.capacity = 0
-        self.memory = torch.empty((2, batch, heads, 0, stored_items(head_size, stored)), dtype=stored, device="cpu")
+        self.memory = self._allocate(0)
+
+    def _allocate(self, tokens: int) -> Tensor:
+        batch, heads, head_size, _, stored = self.kind
+        # Generation under inference mode may be continued outside it.
+        with torch.inference_mode(False):
+            shape = (2, batch, heads, tokens, stored_items(head_size, stored))
+            return on_huge_pages(torch.empty(shape, dtype=stored, device="cpu"))
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -53,16 +77,15 @@ class Store:
 
     def move(self, added: int = 0) -> None:
         """To new memory, with room for `added` more tokens and some to spare."""
-        held, count = self.held(), len(self)
-        self.capacity = count + added + max(SPARE_TOKENS, (count + added) // 8)
-        # Generation under inference mode may be continued outside it.
-        with torch.inference_mode(False):
-            self.memory = held.new_empty((*held.shape[:3], self.capacity, held.shape[4]))
-        self.start, self.end = 0, count
-        self.held().copy_(held)
-        keys, values = map(describe_heads, self.memory)
-        self._addresses, self._layout = (keys[0], values[0]), keys[1:]
-        self._token_bytes = held.shape[4] * held.itemsize
+        count = len(self)
+        capacity = count + added + max(SPARE_TOKENS, (count + added) // 8)
+        memory = self._allocate(capacity + INT8_OVERREAD)
+        if count:
+            memory[:, :, :, :count] = self.held()
+        self.memory, self.capacity, self.start, self.end = memory, capacity, 0, count
+        half, *strides, _ = memory.stride()
+        self._addresses = memory.data_ptr(), memory.data_ptr() + half * memory.itemsize
+        self._layout, self._token_bytes = (HEAD_DTYPES[memory.dtype], *strides), strides[2] * memory.itemsize
 
     def describe(self, past: int, added: int) -> tuple[int, ...]:
         """The core's view of the last `past` tokens, with room after them."""
@@ -106,7 +129,7 @@ class InPlaceLayer(DynamicLayer):
 
     def visible(self) -> int:
         """How many of the held tokens a new one attends to."""
-        return len(self.store)
+        return self.store.end - self.store.start
 
     def advance(self, tokens: int) -> None:
         """Takes in those that the core has written."""
@@ -175,7 +198,9 @@ class InPlaceSlidingLayer(InPlaceLayer, DynamicSlidingWindowLayer):
         self._forget()
 
 
-_IN_PLACE = {ours.stock_class: (ours, ours.stock_class.update) for ours in (InPlaceLayer, InPlaceSlidingLayer)}
+_IN_PLACE = {
+    kind: (ours, ours.update) for ours in (InPlaceLayer, InPlaceSlidingLayer) for kind in (ours, ours.stock_class)
+}
 
 
 def in_place(
@@ -183,10 +208,10 @@ def in_place(
 ) -> InPlaceLayer | None:
     """The layer itself, made ours; `None` if it is of another class, or holds heads of another kind."""
     kind = (batch, heads, size, dtype, stored_dtype(bits, dtype))
-    ours, update = _IN_PLACE.get(getattr(layer, "stock_class", type(layer)), (None, None))
+    ours, update = _IN_PLACE.get(type(layer), (None, None))
     if ours is None or ours.update is not update or "update" in vars(layer):
         return None
-    if isinstance(layer, InPlaceLayer) and layer.store.kind == kind:
+    if type(layer) is ours and layer.store.kind == kind:
         return layer
     store = Store(*kind)
     if layer.get_seq_length():

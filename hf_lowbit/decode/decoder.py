@@ -8,7 +8,6 @@ with or without hooks, adapters or offloading.
 import functools
 import inspect
 import logging
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,9 +16,10 @@ from transformers import Cache
 
 from hf_lowbit import compat, native
 from hf_lowbit.decode import step
-from hf_lowbit.decode.attention import is_neutral, with_contiguous_keys
-from hf_lowbit.decode.binding import Binding, NotCopied
+from hf_lowbit.decode.attention import is_neutral
+from hf_lowbit.decode.binding import Binding
 from hf_lowbit.decode.families import recipe_for
+from hf_lowbit.decode.generation import Generation
 from hf_lowbit.decode.proof import disprove
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
@@ -28,28 +28,6 @@ logger = logging.getLogger("hf_lowbit")
 
 MOST_STEP_TOKENS = 17
 """A call with more tokens than a draft has brings a new prompt, so its programs are proved again."""
-
-
-class Generation(NotCopied):
-    """Kept on a cache that the caller brought."""
-
-    def __init__(self) -> None:
-        self.disproofs: dict[Hashable, str | None] = {}
-        self.masks: dict[int, tuple[Tensor, Tensor | None]] = {}
-        """Those of this forward pass, each with the core's form of it."""
-
-    def visible(self, mask: Any) -> Tensor | None:
-        """True where a query sees a key; `None` for a mask that says more than that."""
-        if id(mask) not in self.masks:
-            seen = mask if type(mask) is Tensor and mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1 else None
-            if seen is not None and mask.is_floating_point():
-                seen = mask == 0
-                seen = seen if (seen | (mask <= torch.finfo(mask.dtype).min)).all() else None
-            self.masks[id(mask)] = (
-                mask,
-                with_contiguous_keys(seen if seen is None or seen.dtype == torch.bool else None),
-            )
-        return self.masks[id(mask)][1]
 
 
 @pickled_by_name
@@ -66,14 +44,13 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         or tokens.shape[1] > MOST_STEP_TOKENS
         or (isinstance(cache, Cache) and not cache.get_seq_length())
     ):
-        vars(cache)["_lowbit_generation"] = Generation()
-    else:
-        generation.masks.clear()
+        generation = vars(cache)["_lowbit_generation"] = Generation()
+    generation.begin_pass(model)
 
 
 @functools.cache
-def _log_once(layer_class: str, reason: str) -> None:
-    logger.warning(f"hf_lowbit runs a {layer_class} unfused, which is slower: {reason}")
+def _log_once(layer_class: str, reason: str, part: str = "") -> None:
+    logger.warning(f"hf_lowbit runs {part}a {layer_class} unfused, which is slower: {reason}")
 
 
 class FusedLayer(nn.Module):
@@ -81,15 +58,15 @@ class FusedLayer(nn.Module):
 
     stock_class: type[nn.Module]
     argument_names: tuple[str, ...]
-    kv_bits: int | None = None
+    kv_bits: int | str | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if compat.is_plain_inference():
             arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-            if isinstance(outcome := self._fused(arguments), Tensor):
+            if type(outcome := self._fused(arguments)) is Tensor:
                 return outcome
             if outcome is not None:
-                _log_once(type(self).__name__, outcome)
+                _log_once(type(self).__name__, str(outcome))
         return super().forward(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -110,36 +87,29 @@ class FusedLayer(nn.Module):
         generation = getattr(cache, "_lowbit_generation", None)
         if generation is None or type(inputs) is not Tensor or not inputs.is_cpu or inputs.ndim != 3:
             return None
-        if inputs.dtype not in native.DTYPES or not inputs.numel() or native.load_error():
+        batch, tokens, width = inputs.shape
+        if inputs.dtype not in native.DTYPES or not batch * tokens:
             return "the core does not take its inputs"
-        binding, (batch, tokens, width) = self.binding(), inputs.shape
+        binding = generation.binding(self)
         if isinstance(found := binding.program(self, width), str):
             return found
         if compat.may_have_global_hooks() or (binding.is_captured and compat.captures_inside_layers()):
             return "a global hook is set, or outputs from inside it are asked for"
         program, key = found
-        mask, angles, side = (
-            take("attention_mask", None),
-            take("position_embeddings", None),
-            take("per_layer_input", None),
-        )
-        shared_states = take("shared_kv_states", None)
+        mask, angles = take("attention_mask", None), take("position_embeddings", None)
+        side, shared_states = take("per_layer_input", None), take("shared_kv_states", None)
         if mask is not None or arguments.get("is_causal"):  # a mask overrules it
             take("is_causal", None)
         if not is_neutral(arguments):
             return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
-        if not all(step.takes_rows(t, batch, tokens) for t in (*(angles or ()), *(() if side is None else (side,)))):
+        if angles is not None and (angles := generation.angles(angles, batch, tokens)) is None:
             return "the core does not take its position embeddings"
-        angles, side = (
-            angles and (angles[0].contiguous(), angles[1].contiguous()),
-            None if side is None else side.contiguous(),
-        )
-        if (
-            program.attending
-            and (mask is not None or program.attending.is_eager)
-            and (mask := generation.visible(mask)) is None
-        ):
+        if side is not None and not step.takes_rows(side, batch, tokens):
+            return "the core does not take its per-layer inputs"
+        attending = program.attending
+        if attending and (mask is not None or attending.is_eager) and (mask := generation.visible(mask)) is None:
             return "its attention mask does more than hide keys"
+        side = None if side is None else side.contiguous()
         call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
         if program.recurring and not step.can_keep_states(program.recurring, call):
             if isinstance(found := binding.program(self, width, keeps_states=False), str):
@@ -147,6 +117,8 @@ class FusedLayer(nn.Module):
             program, key = found
         if key not in generation.disproofs:
             generation.disproofs[key] = disprove(self, super().forward, program, call)
+            if program.delegates and not generation.disproofs[key]:
+                _log_once(type(self).__name__, program.describe_delegates(self), "part of ")
         binding.disproof = generation.disproofs[key]
         return binding.disproof or step.run(program, call, self.kv_bits)
 
@@ -171,7 +143,7 @@ def fusable_layers(owner: nn.Module) -> list[nn.Module]:
     return [layer for stack in stacks for layer in stack if isinstance(layer, FusedLayer) or recipe_for(type(layer))]
 
 
-def attach(model: nn.Module, kv_bits: int | None) -> None:
+def attach(model: nn.Module, kv_bits: int | str | None) -> None:
     for owner in model.modules():
         layers = fusable_layers(owner)
         for layer in layers:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hf_lowbit import backends, compat, native
 from hf_lowbit.decode.attention import IMPLEMENTATION, takes_head_size
+from hf_lowbit.decode.cache import suits_int8
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.native.decode_abi import Activation, Kind
@@ -65,6 +66,8 @@ class Attending(NamedTuple):
 
     index: int
     is_eager: bool
+    is_causal: bool
+    automatic_bits: int | None
     layer_index: int
     head_size: int
     queries: Value
@@ -98,7 +101,7 @@ class Program:
         self.attending: Attending | None = None
         self.recurring: Recurring | None = None
         self.storages: list[weakref.ref[torch.UntypedStorage]] = []
-        self.row_floats = self.side_width = 0
+        self.row_floats = 0
         self._linears: list[ctypes.Array[abi.Linear]] = []
 
     def _register(self, width: int) -> Value:
@@ -149,8 +152,7 @@ class Program:
         return self._add(Kind.LOAD, self._register(width))
 
     def side_inputs(self, width: int) -> Value:
-        """The layer's `per_layer_input`."""
-        self.side_width = width
+        """The layer's `per_layer_input`; or if it keeps states, a column that is 0 for padding and 1 elsewhere."""
         return self._add(Kind.LOAD, self._register(width), variant=1)
 
     def finish(self, outputs: Value) -> None:
@@ -164,6 +166,10 @@ class Program:
         target = self._register(width or x.width)
         self.delegates.append((len(self.operations), Delegate(weakref.ref(module), x, target, takes_cache, reason)))
         return target
+
+    def describe_delegates(self, layer: nn.Module) -> str:
+        names: dict[Any, str] = {module: name for name, module in layer.named_modules()}
+        return "; ".join(f"{names[step.module()]} runs its own code: {step.reason}" for _, step in self.delegates)
 
     def attempt(self, module: nn.Module, x: Value, write: Callable[[], Value], **options: Any) -> Value:
         """What `write` makes of the module, or where the core lacks an operation, the module's own code."""
@@ -233,12 +239,16 @@ class Program:
     def multiply(self, x: Value, other: Value) -> Value:
         return self.activate(Activation.IDENTITY, x, other)
 
-    def add(self, x: Value, branch: Value, scale: float = 1.0) -> Value:
-        """Overwrites `x`."""
-        return self._add(Kind.ADD, x, branch, x, scale=scale)
+    def add(self, x: Value, branch: Value, scale: float = 1.0, factor: Value = ABSENT) -> Value:
+        """Overwrites `x`. `factor` is one column, and multiplies the branch."""
+        return self._add(Kind.ADD, x, branch, x, factor, scale=scale)
 
-    def scale(self, x: Value, factor: Tensor) -> Value:
-        return self._add(Kind.ADD, x, x, scale=1.0, weight=self._floats(factor))
+    def without_padding(self, x: Value) -> Value:
+        return self._add(Kind.ADD, self._register(x.width), x, ABSENT, self.side_inputs(1), scale=1.0)
+
+    def scale(self, x: Value, factor: Tensor | float) -> Value:
+        scale, weight = (1.0, factor) if isinstance(factor, Tensor) else (factor, None)
+        return self._add(Kind.ADD, x, x, scale=scale, weight=self._floats(weight))
 
     def clamp(self, x: Value, limit: float) -> Value:
         return self._add(Kind.CLAMP, x, limit=limit)
@@ -254,20 +264,23 @@ class Program:
         size, target = module.head_dim, self._register(queries.width)
         if not takes_head_size(size):
             raise NoOperation(f"its heads are {size} wide, which is not a multiple of {native.HEAD_MULTIPLE}")
-        if not module.is_causal or module.training:
-            raise NoOperation("its attention is not causal, or is in training mode")
+        if module.training:
+            raise NoOperation("its attention is in training mode")
         if (function := compat.attention_implementation(module.config)) not in (IMPLEMENTATION, "eager"):
             raise NoOperation(f"its attention is {function}, or that function has been replaced")
         is_eager, places = function == "eager", (queries, keys, values, target)
-        self.attending = Attending(len(self.operations), is_eager, module.layer_idx, size, *places, shared_as)
+        settings = is_eager, module.is_causal, 8 if suits_int8(module) else None, module.layer_idx, size
+        self.attending = Attending(len(self.operations), *settings, *places, shared_as)
         # Only the eager function applies these two.
         softcap = getattr(module, "attn_logit_softcapping", None) if is_eager else None
         sinks = self._floats(getattr(module, "sinks", None) if is_eager else None)
         fields = {"size": size, "scale": module.scaling, "limit": softcap or 0.0, "weight": sinks}
         return self._add(Kind.ATTEND, target, queries, keys, values, **fields)
 
-    def mix(self, experts: Any, x: Value, scores: Value, count: int, normalized: bool) -> Value:
-        """The `count` experts with the best scores, weighted by the softmax over those, or else over all."""
+    def mix(
+        self, experts: Any, x: Value, scores: Value, count: int, normalized: bool, factors: Tensor | None = None
+    ) -> Value:
+        """The `count` experts with the best scores, weighted by the softmax over those, or else all, and `factors`."""
         names = ("gate_up_proj", "down_proj")
         if not isinstance(experts, LowBitExperts) or any(name not in experts.slots for name in names):
             raise NoOperation("its experts are not packed")
@@ -284,12 +297,15 @@ class Program:
         room = self._register(count * (x.width + 3 * stacks[1][0].weight.in_features))
         linears = self._array([*itertools.chain(*zip(*stacks, strict=True))])
         target = self._register(x.width)
-        return self._add(Kind.EXPERTS, target, x, scores, room, count=count, size=normalized, linears=linears, **gating)
+        routing = {"count": count, "size": normalized, "weight": self._floats(factors)}
+        return self._add(Kind.EXPERTS, target, x, scores, room, linears=linears, **routing, **gating)
 
     def convolve(self, convolution: Any, x: Value, layer_index: int) -> Value:
         taps = convolution.weight.shape[-1]
-        if not self.keeps_states or taps > decode_abi.MAX_TAPS:
-            raise NoOperation("the core does not keep this convolution's state")
+        if not self.keeps_states:
+            raise NoOperation("its cache records past states for drafting, or is not of the plain kind")
+        if taps > decode_abi.MAX_TAPS:
+            raise NoOperation(f"its convolution has more than {decode_abi.MAX_TAPS} taps")
         self.recurring = Recurring(layer_index, (x.width, taps))
         weight, bias = self._floats(convolution.weight), self._floats(convolution.bias)
         return self._add(Kind.CONVOLVE, self._register(x.width), x, size=taps, weight=weight, bias=bias)

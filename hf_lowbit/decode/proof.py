@@ -17,7 +17,6 @@ from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode import step
 from hf_lowbit.decode.program import Program
 from hf_lowbit.decode.step import Call
-from hf_lowbit.native.decode_abi import Kind
 
 TOKENS = 4
 INPUT_SIZE = 0.02
@@ -36,8 +35,8 @@ def _probe(program: Program, like: Call, cache_size: int) -> Call:
     dtype, attending = like.inputs.dtype, program.attending
     angles = side_inputs = None
     if like.angles is not None:
-        turns = _noise((1, TOKENS, like.angles[0].shape[-1]), like.angles[0].dtype)
-        angles = turns.cos(), turns.sin()
+        turns = _noise((1, TOKENS, like.angles.cos.shape[-1]), like.angles.cos.dtype)
+        angles = step.describe_angles(turns.cos(), turns.sin())
     if like.side_inputs is not None:
         side_inputs = _noise((1, TOKENS, like.side_inputs.shape[-1]), dtype)
     shared_states: dict[str, tuple[Tensor, Tensor]] | None = None if like.shared_states is None else {}
@@ -47,7 +46,12 @@ def _probe(program: Program, like: Call, cache_size: int) -> Call:
         shared_states = {attending.shared_as: (keys, values)}
     cache = Cache(layers=[DynamicLayer() if attending else LinearAttentionLayer()] * cache_size)
     inputs = _noise((1, TOKENS, program.width), dtype, INPUT_SIZE).clone()
-    return Call(inputs, cache, None, angles, side_inputs, shared_states, {})
+    mask = None
+    if attending and attending.is_eager:  # which has no causal mask of its own
+        mask = torch.ones((1, 1, TOKENS, TOKENS), dtype=torch.bool, device="cpu").tril()
+    elif program.recurring and like.mask is not None:
+        mask = like.mask.new_tensor([[0] + [1] * (TOKENS - 1)])
+    return Call(inputs, cache, mask, angles, side_inputs, shared_states, {})
 
 
 def _results(outputs: Tensor, cache: Cache) -> dict[str, Tensor]:
@@ -75,12 +79,13 @@ def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: C
     """How the two ways differ, if they do."""
     cache_size = 1 + max(getattr(module, "layer_idx", None) or 0 for module in layer.modules())
     ours, theirs = _probe(program, like, cache_size), _probe(program, like, cache_size)
-    dtype, is_eager = like.inputs.dtype, program.attending and program.attending.is_eager
-    mask = torch.full((1, 1, TOKENS, TOKENS), -math.inf, dtype=dtype, device="cpu").triu(1) if is_eager else None
+    dtype, mask = like.inputs.dtype, theirs.mask
+    if program.attending and mask is not None:
+        mask = mask.to(dtype).log()
     arguments = {
         compat.CACHE_ARGUMENT: theirs.cache,
         "attention_mask": mask,
-        "position_embeddings": theirs.angles,
+        "position_embeddings": theirs.angles and theirs.angles[:2],
         "per_layer_input": theirs.side_inputs,
         "shared_kv_states": theirs.shared_states,
     }
@@ -89,10 +94,7 @@ def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: C
         expected, actual = _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)
     except Exception as error:  # someone's code may want more of a call than this one has
         return f"it could not be compared with its own code: {error!r}"
-    products = any(operation.kind in (Kind.PRODUCT, Kind.EXPERTS) for operation in program.operations)
-    rounds = products and any(
-        module.run_options.int8_activations for module in layer.modules() if hasattr(module, "run_options")
-    )
+    rounds = any(module.run_options.int8_activations for module in layer.modules() if hasattr(module, "run_options"))
     tolerance = ROUNDED_TOLERANCE if rounds or dtype != torch.float32 else EXACT_TOLERANCE
     for name, tensor in expected.items():
         if not _error(actual.get(name), tensor) <= tolerance:

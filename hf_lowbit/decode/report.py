@@ -1,4 +1,4 @@
-"""Says which decoder layers are fused, and why the others are not."""
+"""Says which decoder layers are fused, why the others are not, and what their cache takes."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 
 from hf_lowbit.compat import GradientCheckpointingLayer
-from hf_lowbit.decode.decoder import FusedLayer
+from hf_lowbit.decode.attention import takes_head_size
+from hf_lowbit.decode.cache import stored_dtype, stored_items
+from hf_lowbit.decode.decoder import FusedLayer, fusable_layers
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.pickles import PickledByName
 
@@ -29,9 +31,7 @@ def _state(layer: Any, width: int) -> tuple[bool, str | None]:
         return False, found
     if binding.disproof:
         return False, binding.disproof
-    names = {module: name for name, module in layer.named_modules()}
-    parts = [f"{names[step.module()]} runs its own code: {step.reason}" for _, step in found[0].delegates]
-    return True, "; ".join(parts) or None
+    return True, found[0].describe_delegates(layer) or None
 
 
 def summarize_blocks(model: Any) -> tuple[BlockSummary, ...]:
@@ -41,3 +41,16 @@ def summarize_blocks(model: Any) -> tuple[BlockSummary, ...]:
     blocks = {module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)}
     width = getattr(getattr(decoder, "config", None), "hidden_size", 0)
     return tuple(BlockSummary(name, *_state(one, width)) for name, one in model.named_modules() if one in blocks)
+
+
+def bytes_saved(model: nn.Module, cache: Any, bits: int | None) -> int:
+    """How much less this cache of floats would take if the model's fused layers had filled it."""
+    layers, saved = getattr(cache, "layers", ()), 0
+    for part in (part for owner in model.modules() for layer in fusable_layers(owner) for part in layer.children()):
+        is_shared = getattr(part, "is_kv_shared_layer", False) or getattr(part, "store_full_length_kv", False)
+        if hasattr(part, "is_causal") and not is_shared and getattr(part, "layer_idx", len(layers)) < len(layers):
+            keys = layers[part.layer_idx].keys
+            if keys is not None and takes_head_size(size := keys.shape[-1]):
+                stored = stored_dtype(bits, keys.dtype)
+                saved += 2 * (keys.nbytes - keys.numel() // size * stored_items(size, stored) * stored.itemsize)
+    return saved

@@ -66,6 +66,11 @@ class Snapshot:
         """Expires when any of these is freed."""
         self._watches += [weakref.ref(one, self._expire) for one in objects if type(one).__weakrefoffset__]
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether nothing that it watches has been freed."""
+        return bool(self._parts)
+
     def _objects(self) -> Iterable[Any]:
         tables = map(dict.values, filter(None, map(dict.get, *self._tables)))
         return itertools.chain(map(dict.get, *self._others), *tables)

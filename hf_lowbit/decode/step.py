@@ -1,5 +1,6 @@
 """Runs a layer's program on one call's tensors and cache."""
 
+import ctypes
 import struct
 from collections.abc import MutableMapping
 from typing import Any, NamedTuple
@@ -18,8 +19,17 @@ from hf_lowbit.native.library import float_fields
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
-_NO_ROWS, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 14, (0,) * 6
+_NO_ROWS, _NO_ANGLES, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 10, (0,) * 14, (0,) * 6
+_ONE = ctypes.c_float(1)
+_NO_PADDING = (ctypes.addressof(_ONE), native.DTYPES[torch.float32], 0, 0, 1)
 _STOCK_UPDATES = (Cache.update, StaticLayer.update)
+
+
+class Angles(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    rows: tuple[int, ...]
+    fields: tuple[int, ...]
 
 
 class Call(NamedTuple):
@@ -28,8 +38,8 @@ class Call(NamedTuple):
     inputs: Tensor
     cache: Any
     mask: Tensor | None
-    """For attention, true where a query sees a key. For other mixers, as the model gave it."""
-    angles: tuple[Tensor, Tensor] | None
+    """For attention, true where a query sees a key. For other mixers, `[batch, tokens]` and 0 for padding."""
+    angles: Angles | None
     side_inputs: Tensor | None
     shared_states: MutableMapping[str, tuple[Tensor, Tensor]] | None
     options: dict[str, Any]
@@ -44,11 +54,14 @@ def takes_rows(tensor: Any, batch: int, tokens: int) -> bool:
     )
 
 
-def _rows(tensor: Tensor | None) -> tuple[int, ...]:
-    if tensor is None:
-        return _NO_ROWS
+def _rows(tensor: Tensor) -> tuple[int, ...]:
     (batch, _, width), (batch_stride, token_stride, _) = tensor.shape, tensor.stride()
     return tensor.data_ptr(), native.DTYPES[tensor.dtype], batch_stride * (batch > 1), token_stride, width
+
+
+def describe_angles(cos: Tensor, sin: Tensor) -> Angles:
+    cos, sin = cos.contiguous(), sin.contiguous()
+    return Angles(cos, sin, max(cos.shape[:2], sin.shape[:2]), (*_rows(cos), *_rows(sin)))
 
 
 def cache_layer(cache: Any, index: int) -> Any:
@@ -62,7 +75,9 @@ def cache_layer(cache: Any, index: int) -> Any:
 
 def can_keep_states(recurring: Recurring, call: Call) -> bool:
     layer = cache_layer(call.cache, recurring.layer_index)
-    if call.mask is not None or type(layer) is not LinearAttentionLayer or layer.record_past:
+    if type(layer) is not LinearAttentionLayer or layer.record_past:
+        return False
+    if call.mask is not None and not (type(call.mask) is Tensor and call.mask.shape == call.inputs.shape[:2]):
         return False
     held = ((layer.conv_states[0], recurring.convolution), (layer.recurrent_states[0], recurring.recurrence))
     return all(
@@ -77,19 +92,22 @@ def _states(recurring: Recurring, call: Call) -> tuple[int, ...]:
     if layer.conv_states[0] is None:
         layer.lazy_initialization(conv_states=call.inputs.new_empty((batch, *recurring.convolution)))
     if recurring.recurrence and layer.recurrent_states[0] is None:
-        layer.lazy_initialization(recurrent_states=torch.empty((batch, *recurring.recurrence), dtype=torch.float32))
+        layer.lazy_initialization(
+            recurrent_states=call.inputs.new_empty((batch, *recurring.recurrence), dtype=torch.float32)
+        )
     layer.has_previous_state[0] = True
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.add_(tokens)
     return (*float_fields(layer.conv_states[0]), *float_fields(layer.recurrent_states[0]))
 
 
-def _claim_room(attending: Attending, call: Call, kv_bits: int | None) -> tuple[tuple[int, ...], Any] | None:
+def _claim_room(attending: Attending, call: Call, kv_bits: int | str | None) -> tuple[tuple[int, ...], Any] | None:
     """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
     if attending.shared_as is not None:
         return None
     layer, mask, size = cache_layer(call.cache, attending.layer_index), call.mask, attending.head_size
     (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attending.keys.width // size
+    bits = attending.automatic_bits if isinstance(kv_bits, str) else kv_bits
     if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
         if not layer.is_initialized:
             layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
@@ -98,14 +116,15 @@ def _claim_room(attending: Attending, call: Call, kv_bits: int | None) -> tuple[
         if past + tokens > keys or any((t.shape, t.dtype, t.is_cpu, t.stride(3)) != kind for t in tensors):
             return None
         room = (*describe_heads(layer.keys), *describe_heads(layer.values), past)
-        is_causal = not past
-    elif (layer := in_place(layer, batch, heads, size, dtype, kv_bits)) is not None:
+        needs_no_mask = attending.is_causal and not past
+    elif (layer := in_place(layer, batch, heads, size, dtype, bits)) is not None:
         past = layer.visible()
-        room, keys, is_causal = layer.store.describe(past, tokens), past + tokens, not past or tokens == 1
+        room, keys = layer.store.describe(past, tokens), past + tokens
+        needs_no_mask = tokens == 1 or (attending.is_causal and not past)
     else:
         return None
     # With no mask, torch lines the first query up with the first key.
-    if not (is_causal if mask is None else takes_mask(mask, batch, tokens, keys)):
+    if not (needs_no_mask if mask is None else takes_mask(mask, batch, tokens, keys)):
         return None
     return (*room, *describe_mask(mask)), layer
 
@@ -125,8 +144,7 @@ class _Registers:
         return self._view(value, (self.tokens, value.width), (value.stride, 1))
 
     def heads(self, value: Value, size: int) -> Tensor:
-        view = self._view(value, (value.width // size, self.tokens, size), (size, value.stride, 1))
-        return view.to(self.call.inputs.dtype, copy=True)
+        return self._view(value, (value.width // size, self.tokens, size), (size, value.stride, 1))
 
     def delegate(self, step: Delegate) -> None:
         call, module = self.call, step.module()
@@ -142,46 +160,57 @@ class _Registers:
             keys, values = shared[step.shared_as]
         else:
             extra = {"kwargs": options} if compat.CACHE_ARGUMENT == "cache" else {}
-            new = self.heads(step.keys, size), self.heads(step.values, size)
+            new = [self.heads(value, size).to(call.inputs.dtype, copy=True) for value in (step.keys, step.values)]
             keys, values = call.cache.update(*new, step.layer_index, **extra)
             if step.shared_as is not None:
                 shared[step.shared_as] = keys, values
         queries = self.heads(step.queries, size)
         keys, values = (t if t.stride(-1) == 1 else t.contiguous() for t in (keys, values))
-        attended = attend_in_core(
-            queries, keys, values, call.mask, operation.scale, True, operation.limit, operation.weight
-        )
-        if attended is None:
+        output = self._view(step.target, (self.tokens, queries.shape[1], size), (step.target.stride, size, 1))
+        sinks = operation.weight.data or 0, operation.weight.bytes, operation.weight.dtype
+        settings = operation.scale, step.is_causal, operation.limit, sinks
+        if attend_in_core(queries, keys, values, call.mask, *settings, output) is None:
             shapes = [None if t is None else (*t.shape, t.dtype) for t in (queries, keys, values, call.mask)]
             raise RuntimeError(f"the queries, the cache's keys and values, and the mask must match, but are {shapes}")
-        self.rows(step.target).copy_(attended.flatten(2))
 
 
-def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
-    inputs, attending = call.inputs, program.attending
-    (batch, tokens, _), outputs = inputs.shape, torch.empty_like(inputs)
+def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attending: Attending | None) -> None:
+    """Pauses for each delegate, and for `attending`."""
+    pauses: list[tuple[int, Delegate | Attending]] = [*program.delegates]
+    if attending:
+        pauses = sorted([*pauses, (attending.index, attending)], key=lambda pause: pause[0])
+    registers, first = _Registers(program, call), 0
+    for end, step in (*pauses, (len(program.operations), None)):
+        packed = _pack_step(registers.batch, registers.tokens, first, end, registers.memory.data_ptr(), *tensors)
+        native.check(native.core().lowbit_run(program.described, packed))
+        first = end
+        if isinstance(step, Delegate):
+            registers.delegate(step)
+        elif isinstance(step, Attending):
+            registers.attend(step, program.operations[end])
+            first += 1
+
+
+def run(program: Program, call: Call, kv_bits: int | str | None) -> Tensor:
+    """`call.inputs` and `call.side_inputs` are contiguous."""
+    inputs, attending, side = call.inputs, program.attending, call.side_inputs
+    (batch, tokens, width), outputs = inputs.shape, torch.empty_like(inputs)
+    layout = native.DTYPES[inputs.dtype], tokens * width, width, width
     claimed = attending and _claim_room(attending, call, kv_bits)
-    cos, sin = call.angles or (None, None)
+    if program.recurring and call.mask is not None:
+        side = call.mask.to("cpu", torch.float32)[..., None]
     tensors = (
-        *(*_rows(inputs), *_rows(outputs), *_rows(call.side_inputs), *_rows(cos), *_rows(sin)),
+        *(inputs.data_ptr(), *layout, outputs.data_ptr(), *layout),
+        *(_rows(side) if side is not None else _NO_PADDING if program.recurring else _NO_ROWS),
+        *(call.angles.fields if call.angles else _NO_ANGLES),
         *(claimed[0] if claimed else _NO_KEYS),
         *(_states(program.recurring, call) if program.recurring else _NO_STATES),
     )
-    pauses: list[tuple[int, Delegate | Attending]] = [*program.delegates]
-    if attending and not claimed:
-        pauses = sorted([*pauses, (attending.index, attending)], key=lambda pause: pause[0])
-    registers = _Registers(program, call) if pauses else None
-    address, first = registers.memory.data_ptr() if registers else 0, 0
-    for end, step in (*pauses, (len(program.operations), None)):
-        native.check(
-            native.core().lowbit_run(program.described, _pack_step(batch, tokens, first, end, address, *tensors))
-        )
-        first = end
-        if registers and isinstance(step, Delegate):
-            registers.delegate(step)
-        elif registers and isinstance(step, Attending):
-            registers.attend(step, program.operations[end])
-            first += 1
+    if program.delegates or (attending and not claimed):
+        _run_in_parts(program, call, tensors, None if claimed else attending)
+    else:
+        packed = _pack_step(batch, tokens, 0, len(program.operations), 0, *tensors)
+        native.check(native.core().lowbit_run(program.described, packed))
     if claimed and type(layer := claimed[1]) is StaticLayer:
         layer.cumulative_length += tokens
     elif claimed:

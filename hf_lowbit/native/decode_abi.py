@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_lowbit.native.abi import Floats, integers
 
-ROTATED_INT8, SCALE_BYTES = 3, 4
+ROTATED_INT8, INT8_OVERREAD, SCALE_BYTES = 3, 18, 4
 MAX_TAPS, MAX_EXPERTS = 8, 1024
 
 Activation = enum.IntEnum("Activation", "IDENTITY SILU GELU_TANH SIGMOID", start=0)
@@ -75,7 +75,7 @@ class Step(ctypes.Structure):
 
 
 SIGNATURES: dict[str, list[Any]] = {
-    "lowbit_attend_heads": [POINTER(Attention)],
+    "lowbit_attend_heads": [c_void_p],
     "lowbit_copy_heads": [POINTER(Heads), POINTER(Heads), c_int64, c_int64, c_int64, c_int64],
     "lowbit_check_program": [POINTER(Program)],
     "lowbit_run": [POINTER(Program), c_void_p],

@@ -7,6 +7,8 @@ from decoding import in_steps, packed, stock
 from tiny import TOKENS, VOCAB, logits, relative_error
 from transformers import DynamicCache, DynamicLayer
 
+from hf_lowbit import LowBitConfig
+from hf_lowbit.decode import accelerate_on_cpu
 from hf_lowbit.decode import cache as stores
 
 
@@ -39,6 +41,29 @@ def test_attention_on_stored_heads_is_attention_on_what_readers_get(instruction_
     model, exact = packed(kv_bits=kv_bits, head_dim=80), packed(head_dim=80)
     tokens = torch.randint(VOCAB, (2, 120), generator=torch.Generator().manual_seed(0))
     assert relative_error(in_steps(model, tokens, [70, 40, 9, 1]), logits(exact, tokens)) < {8: 0.03, 16: 1e-3}[kv_bits]
+
+
+@pytest.mark.parametrize("size", [16, 96, 256])
+def test_integer_products_add_little_to_the_error_of_int8_heads(instruction_set, size):
+    """A long prompt takes the float kernel, and single tokens the integer one, on the same codes."""
+    model = packed(kv_bits=8, head_dim=size, num_hidden_layers=1)
+    tokens = torch.randint(VOCAB, (1, 150), generator=torch.Generator().manual_seed(0))
+    whole = in_steps(model, tokens, [150])
+    rounding = relative_error(whole, logits(model, tokens))
+    assert relative_error(in_steps(model, tokens, [15] * 10), whole) < rounding / 20
+
+
+def test_auto_keeps_floats_for_a_layer_whose_biases_dwarf_its_keys():
+    errors = {}
+    for kv_bits, stored in (("auto", [torch.float32, torch.int8]), (8, [torch.int8] * 2)):
+        model = packed()  # whose float products leave the cache as the only error
+        accelerate_on_cpu(model, LowBitConfig(kv_bits=kv_bits))
+        attention = model.model.layers[0].self_attn
+        for linear in (attention.q_proj, attention.k_proj):
+            linear.bias.data[15::32] = 100  # the channel that turns most slowly
+        assert [layer.store.memory.dtype for layer in filled(model).layers] == stored
+        errors[kv_bits] = relative_error(in_steps(model), logits(model))
+    assert errors["auto"] < errors[8] / 2
 
 
 def test_a_key_with_an_outlier_channel_keeps_its_other_channels():

@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -74,6 +75,22 @@ def test_a_change_after_the_first_call_takes_effect(change):
     before = in_steps(model)
     change(model.model.layers[1])
     assert relative_error(in_steps(model), logits(model)) < 1e-5 < relative_error(before, logits(model)) / 100
+
+
+@pytest.mark.parametrize("change", ["scaling", "hook"])
+def test_a_change_between_two_tokens_or_two_layers_takes_effect(change):
+    results = []
+    for between_layers, fused in itertools.product((False, True), repeat=2):
+        model, cache = packed() if fused else stock(packed()), DynamicCache()
+        in_steps(model, TOKENS[:, :8], [8], cache)
+        first, second = model.model.layers
+        if between_layers:
+            first.register_forward_hook(lambda *_, layer=second: CHANGES[change](layer) and None)
+        else:
+            CHANGES[change](second)
+        results.append(in_steps(model, TOKENS[:, 8:], [1], cache))
+    unchanged = relative_error(logits(packed())[:, 8:], results[0])
+    assert max(relative_error(result, results[0]) for result in results[1:]) < 1e-5 < unchanged / 100
 
 
 def test_bidirectional_attention_is_left_to_the_stock_layers():

@@ -4,10 +4,20 @@
 
 namespace {
 
-void check_attention(int64_t queries, int64_t keys, int64_t size, int64_t dtype) {
+// Int8 keys and values are held to attention on the floats that they stand for, within the rounding of int16 weights.
+void check_attention(int64_t queries, int64_t keys, int64_t size, int64_t stored) {
+  const bool is_int8 = stored == LOWBIT_ROTATED_INT8;
+  const int64_t dtype = is_int8 ? int{LOWBIT_FLOAT32} : stored;
   Floats q(2 * queries * size, dtype), k(keys * size, dtype), v(keys * size, dtype), out(2 * queries * size, dtype);
   const auto heads = [&](Floats& floats, int64_t tokens) { return lowbit_heads{floats.bytes.data(), dtype, 0, tokens * size, size}; };
-  const lowbit_attention task{heads(q, queries), heads(k, keys), heads(v, keys), heads(out, queries), 1, 2, 1, size,
+  // What follows the last token is NaN as a scale.
+  std::vector<char> key_codes((keys + LOWBIT_INT8_OVERREAD) * (size + 4), '\xFF'), value_codes = key_codes;
+  const auto cached = [&](Floats& floats, std::vector<char>& codes) {
+    const lowbit_heads plain = heads(floats, keys), coded{codes.data(), stored, 0, static_cast<int64_t>(codes.size()), size + 4};
+    if (is_int8) expect(!lowbit_copy_heads(&plain, &coded, 1, 1, keys, size) && !lowbit_copy_heads(&coded, &plain, 1, 1, keys, size), "copying heads");
+    return is_int8 ? coded : plain;
+  };
+  const lowbit_attention task{heads(q, queries), cached(k, key_codes), cached(v, value_codes), heads(out, queries), 1, 2, 1, size,
                               queries, keys, 0.25, 0, {}, 1, {}};
   bool right = lowbit_attend_heads(&task) == LOWBIT_OK;
   for (int64_t query = 0; query < 2 * queries; ++query) {
@@ -20,7 +30,7 @@ void check_attention(int64_t queries, int64_t keys, int64_t size, int64_t dtype)
       for (int64_t i = 0; i < size; ++i) mixed[i] += std::exp(score / 4) * v[key * size + i];
     }
     for (int64_t i = 0; i < size; ++i) {
-      right &= std::fabs(out[query * size + i] - mixed[i] / total) <= 2e-5 + std::fabs(mixed[i] / total) * out.epsilon();
+      right &= std::fabs(out[query * size + i] - mixed[i] / total) <= (is_int8 ? 5e-4 : 2e-5) + std::fabs(mixed[i] / total) * out.epsilon();
     }
   }
   expect(right, "attention");
@@ -32,19 +42,26 @@ void check_int8_heads(int64_t size) {
   const lowbit_heads from{source.bytes.data(), LOWBIT_BFLOAT16, 0, 0, size}, to{restored.bytes.data(), LOWBIT_FLOAT32, 0, 0, size};
   const lowbit_heads stored{codes.data(), LOWBIT_ROTATED_INT8, 0, 0, size + 4};
   bool right = !lowbit_copy_heads(&from, &stored, 1, 1, 3, size) && !lowbit_copy_heads(&stored, &to, 1, 1, 3, size);
-  for (int64_t i = 0; i < 3 * size; ++i) right &= std::fabs(source[i] - restored[i]) < 0.02;
+  for (int64_t token = 0; token < 3; ++token) {
+    double error = 0, energy = 0;
+    float step;
+    std::memcpy(&step, &codes[token * (size + 4) + size], 4);
+    for (int64_t i = token * size; i < (token + 1) * size; ++i) error += std::pow(source[i] - restored[i], 2), energy += source[i] * source[i];
+    // Each turned value is within half a step, and none is larger than the head's length.
+    right &= error <= size * step * step / 4 && 127 * step <= std::sqrt(energy);
+  }
   expect(right, "int8 heads");
 }
 
 // Returns the outputs of a program with every kind of operation for the same prompt, given `count` tokens at a time.
-Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype) {
+Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_activations) {
   constexpr int64_t kWidth = 40, kInner = 35, kHead = 16, kTaps = 3;
   generator.seed(1);
   std::vector<Packed> weights;
   const int64_t shapes[][2] = {{6 * kHead, kWidth}, {kWidth, 2 * kHead}, {2 * kInner, kWidth}, {kWidth, kInner}, {2 * kInner, kWidth}, {kWidth, kInner}};
   for (const auto& shape : shapes) weights.emplace_back(4, 32, LOWBIT_GRID, shape[0], shape[1]);
   std::vector<lowbit_linear> linears;
-  for (Packed& weight : weights) linears.push_back({weight.view(), {}, 0});
+  for (Packed& weight : weights) linears.push_back({weight.view(), {}, int8_activations});
   const auto floats = [](int64_t size) { return Floats(size, LOWBIT_FLOAT32); };
   Floats gain = floats(kWidth), inputs = floats(tokens * kWidth), outputs = inputs, cos = floats(tokens * kHead), sin = floats(tokens * kHead);
   Floats keys = cos, values = cos, router = floats(2 * kWidth), taps = floats(4 * kHead * kTaps), recent = taps, pair = floats(2), state = floats(2 * kHead * kHead);
@@ -68,11 +85,13 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype) {
       {LOWBIT_RECUR, recalled, mixed, scores, scores, kHead, 1, 0, 0, 0, 0, pair.view(), pair.view(), nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU_TANH, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_PRODUCT, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
-      {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, {}, {}, &linears[2]},
+      {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, pair.view(), {}, &linears[2]},
+      {LOWBIT_ADD, normed, normed, {}, {scores.place, 2, 1, 1}, 0, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
       {LOWBIT_ADD, x, normed, x, {}, 0, 0, 0, 100, 0, 0, {}, {}, nullptr},
       {LOWBIT_STORE, {}, x, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
   };
-  const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats}, cramped{operations, program.count, row_floats - 1};
+  // Wide enough to be run by a team of threads.
+  const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats + 4096}, cramped{operations, program.count, row_floats - 1};
   expect(lowbit_check_program(&program) == LOWBIT_OK && lowbit_check_program(&cramped) == LOWBIT_BAD_SIZE, "checking a program");
   const auto cached = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), cache_dtype, 0, 0, cache_dtype ? kHead + 4 : kHead}; };
   for (int64_t past = 0; past < tokens; past += count) {
@@ -92,12 +111,17 @@ void check_decoding() {
   for (const int64_t dtype : {0, 1, 2}) {
     for (const int64_t queries : {1, 3, 17, 200}) check_attention(queries, queries + 18, dtype ? 80 : 16, dtype);
   }
-  for (const int64_t size : {16, 80, 128}) check_int8_heads(size);
+  for (const int64_t size : {16, 80, 128}) {
+    check_int8_heads(size);
+    for (const int64_t queries : {1, 3, 20}) check_attention(queries, 128 + queries, size, LOWBIT_ROTATED_INT8);
+  }
   for (const int64_t dtype : {int{LOWBIT_FLOAT32}, int{LOWBIT_ROTATED_INT8}}) {
-    const Doubles whole = decode(75, 75, dtype), stepped = decode(75, 1, dtype);
+    const Doubles whole = decode(75, 75, dtype, false), stepped = decode(75, 1, dtype, false);
     double error = 0, energy = 0;
     for (size_t i = 0; i < whole.size(); ++i) error += std::pow(whole[i] - stepped[i], 2), energy += whole[i] * whole[i];
-    expect(std::sqrt(error / energy) < 1e-5, "a prompt whole and token by token");
-    expect(decode(75, 15, dtype) == stepped, "a draft and its tokens one by one");
+    // On int8 heads, single tokens round their queries to 14 bits, and a prompt does not.
+    expect(std::sqrt(error / energy) < (dtype ? 0x1p-14 : 1e-5), "a prompt whole and token by token");
+    // Float products sum in an order that depends on the number of rows.
+    expect(decode(75, 15, dtype, true) == decode(75, 1, dtype, true), "a draft and its tokens one by one");
   }
 }

@@ -3,10 +3,10 @@
 A recipe may be wrong for a variant or for another version of Transformers: no program runs before it is proved.
 """
 
-from hf_lowbit.decode.families import dense, hybrids, mixtures
+from hf_lowbit.decode.families import dense, gemmas, hybrids, mixtures
 from hf_lowbit.decode.families.parts import Recipe
 
-RECIPES: dict[str, Recipe] = dense.RECIPES | mixtures.RECIPES | hybrids.RECIPES
+RECIPES: dict[str, Recipe] = dense.RECIPES | gemmas.RECIPES | mixtures.RECIPES | hybrids.RECIPES
 
 
 def recipe_for(layer_class: type) -> Recipe | None:

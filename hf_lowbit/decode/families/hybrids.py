@@ -1,15 +1,16 @@
 """Families in which some layers have a convolution or a recurrence in place of attention."""
 
+import functools
 from typing import Any
 
-from hf_lowbit.decode.families import parts
+from hf_lowbit.decode.families import mixtures, parts
 from hf_lowbit.decode.families.parts import Recipe, feed_forward, rms_norm, rms_norm_from_one
 from hf_lowbit.decode.program import NoOperation, Program, Value
 from hf_lowbit.native.decode_abi import Activation
 
 
 def stateful(program: Program, module: Any, x: Value, mixer: Recipe) -> Value:
-    return program.attempt(module, x, lambda: mixer(program, module, x), takes_cache=True)
+    return program.attempt(module, x, lambda: mixer(program, module, program.without_padding(x)), takes_cache=True)
 
 
 def lfm2_convolution(program: Program, module: Any, x: Value) -> Value:
@@ -61,14 +62,18 @@ def gated_attention(program: Program, module: Any, x: Value) -> Value:
     return program.linear(module.o_proj, program.activate(Activation.SIGMOID, gate, attended))
 
 
-def qwen3_5(program: Program, layer: Any, x: Value) -> Value:
+def qwen3_5(program: Program, layer: Any, x: Value, mlp: Recipe = parts.gated_mlp) -> Value:
     normed = rms_norm_from_one(program, layer.input_layernorm, x)
     if hasattr(layer, "linear_attn"):
         x = program.add(x, stateful(program, layer.linear_attn, normed, gated_delta_net))
     else:
         x = program.add(x, gated_attention(program, layer.self_attn, normed))
     normed = rms_norm_from_one(program, layer.post_attention_layernorm, x)
-    return program.add(x, feed_forward(program, layer.mlp, normed))
+    return program.add(x, feed_forward(program, layer.mlp, normed, mlp))
 
 
-RECIPES: dict[str, Recipe] = {"Lfm2": lfm2, "Qwen3_5": qwen3_5, "Qwen3_5Moe": qwen3_5}
+RECIPES: dict[str, Recipe] = {
+    "Lfm2": lfm2,
+    "Qwen3_5": qwen3_5,
+    "Qwen3_5Moe": functools.partial(qwen3_5, mlp=mixtures.experts_and_shared),
+}

@@ -7,6 +7,7 @@ from hf_lowbit.decode.families import parts
 from hf_lowbit.decode.families.dense import granite
 from hf_lowbit.decode.families.parts import Recipe, pre_norm
 from hf_lowbit.decode.program import Program, Value
+from hf_lowbit.native.decode_abi import Activation
 
 
 def experts(program: Program, module: Any, x: Value) -> Value:
@@ -15,6 +16,11 @@ def experts(program: Program, module: Any, x: Value) -> Value:
     router = module.router if hasattr(module, "router") else module.gate
     scores = program.dense(router.weight, getattr(router, "bias", None), x)
     return program.mix(module.experts, x, scores, router.top_k, getattr(router, "norm_topk_prob", True))
+
+
+def experts_and_shared(program: Program, module: Any, x: Value) -> Value:
+    share = program.activate(Activation.SIGMOID, program.linear(module.shared_expert_gate, x))
+    return program.add(experts(program, module, x), parts.gated_mlp(program, module.shared_expert, x), factor=share)
 
 
 def gpt_oss_attention(program: Program, module: Any, x: Value) -> Value:

@@ -15,7 +15,7 @@ constexpr int64_t kProductsPerPiece = 1 << 14, kFloatsPerPiece = 1 << 14;
 }  // namespace
 
 int lowbit_attend_heads(const lowbit_attention* attention) {
-  const lowbit_attention& task = *attention;
+  const auto task = read<lowbit_attention>(attention);
   if (!is_usable(task.queries) || !is_usable(task.keys) || !is_usable(task.values) || !is_usable(task.outputs) ||
       !is_dtype(task.queries.dtype) || !is_dtype(task.outputs.dtype) || task.keys.dtype != task.values.dtype ||
       !is_head_size(task.head_size) || task.heads < 1 || task.key_heads < 1 || task.heads % task.key_heads ||
@@ -29,7 +29,7 @@ int lowbit_attend_heads(const lowbit_attention* attention) {
   // A lone head of keys is shared out, or only one thread would work.
   const int64_t run = many ? kQueryRun : std::min(kFewRows, task.batch * heads > 1 ? rows : (rows + 1) / 2);
   const int64_t runs = (rows - 1) / run + 1;
-  const int64_t floats = many ? attention_scratch(task.head_size) : few_scratch(run, task.head_size, task.key_count);
+  const int64_t floats = many ? attention_scratch(task.head_size) : few_scratch(run, task.head_size);
   const int64_t grain = kProductsPerPiece / (std::min(run, rows) * task.key_count * task.head_size) + 1;
   const bool had_memory = parallel_for(task.batch * heads * runs, grain, [&](int64_t begin, int64_t end) {
     float* memory = static_cast<float*>(scratch(Scratch::kTask, floats * sizeof(float)));

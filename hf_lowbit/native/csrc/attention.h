@@ -1,38 +1,21 @@
-// Scaled dot-product attention in float32, on keys and values of any dtype. A head is a whole number of vectors.
+// Scaled dot-product attention on keys and values of any dtype. A head is a whole number of vectors.
 #pragma once
 
-#include "heads.h"
+#include "int8_heads.h"
 #include "pointwise.h"
 
 namespace lowbit {
 namespace {
 
 template <class S>
-LOWBIT_INLINE typename S::F load_bytes(const char* source) {
-#ifdef __AVX512F__
-  if constexpr (S::kLanes == 16) return S::to_float(_mm512_cvtepi8_epi32(read<__m128i>(source)));
-#endif
-#if defined(__AVX2__) && defined(_MM_SHUFFLE)
-  if constexpr (S::kLanes == 8) return S::to_float(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
-#endif
-  int32_t codes[S::kLanes];
-  for (int i = 0; i < S::kLanes; ++i) codes[i] = static_cast<int8_t>(source[i]);
-  return S::to_float(S::load_int(codes));
-}
-
-// Of int8 heads, the codes without their scale.
-template <class S>
-LOWBIT_INLINE typename S::F load_head(const char* head, int64_t dtype, int64_t index) {
-  return dtype == LOWBIT_ROTATED_INT8 ? load_bytes<S>(head + index) : load_floats<S>(item_at(head, dtype, index), dtype);
-}
-
-LOWBIT_INLINE float scale_of(const char* head, int64_t dtype, int64_t size) {
-  return dtype == LOWBIT_ROTATED_INT8 ? read<float>(head + size) : 1.0f;
+LOWBIT_NOINLINE void widen_head(const char* head, int64_t dtype, int64_t size, float* target) {
+  if (dtype == LOWBIT_ROTATED_INT8) return read_codes(head, size, target);
+  for (int64_t i = 0; i < size; i += S::kLanes) S::store(target + i, load_floats<S>(item_at(head, dtype, i), dtype));
 }
 
 template <class S>
-LOWBIT_NOINLINE void widen_head(const char* head, int64_t dtype, int64_t size, float factor, float* target) {
-  for (int64_t i = 0; i < size; i += S::kLanes) S::store(target + i, S::mul(load_head<S>(head, dtype, i), S::splat(factor)));
+LOWBIT_INLINE void scale_head(float* head, int64_t size, float factor) {
+  for (int64_t i = 0; i < size; i += S::kLanes) S::store(head + i, S::mul(S::load(head + i), S::splat(factor)));
 }
 
 // Into or out of the basis in which heads of this dtype are stored: the transform is its own inverse.
@@ -44,20 +27,13 @@ LOWBIT_NOINLINE void turn_head(float* head, int64_t dtype, int64_t size) {
 template <class S>
 void copy_head(const char* source, int64_t source_dtype, char* target, int64_t target_dtype, int64_t size) {
   float head[kMaxHeadSize];
-  widen_head<S>(source, source_dtype, size, scale_of(source, source_dtype, size), head);
+  widen_head<S>(source, source_dtype, size, head);
   turn_head<S>(head, source_dtype, size);
   if (target_dtype != LOWBIT_ROTATED_INT8) {
     return add_floats<S>(head, LOWBIT_FLOAT32, nullptr, target, static_cast<int>(target_dtype), size);
   }
   turn_head<S>(head, target_dtype, size);
-  auto top = S::splat(0x1p-100f), nan_or_zero = S::splat(0.0f);
-  for (int64_t i = 0; i < size; i += S::kLanes) {
-    top = S::max(S::abs(S::load(head + i)), top);
-    nan_or_zero = S::fma(S::load(head + i), S::splat(0.0f), nan_or_zero);
-  }
-  const float scale = S::first(max_of_lanes<S>(top)) / 127 + S::first(sum_of_lanes<S>(nan_or_zero));
-  for (int64_t i = 0; i < size; i += S::kLanes) S::store_8(target + i, S::to_int(S::mul(S::load(head + i), S::splat(1 / scale))));
-  memcpy(target + size, &scale, sizeof scale);
+  write_codes<S>(head, size, target);
 }
 
 // The keys that a query sees. `gaps` is its row of the mask if some between the first and the last are hidden.
@@ -101,177 +77,163 @@ LOWBIT_NOINLINE void cap_scores(float* scores, int64_t count, float cap) {
 
 template <class S>
 void read_query(const lowbit_attention& task, int64_t batch, int64_t head, int64_t token, float* target) {
-  widen_head<S>(head_at(task.queries, batch, head, token), task.queries.dtype, task.head_size, static_cast<float>(task.scale), target);
+  widen_head<S>(head_at(task.queries, batch, head, token), task.queries.dtype, task.head_size, target);
+  scale_head<S>(target, task.head_size, static_cast<float>(task.scale));
   turn_head<S>(target, task.keys.dtype, task.head_size);
 }
 
 template <class S>
 void write_output(const lowbit_attention& task, int64_t batch, int64_t head, int64_t token, float* sums, float total) {
-  widen_head<S>(reinterpret_cast<char*>(sums), LOWBIT_FLOAT32, task.head_size, total == 0 ? 0.0f : 1 / total, sums);
+  scale_head<S>(sums, task.head_size, total == 0 ? 0.0f : 1 / total);
   turn_head<S>(sums, task.values.dtype, task.head_size);
   add_floats<S>(sums, LOWBIT_FLOAT32, nullptr, head_at(task.outputs, batch, head, token), static_cast<int>(task.outputs.dtype), task.head_size);
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-template <class S, int Distance = 1>
-LOWBIT_INLINE typename S::F sums_of_vectors(typename S::F* vectors) {
-  if constexpr (Distance == S::kLanes) {
-    return vectors[0];
-  } else {
-    static constexpr ButterflySigns<Distance> signs;
-    const auto sign = S::load(signs.lane), zero = S::splat(0.0f);
-    unroll<S::kLanes / (2 * Distance)>([&](auto i) LOWBIT_INLINE_LAMBDA {
-      const auto a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = S::add(S::if_less(sign, zero, b, a), S::template swap<Distance>(S::if_less(sign, zero, a, b)));
-    });
-    return sums_of_vectors<S, 2 * Distance>(vectors);
-  }
-}
-
-constexpr int64_t kRowsAhead = 32;
-
-// Rows of one dtype, `stride` bytes apart.
-struct Run {
-  const char* data;
-  int64_t dtype, stride;
-  int64_t fetched_bytes;  // how much of a later row to prefetch: one head's cache is too short a stream for the hardware
-
-  template <class S>
-  LOWBIT_INLINE void prefetch(int64_t row) const {
-    for (int64_t byte = 0; byte < fetched_bytes; byte += 64) S::prefetch(address_after(data, (row + kRowsAhead) * stride + byte));
-  }
-  Run from(int64_t row) const { return {data + row * stride, dtype, stride, fetched_bytes}; }
-};
-
-// The dot products of a vector with each row, written in whole vectors. For int8 rows, `scales` gets theirs.
+// The dot products of a vector with each row of floats, written in whole vectors.
 template <class S>
-LOWBIT_NOINLINE void dot_rows(const float* vector, const Run rows, int64_t count, int64_t size, float* dots, float* scales) {
-  with_constant<LOWBIT_FLOAT32, LOWBIT_ROTATED_INT8>(static_cast<int>(rows.dtype), [&](auto dtype) {
-    for (int64_t start = 0; start < count; start += S::kLanes) {
-      typename S::F sums[S::kLanes];
-      const char* row[S::kLanes];
-      unroll<S::kLanes>([&](auto lane) LOWBIT_INLINE_LAMBDA {
-        // Past the end the last row is read again, and its product is never used.
-        row[lane] = rows.data + smaller<int64_t>(start + lane, count - 1) * rows.stride;
-        sums[lane] = S::splat(0.0f);
-        if (dtype == LOWBIT_ROTATED_INT8) scales[start + lane] = read<float>(row[lane] + size);
+LOWBIT_NOINLINE void dot_rows(const float* vector, Run rows, int64_t size, float* dots) {
+  with_constant<LOWBIT_FLOAT32, LOWBIT_FLOAT16>(static_cast<int>(rows.dtype), [&](auto dtype) {
+    for (int64_t start = 0; start < rows.count; start += S::kLanes) {
+      typename S::I sums[S::kLanes];
+      // Past the end the last row is read again, and its product is never used.
+      const auto row = [&](int64_t lane) LOWBIT_INLINE_LAMBDA { return rows.row(smaller(start + lane, rows.count - 1)); };
+      unroll<S::kLanes / 4>([&](auto quad) LOWBIT_INLINE_LAMBDA {
+        const char* four[] = {row(4 * quad), row(4 * quad + 1), row(4 * quad + 2), row(4 * quad + 3)};
+        typename S::F held[] = {S::splat(0.0f), S::splat(0.0f), S::splat(0.0f), S::splat(0.0f)};
+        for (int64_t i = 0; i < size; i += S::kLanes) {
+          const auto part = S::load(vector + i);
+          unroll<4>([&](auto r) LOWBIT_INLINE_LAMBDA {
+            held[r] = S::fma(load_floats<S>(item_at(four[r], dtype, i), dtype), part, held[r]);
+            rows.fetch<S>();
+          });
+        }
+        unroll<4>([&](auto r) LOWBIT_INLINE_LAMBDA { sums[4 * quad + r] = S::bits_of(held[r]); });
       });
-      for (int64_t byte = 0; rows.fetched_bytes == rows.stride && byte < S::kLanes * rows.stride; byte += 64) {
-        S::prefetch(address_after(row[0], kRowsAhead * rows.stride + byte));
-      }
-      for (int64_t i = 0; i < size; i += S::kLanes) {
-        const auto part = S::load(vector + i);
-        unroll<S::kLanes>([&](auto lane) LOWBIT_INLINE_LAMBDA { sums[lane] = S::fma(load_head<S>(row[lane], dtype, i), part, sums[lane]); });
-      }
-      S::store(dots + start, sums_of_vectors<S>(sums));
+      const auto add = [](auto a, auto b) LOWBIT_INLINE_LAMBDA { return S::bits_of(S::add(S::from_bits(a), S::from_bits(b))); };
+      S::store_int(dots + start, sums_of_vectors<S>(sums, add));
     }
   });
 }
 
-// sums += the rows, each times its weight, and for int8 rows its scale.
+// sums += the rows of floats, each times its weight.
 template <class S, int Vectors>
-LOWBIT_NOINLINE void mix_columns(const float* weights, const Run rows, int64_t count, int64_t size, int64_t column, float* sums) {
-  with_constant<LOWBIT_FLOAT32, LOWBIT_ROTATED_INT8>(static_cast<int>(rows.dtype), [&](auto dtype) {
+LOWBIT_INLINE void mix_columns(const float* weights, Run& rows, int64_t column, float* sums) {
+  with_constant<LOWBIT_FLOAT32, LOWBIT_FLOAT16>(static_cast<int>(rows.dtype), [&](auto dtype) {
     typename S::F held[Vectors];
     unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { held[v] = S::load(sums + column + v * S::kLanes); });
-    for (int64_t key = 0; key < count; ++key) {
-      const char* row = rows.data + key * rows.stride;
-      const auto weight = dtype == LOWBIT_ROTATED_INT8 ? S::mul(S::splat(weights[key]), S::splat(read<float>(row + size))) : S::splat(weights[key]);
-      if (!column) rows.prefetch<S>(key);
-      unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { held[v] = S::fma(load_head<S>(row, dtype, column + v * S::kLanes), weight, held[v]); });
+    for (int64_t key = 0; key < rows.count; ++key) {
+      unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
+        held[v] = S::fma(load_floats<S>(item_at(rows.row(key), dtype, column + v * S::kLanes), dtype), S::splat(weights[key]), held[v]);
+        rows.fetch<S>();
+      });
     }
     unroll<Vectors>([&](auto v) LOWBIT_INLINE_LAMBDA { S::store(sums + column + v * S::kLanes, held[v]); });
   });
 }
 
 template <class S>
-void mix_rows(const float* weights, const Run& rows, int64_t count, int64_t size, float* sums) {
+LOWBIT_NOINLINE void mix_rows(const float* weights, Run rows, int64_t size, float keep, float* sums) {
   constexpr int kWide = S::kLanes == 16 ? 4 : 8, kNarrow = LOWBIT_HEAD_MULTIPLE / S::kLanes;
+  scale_head<S>(sums, size, keep);
   int64_t column = 0;
-  for (; column + kWide * S::kLanes <= size; column += kWide * S::kLanes) mix_columns<S, kWide>(weights, rows, count, size, column, sums);
-  for (; column < size; column += kNarrow * S::kLanes) mix_columns<S, kNarrow>(weights, rows, count, size, column, sums);
+  for (; column + kWide * S::kLanes <= size; column += kWide * S::kLanes) mix_columns<S, kWide>(weights, rows, column, sums);
+  for (; column < size; column += kNarrow * S::kLanes) mix_columns<S, kNarrow>(weights, rows, column, sums);
 }
 
+// The online softmax of one query.
 template <class S>
-LOWBIT_NOINLINE void multiply_by(float* values, const float* factors, int64_t count) {
-  int64_t i = 0;
-  for (; i + S::kLanes <= count; i += S::kLanes) S::store(values + i, S::mul(S::load(values + i), S::load(factors + i)));
-  for (; i < count; ++i) values[i] *= factors[i];
-}
+struct Softmax {
+  typename S::F top, totals;
 
-// Turns scores into unnormalised weights and returns their sum.
-template <class S>
-float weigh(float* scores, int64_t count, float sink) {
-  for (int64_t i = count; i % S::kLanes; ++i) scores[i] = -INFINITY;
-  auto top = S::splat(larger(sink, kNoScore)), sum = S::splat(0.0f);
-  for (int64_t i = 0; i < count; i += S::kLanes) top = S::max(S::load(scores + i), top);
-  top = max_of_lanes<S>(top);
-  for (int64_t i = 0; i < count; i += S::kLanes) {
-    const auto weights = exponential<S>(S::sub(S::load(scores + i), top));
-    S::store(scores + i, weights);
-    sum = S::add(sum, weights);
+  // Turns scores into unnormalised weights, with zeros to a whole vector. Returns the factor for the earlier ones.
+  LOWBIT_INLINE float weigh(float* scores, int64_t count) {
+    for (int64_t i = count; i % S::kLanes; ++i) scores[i] = -INFINITY;
+    auto highest = top;
+    for (int64_t i = 0; i < count; i += S::kLanes) highest = S::max(S::load(scores + i), highest);
+    highest = max_of_lanes<S>(highest);
+    const auto keep = exponential<S>(S::sub(top, highest));
+    auto sum = S::mul(totals, keep);
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const auto weights = exponential<S>(S::sub(S::load(scores + i), highest));
+      S::store(scores + i, weights);
+      sum = S::add(sum, weights);
+    }
+    top = highest, totals = sum;
+    return S::first(keep);
   }
-  return S::first(sum_of_lanes<S>(sum)) + expf(sink - S::first(top));
-}
+};
 
-// Up to kFewRows pairs of a query and a head, counted from `first` among those of one head of keys. Each run of keys
-// is read and widened once for them all, and a pair's arithmetic is the same whatever others come with it.
-// `scratch` holds few_scratch().
+constexpr int64_t kKeysAhead = 2 * kKeyRun;
+
+// One head's keys or values, for `readers` queries that share the fetching of later ones.
+template <class S>
+struct RunReader {
+  const char* data;
+  int64_t dtype, stride, next_head, pace, share;
+
+  RunReader(const lowbit_heads& heads, int64_t batch, int64_t head, int64_t size, int64_t readers)
+      : data(head_at(heads, batch, head, 0)), dtype(heads.dtype), stride(heads.token_stride * head_item_size(dtype)),
+        next_head(heads.head_stride * head_item_size(dtype)) {
+    const int64_t fetches = dtype == LOWBIT_ROTATED_INT8 ? (size - 1) / (4 * S::kLanes) + 2 : size / S::kLanes;
+    // Heads that lie side by side were just written, and are in the cache.
+    pace = stride > next_head ? 0 : (stride - 1) / (fetches * readers) + 1;
+    share = stride > next_head ? 0 : kKeyRun * stride / readers;
+  }
+
+  // After a head's last runs come the next head's first.
+  LOWBIT_INLINE Run run(const Span& span, int64_t from, int64_t reader) const {
+    const int64_t later = from + kKeysAhead;
+    const int64_t offset = later < span.end ? later * stride : next_head + (span.first + (later - span.end) / kKeyRun * kKeyRun) * stride;
+    return {data + from * stride, dtype, stride, smaller<int64_t>(kKeyRun, span.end - from), address_after(data, offset + reader * share), pace};
+  }
+};
+
+// Up to kFewRows pairs of a query and a head, counted from `first` among those of one head of keys. They take each run
+// of keys in turn, so that only the first waits for memory, and a pair's arithmetic is the same whatever others come
+// with it. `scratch` holds few_scratch().
 template <class S>
 void attend_few(const lowbit_attention& task, int64_t batch, int64_t key_head, int64_t first, int64_t count, float* scratch) {
-  const int64_t size = task.head_size, group = task.heads / task.key_heads, stride = score_stride(task.key_count);
-  const int64_t dtype = task.keys.dtype;
-  const bool has_scales = dtype == LOWBIT_ROTATED_INT8, widens = count > 1 && dtype != LOWBIT_FLOAT32;
-  float *queries = scratch, *sums = queries + count * size, *widened = sums + count * size;
-  float *scales = widened + kKeyRun * size, *scores = scales + stride, totals[kFewRows];
+  const int64_t size = task.head_size, padded = padded_head(size), group = task.heads / task.key_heads;
+  const bool is_int8 = task.keys.dtype == LOWBIT_ROTATED_INT8;
+  const RunReader<S> keys(task.keys, batch, key_head, size, count), values(task.values, batch, key_head, size, count);
+  float *queries = scratch, *sums = queries + count * padded;
   const auto head_of = [&](int64_t row) { return key_head * group + (first + row) % group; };
   Span spans[kFewRows];
-  int64_t first_key = task.key_count, end_key = 0;
+  Softmax<S> softmaxes[kFewRows];
+  IntegerQuery rounded[kFewRows];
+  int64_t longest = 0;
   for (int64_t row = 0; row < count; ++row) {
     spans[row] = row && (first + row) % group ? spans[row - 1] : span_of(task, batch, (first + row) / group);
-    first_key = smaller(first_key, spans[row].first), end_key = larger(end_key, spans[row].end);
-    read_query<S>(task, batch, head_of(row), (first + row) / group, queries + row * size);
+    longest = larger(longest, spans[row].end - spans[row].first);
+    softmaxes[row] = {S::splat(larger(sink_of<S>(task, head_of(row)), kNoScore)), S::splat(0.0f)};
+    read_query<S>(task, batch, head_of(row), (first + row) / group, queries + row * padded);
+    if (is_int8) rounded[row] = round_query<S>(queries + row * padded, size);
   }
-  memset(sums, 0, count * size * sizeof(float));
+  memset(sums, 0, count * padded * sizeof(float));
 
-  // A run fits the first-level cache, so that only its first reader waits for memory.
-  const int64_t run_length = size <= 64 ? kKeyRun : kKeyRun / 2;
-  const auto for_each_run = [&](const lowbit_heads& heads, const auto& body) {
-    const int64_t bytes = size * head_item_size(dtype) + (has_scales ? sizeof(float) : 0);
-    for (int64_t start = first_key; start < end_key; start += run_length) {
-      const int64_t end = smaller(start + run_length, end_key);
-      Run run{head_at(heads, batch, key_head, start), dtype, heads.token_stride * head_item_size(dtype), bytes};
-      for (int64_t key = 0; widens && key < end - start; ++key) {
-        run.prefetch<S>(key);
-        scales[start + key] = scale_of(run.from(key).data, dtype, size);
-        widen_head<S>(run.from(key).data, dtype, size, 1.0f, widened + key * size);
-      }
-      if (widens) run = {reinterpret_cast<char*>(widened), LOWBIT_FLOAT32, size * item_size(LOWBIT_FLOAT32), 0};
-      for (int64_t row = 0; row < count; ++row) {
-        const int64_t from = larger(start, spans[row].first), to = smaller(end, spans[row].end);
-        if (from < to) body(row, run.from(from - start), from, to - from, scores + row * stride + from);
-        run.fetched_bytes = 0;
-      }
+  for (int64_t done = 0; done < longest; done += kKeyRun) {
+    for (int64_t row = 0; row < count; ++row) {
+      const Span& span = spans[row];
+      const int64_t from = span.first + done;
+      if (from >= span.end) continue;
+      const Run key_run = keys.run(span, from, row), value_run = values.run(span, from, row);
+      const int64_t length = key_run.count;
+      alignas(64) float scores[kKeyRun];
+      if (is_int8) dot_codes<S>(queries + row * padded, rounded[row], key_run, size, scores);
+      else dot_rows<S>(queries + row * padded, key_run, size, scores);
+      if (task.softcap) cap_scores<S>(scores, length, static_cast<float>(task.softcap));
+      for (int64_t i = 0; span.gaps && i < length; ++i) scores[i] = span.gaps[from + i] ? scores[i] : -INFINITY;
+      const float keep = softmaxes[row].weigh(scores, length);
+      if (is_int8) mix_codes<S>(scores, value_run, size, keep, sums + row * padded);
+      else mix_rows<S>(scores, value_run, size, keep, sums + row * padded);
     }
-  };
-
-  for_each_run(task.keys, [&](int64_t row, const Run& keys, int64_t from, int64_t length, float* dots) {
-    dot_rows<S>(queries + row * size, keys, length, size, dots, scales + from);
-  });
-  for (int64_t row = 0; row < count; ++row) {
-    const Span& span = spans[row];
-    float* seen = scores + row * stride + span.first;
-    const int64_t length = span.end - span.first;
-    if (has_scales) multiply_by<S>(seen, scales + span.first, length);
-    if (task.softcap) cap_scores<S>(seen, length, static_cast<float>(task.softcap));
-    for (int64_t i = 0; span.gaps && i < length; ++i) seen[i] = span.gaps[span.first + i] ? seen[i] : -INFINITY;
-    totals[row] = weigh<S>(seen, length, sink_of<S>(task, head_of(row)));
   }
-  for_each_run(task.values, [&](int64_t row, const Run& values, int64_t from, int64_t length, float* weights) {
-    if (has_scales && widens) multiply_by<S>(weights, scales + from, length);
-    mix_rows<S>(weights, values, length, size, sums + row * size);
-  });
-  for (int64_t row = 0; row < count; ++row) write_output<S>(task, batch, head_of(row), (first + row) / group, sums + row * size, totals[row]);
+
+  for (int64_t row = 0; row < count; ++row) {
+    const float sunk = expf(sink_of<S>(task, head_of(row)) - S::first(softmaxes[row].top));
+    if (is_int8) order_sums<S>(sums + row * padded, size);
+    write_output<S>(task, batch, head_of(row), (first + row) / group, sums + row * padded, S::first(sum_of_lanes<S>(softmaxes[row].totals)) + sunk);
+  }
 }
 
 // For many queries, each lane takes one, so softmax needs nothing across lanes and both products are this one:
@@ -342,8 +304,7 @@ void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int6
   float *totals = tops + kQueryRun, *keep = totals + kQueryRun;
   const auto lane_of = [&](int64_t query) { return query / kWidth * kWidth * size + query % kWidth; };
   const auto widen = [&](const lowbit_heads& heads, int64_t token, float* target) {
-    const char* source = head_at(heads, batch, shared_head, token);
-    widen_head<S>(source, heads.dtype, size, scale_of(source, heads.dtype, size), target);
+    widen_head<S>(head_at(heads, batch, shared_head, token), heads.dtype, size, target);
   };
   const float sink = sink_of<S>(task, head);
   Span spans[kQueryRun];
@@ -393,11 +354,12 @@ void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int6
 // The products of a vector with `count` rows of a small float matrix. `dots` has room for whole vectors.
 template <class S>
 void dot_floats(const float* vector, const void* matrix, int64_t dtype, int64_t count, int64_t size, float* dots) {
-  const Run rows{static_cast<const char*>(matrix), dtype, size * item_size(dtype), 0};
+  const Run rows{static_cast<const char*>(matrix), dtype, size * item_size(dtype), count,
+                 address_after(matrix, count * size * item_size(dtype)), S::kLanes * item_size(dtype)};
   const int64_t whole = size / S::kLanes * S::kLanes;
-  dot_rows<S>(vector, rows, count, whole, dots, nullptr);
+  dot_rows<S>(vector, rows, whole, dots);
   for (int64_t row = 0; whole < size && row < count; ++row) {
-    const auto rest = S::mul(load_ragged<S>(vector, LOWBIT_FLOAT32, whole, size), load_ragged<S>(rows.from(row).data, dtype, whole, size));
+    const auto rest = S::mul(load_ragged<S>(vector, LOWBIT_FLOAT32, whole, size), load_ragged<S>(rows.row(row), dtype, whole, size));
     dots[row] += S::first(sum_of_lanes<S>(rest));
   }
 }

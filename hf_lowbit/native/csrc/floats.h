@@ -67,6 +67,20 @@ LOWBIT_INLINE typename S::F max_of_lanes(typename S::F v) {
   return across_lanes<S>(v, [](auto a, auto b) LOWBIT_INLINE_LAMBDA { return S::max(a, b); });
 }
 
+// Lane i of the result is the sum of the lanes of vectors[i]. `add` says whether their bits are integers or floats.
+template <class S, int Distance = 1, class Add>
+LOWBIT_INLINE typename S::I sums_of_vectors(typename S::I* vectors, Add&& add) {
+  if constexpr (Distance == S::kLanes) {
+    return vectors[0];
+  } else {
+    unroll<S::kLanes / (2 * Distance)>([&](auto i) LOWBIT_INLINE_LAMBDA {
+      const auto a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = add(S::template blend<Distance>(a, b), S::bits_of(S::template swap<Distance>(S::from_bits(S::template blend<Distance>(b, a)))));
+    });
+    return sums_of_vectors<S, 2 * Distance>(vectors, add);
+  }
+}
+
 template <int Distance>
 struct ButterflySigns {
   float lane[16] = {};

@@ -16,12 +16,26 @@ LOWBIT_INLINE char* head_at(const lowbit_heads& heads, int64_t batch, int64_t he
   return static_cast<char*>(heads.data) + index * head_item_size(heads.dtype);
 }
 
-// Scores are written a vector at a time from any key, so a row of them has a vector to spare.
-LOWBIT_INLINE int64_t score_stride(int64_t key_count) { return round_up(key_count, 16) + 16; }
+// A whole number of the widest vectors of bytes.
+LOWBIT_INLINE int64_t padded_head(int64_t size) { return round_up(size, 64); }
 
-LOWBIT_INLINE int64_t few_scratch(int64_t rows, int64_t head_size, int64_t key_count) {
-  return (2 * rows + kKeyRun) * head_size + (rows + 1) * score_stride(key_count);
-}
+LOWBIT_INLINE int64_t few_scratch(int64_t rows, int64_t head_size) { return 2 * rows * padded_head(head_size); }
+
+// Rows of one dtype, `stride` bytes apart.
+struct Run {
+  const char* data;
+  int64_t dtype, stride, count;
+  const char* ahead;  // rows that will be read later
+  int64_t pace;       // how many bytes of them go with each `fetch`
+
+  LOWBIT_INLINE const char* row(int64_t index) const { return data + index * stride; }
+  // Called for each vector or scale that is read: in a burst, prefetches would wait with no work beside them.
+  template <class S>
+  LOWBIT_INLINE void fetch() {
+    S::prefetch_far(ahead);
+    ahead = address_after(ahead, pace);
+  }
+};
 
 LOWBIT_INLINE bool is_usable(const lowbit_heads& heads) {
   return heads.data && (is_dtype(heads.dtype) || heads.dtype == LOWBIT_ROTATED_INT8) && heads.batch_stride >= 0 &&

@@ -13,6 +13,8 @@ constexpr int64_t kMaxRowFloats = int64_t{1} << 28;
 // An expert gets only some of them.
 constexpr int64_t kLayerRows = 144, kMixtureRows = 432;
 constexpr int64_t kFloatsPerPiece = 1 << 14;
+// A layer with fewer values for a token has too little to share to be worth waking the other threads.
+constexpr int64_t kTeamRowFloats = 4096;
 
 bool is_whole(const lowbit_operand& operand) { return operand.width && operand.width == operand.stride; }
 
@@ -24,7 +26,7 @@ bool may_hold(const lowbit_floats& floats, int64_t count) { return !floats.data 
 
 bool are_experts_consistent(const lowbit_operation& operation) {
   const int64_t experts = operation.second.width, width = operation.first.width;
-  if (!operation.linears || experts > kMaxExperts || operation.count < 1 || operation.count > experts) return false;
+  if (!operation.linears || experts > kMaxExperts || operation.count < 1 || operation.count > experts || !may_hold(operation.weight, experts)) return false;
   const int64_t inner = operation.linears[1].weight.in_features;
   for (int64_t expert = 0; expert < experts; ++expert) {
     if (!maps(operation.linears[2 * expert], width, 2 * inner) || !maps(operation.linears[2 * expert + 1], inner, width)) return false;
@@ -43,7 +45,7 @@ bool is_consistent(const lowbit_operation& operation, int64_t row_floats) {
     case LOWBIT_STORE: return first > 0;
     case LOWBIT_NORM: return is_alike && has_runs && may_hold(operation.weight, size) && may_hold(operation.bias, size);
     case LOWBIT_ROTATE: return has_runs && size <= kMaxHeadSize;
-    case LOWBIT_ACTIVATE: case LOWBIT_ADD: return is_alike && may_pair && may_hold(operation.weight, 1);
+    case LOWBIT_ACTIVATE: case LOWBIT_ADD: return is_alike && may_pair && operation.third.width <= 1 && may_hold(operation.weight, 1);
     case LOWBIT_PICK: return has_runs && first == 2 * width;
     case LOWBIT_PRODUCT: return is_whole(operation.target) && is_whole(operation.first) && operation.linears && maps(*operation.linears, first, width);
     case LOWBIT_DENSE: return width && first && may_pair && holds(operation.weight, width * first) && may_hold(operation.bias, width);
@@ -99,7 +101,7 @@ void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const
     case LOWBIT_ADD: {
       float scale = 1;
       if (operation.weight.data) kernels.add_floats(operation.weight.data, static_cast<int>(operation.weight.dtype), nullptr, &scale, LOWBIT_FLOAT32, 1);
-      scale *= static_cast<float>(operation.scale);
+      scale *= static_cast<float>(operation.scale) * (operation.third.width ? *slab.at(operation.third, row) : 1.0f);
       for (int64_t i = 0; i < width; ++i) target[i] = second ? first[i] * scale + second[i] : first[i] * scale;
       return;
     }
@@ -225,12 +227,17 @@ int lowbit_run(const lowbit_program* program, const lowbit_step* given) {
   const int64_t register_rows = step.registers ? step.batch * step.tokens : sequences * tokens;
   float* registers = step.registers ? step.registers : static_cast<float*>(scratch(Scratch::kLayer, register_rows * program->row_floats * sizeof(float)));
   if (!registers) return LOWBIT_NO_MEMORY;
-  for (int64_t sequence = 0; sequence < step.batch; sequence += sequences) {
-    for (int64_t token = 0; token < step.tokens; token += tokens) {
-      const Slab slab{step, sequence, std::min(sequences, step.batch - sequence), token, std::min(tokens, step.tokens - token),
-                      registers, register_rows, step.registers ? sequence * step.tokens + token : 0};
-      if (const int status = run_operations(first, end, slab)) return status;
+  int status = LOWBIT_OK;
+  const auto run_slabs = [&] {
+    for (int64_t sequence = 0; !status && sequence < step.batch; sequence += sequences) {
+      for (int64_t token = 0; !status && token < step.tokens; token += tokens) {
+        const Slab slab{step, sequence, std::min(sequences, step.batch - sequence), token, std::min(tokens, step.tokens - token),
+                        registers, register_rows, step.registers ? sequence * step.tokens + token : 0};
+        status = run_operations(first, end, slab);
+      }
     }
-  }
-  return LOWBIT_OK;
+  };
+  if (program->row_floats >= kTeamRowFloats) with_team(run_slabs);
+  else run_slabs();
+  return status;
 }

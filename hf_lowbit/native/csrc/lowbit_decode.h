@@ -9,8 +9,9 @@ extern "C" {
 #endif
 
 /* A dtype of keys and values alone. A head is turned by a Hadamard transform, which spreads its outlier channels, and
- * stored as int8 codes and then their float32 scale. Its items are bytes. */
-enum { LOWBIT_ROTATED_INT8 = 3, LOWBIT_HEAD_MULTIPLE = 16 };
+ * stored as int8 codes plus 128 and then their float32 scale. Its items are bytes. Attention reads, and ignores, up to
+ * LOWBIT_INT8_OVERREAD tokens after the last. */
+enum { LOWBIT_ROTATED_INT8 = 3, LOWBIT_INT8_OVERREAD = 18, LOWBIT_HEAD_MULTIPLE = 16 };
 
 /* Attention heads as [batch, head, token, head_size], with strides in items and the last dimension contiguous. */
 typedef struct {
@@ -50,7 +51,7 @@ enum lowbit_operation_kind {
   LOWBIT_NORM,     /* target = each `size` of first, centred if `variant`, over its RMS, * (weight + scale) + bias */
   LOWBIT_ROTATE,   /* the rotary embedding of each `size` of target; with `variant` both halves share their angles */
   LOWBIT_ACTIVATE, /* target = the activation `variant` of first, * second */
-  LOWBIT_ADD,      /* target = first * scale * the one value of weight + second */
+  LOWBIT_ADD,      /* target = first * scale * the one value of weight * the one column of third + second */
   LOWBIT_PICK,     /* target = every other `size` of first, from the one numbered `variant` */
   LOWBIT_CLAMP,    /* holds target within `limit` of zero */
   LOWBIT_PRODUCT,  /* target = linears[0] of first */
@@ -58,8 +59,9 @@ enum lowbit_operation_kind {
   LOWBIT_ATTEND,   /* caches keys `second` and values `third`, and attends with first. `limit` is the softcap, and
                       `weight` the sinks */
   LOWBIT_EXPERTS,  /* target = the mixture of first's best `count` experts by the scores `second`, whose shares sum to 1
-                      if `size`. Each has two linears, gate with up and then down. `variant` is the activation; with a
-                      `limit`, gate and up alternate and are clamped, and `scale` sharpens the gate. `third` is room */
+                      if `size`, and are then multiplied by the experts' `weight`. Each has two linears, gate with up
+                      and then down. `variant` is the activation; with a `limit`, gate and up alternate and are
+                      clamped, and `scale` sharpens the gate. `third` is room */
   LOWBIT_CONVOLVE, /* target = the causal convolution of each column of first with `size` taps of weight, + bias */
   LOWBIT_RECUR,    /* target = the gated delta rule on first, which is `count` heads of `size` queries, as many keys,
                       and then the values. Each head of values writes at the rate sigmoid(second), and decays at the

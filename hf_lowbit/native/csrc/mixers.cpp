@@ -19,6 +19,10 @@ struct Route {
   float share;
 };
 
+void widen(const lowbit_floats& floats, int64_t first, int64_t count, float* target) {
+  active_kernels().add_floats(item_at(floats.data, floats.dtype, first), static_cast<int>(floats.dtype), nullptr, target, LOWBIT_FLOAT32, count);
+}
+
 void route(const lowbit_operation& operation, const float* scores, Route* routes) {
   const int64_t experts = operation.second.width;
   bool taken[kMaxExperts] = {};
@@ -32,7 +36,11 @@ void route(const lowbit_operation& operation, const float* scores, Route* routes
   const float top = scores[routes[0].expert];
   float total = 0;
   for (int64_t expert = 0; expert < experts; ++expert) total += taken[expert] || !operation.size ? expf(scores[expert] - top) : 0.0f;
-  for (int64_t choice = 0; choice < operation.count; ++choice) routes[choice].share = expf(scores[routes[choice].expert] - top) / total;
+  for (Route* one = routes; one < routes + operation.count; ++one) {
+    float factor = 1;
+    if (operation.weight.data) widen(operation.weight, one->expert, 1, &factor);
+    one->share = expf(scores[one->expert] - top) / total * factor;
+  }
 }
 
 void gate_row(const lowbit_operation& operation, float* gate_up, float* gated, int64_t inner) {
@@ -43,10 +51,6 @@ void gate_row(const lowbit_operation& operation, float* gate_up, float* gated, i
     gate_up[i] = (std::clamp(gate_up[2 * i + 1], -limit, limit) + 1) / sharpness;
   }
   active_kernels().activate(gated, operation.variant, gate_up, gated, inner);
-}
-
-void widen(const lowbit_floats& floats, int64_t first, int64_t count, float* target) {
-  active_kernels().add_floats(item_at(floats.data, floats.dtype, first), static_cast<int>(floats.dtype), nullptr, target, LOWBIT_FLOAT32, count);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace lowbit {
 namespace {
 
-// e^x to a few units in the last place, and exactly 0 second_half below zero. NaN stays NaN.
+// e^x to a few units in the last place, and exactly 0 far below zero. NaN stays NaN.
 template <class S>
 LOWBIT_INLINE typename S::F exponential(typename S::F x) {
   const auto bounded = S::min(S::splat(88.0f), S::max(S::splat(-87.0f), x));
