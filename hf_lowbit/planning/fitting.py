@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_lowbit import decode
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning.capacity import Capacity, capacity_for
@@ -66,12 +67,12 @@ def weight_budget(model: nn.Module, config: LowBitConfig, room: int, run_bytes: 
     return room - max(run_bytes, overhead)
 
 
-def default_run_bytes(model: nn.Module) -> int:
+def default_run_bytes(model: nn.Module, kv_bits: int | None = None) -> int:
     """The cache and activations of one sequence of the default length."""
     if not isinstance(model, PreTrainedModel):
         return 0
     twin = skeleton.build(model.config, model.config.dtype or model.dtype, architecture=type(model))
-    return measure_workload(twin, default_context(model.config)).bytes_for(1)
+    return measure_workload(twin, default_context(model.config), kv_bits).bytes_for(1)
 
 
 def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memory: Any, loaded: bool) -> LowBitConfig:
@@ -81,7 +82,7 @@ def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memo
     capacity = capacity_for(model, sizes, device_map, max_memory)
     if capacity is None:
         return config.replace(bits=DEFAULT_BITS)
-    run_bytes = default_run_bytes(model)
+    run_bytes = default_run_bytes(model, None if capacity.is_gpu else decode.kv_bits(config))
     if loaded:
         # The float weights make way for the packed ones.
         budget = capacity.room + weight_bytes(model, Assignment({}, {})) - max(run_bytes, WORKING_BYTES)

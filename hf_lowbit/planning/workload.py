@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import logging
 
 from hf_lowbit.compat import follows_experts_protocol
+from hf_lowbit.decode.report import bytes_saved
 from hf_lowbit.planning.inputs import example_inputs
 from hf_lowbit.recipe.weights import find_weights
 
@@ -141,7 +142,7 @@ def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
             del module.forward
 
 
-def _trace(model: PreTrainedModel, length: int) -> Workload:
+def _trace(model: PreTrainedModel, length: int, kv_bits: int | None = None) -> Workload:
     """Reads `length` tokens at once and then decodes one more, as `generate` does."""
     accepted, tracer = inspect.signature(model.forward).parameters, _Tracer(model)
     is_pair = "decoder_input_ids" in accepted
@@ -155,18 +156,19 @@ def _trace(model: PreTrainedModel, length: int) -> Workload:
         size, peak = cache_bytes(cache), tracer.peak
         if cache_argument is None or not size:
             return _from_fields(model, length, "the model returns no cache")._replace(activation_bytes=peak)
+        stored = size - bytes_saved(model, cache, kv_bits)
         options |= {token_argument: torch.zeros(1, 1, dtype=torch.long), cache_argument: cache}
         options |= {"encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)} if is_pair else {}
         tracer.calls, tracer.reads = 0, {}
         # A context that fills a table of positions has no next token.
         with contextlib.suppress(Exception):
             model(**options)
-            return Workload(size, max(peak - size, 0), tracer.calls, tracer.reads)
-        return Workload(size, max(peak - size, 0))
+            return Workload(stored, max(peak - size, 0), tracer.calls, tracer.reads)
+        return Workload(stored, max(peak - size, 0))
 
 
-def _extrapolated(model: PreTrainedModel, length: int, cause: Exception) -> Workload:
-    short, longer = _trace(model, SHORT_PROMPT), _trace(model, 2 * SHORT_PROMPT)
+def _extrapolated(model: PreTrainedModel, length: int, kv_bits: int | None, cause: Exception) -> Workload:
+    short, longer = _trace(model, SHORT_PROMPT, kv_bits), _trace(model, 2 * SHORT_PROMPT, kv_bits)
     steps = length / SHORT_PROMPT - 1
     cache, activations = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
     caveat = None if short.kv_cache_bytes == longer.kv_cache_bytes else f"extrapolated from short prompts ({cause})"
@@ -203,17 +205,17 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def measure_workload(model: PreTrainedModel, context_length: int) -> Workload:
+def measure_workload(model: PreTrainedModel, context_length: int, kv_bits: int | None = None) -> Workload:
     """The model is a float skeleton that will not be loaded: running it may change its buffers."""
     with _quietly():
         try:
-            workload = _trace(model, context_length)
+            workload = _trace(model, context_length, kv_bits)
             if workload.kv_cache_bytes and not (workload.step_calls or workload.caveat):
                 short = _trace(model, SHORT_PROMPT)
                 return workload._replace(step_calls=short.step_calls, step_reads=short.step_reads)
             return workload
         except Exception as error:
             try:
-                return _extrapolated(model, context_length, error)
+                return _extrapolated(model, context_length, kv_bits, error)
             except Exception:
                 return _from_fields(model, context_length, "the model does not run without its weights")

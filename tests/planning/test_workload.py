@@ -1,7 +1,9 @@
 import pytest
 import torch
 from architectures import build
+from decoding import in_steps, packed
 from tiny import tiny_model
+from transformers import DynamicCache
 
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.planning.workload import measure_workload
@@ -39,9 +41,20 @@ def test_kv_bytes_equal_a_real_caches(kind):
     inputs |= {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         cache = model(**inputs, use_cache=True).cache
-    found = plan(model, LowBitConfig(compute_dtype="float32"), context_length=CONTEXT, batch_size=BATCH)
+    found = plan(model, LowBitConfig(compute_dtype="float32", kv_bits=None), context_length=CONTEXT, batch_size=BATCH)
     assert (found.kv_cache_bytes, found.notes) == (real_cache_bytes(cache), ())
     assert found.requested.estimated_tokens_per_second > 0
+
+
+@pytest.mark.parametrize(("family", "kv_bits"), [("ministral", "auto"), ("qwen3", 16), ("gemma4_text", 8)])
+def test_kv_bytes_equal_those_that_fused_layers_hold(family, kv_bits):
+    model = packed(family, int8=True, kv_bits=kv_bits)
+    cache = DynamicCache(config=model.config)
+    in_steps(model, torch.randint(5, 200, (BATCH, CONTEXT)), [CONTEXT], cache)
+    used = [layer for layer in cache.layers if hasattr(layer, "store") or layer.keys is not None]
+    held = [layer.store.held().nbytes if hasattr(layer, "store") else 2 * layer.keys.nbytes for layer in used]
+    config = LowBitConfig(compute_dtype="float32", kv_bits=kv_bits)
+    assert plan(model, config, context_length=CONTEXT, batch_size=BATCH).kv_cache_bytes == sum(held)
 
 
 def test_a_recurrent_model_is_planned_at_any_length():
