@@ -59,7 +59,8 @@ class Cast:
         if not isinstance(self.dtype, torch.dtype):
             return
         for path, module in self.model.named_modules():
-            prefix, wanted = f"{path}." if path else "", {}
+            prefix = f"{path}." if path else ""
+            wanted: dict[int, torch.dtype] = {}
             for name, tensor in _tensors(module, recurse=False):
                 # Buffers such as rotary frequencies keep their precision.
                 default = tensor.dtype if name in compat.non_persistent_buffers(module) else self.dtype

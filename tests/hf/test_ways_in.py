@@ -4,6 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
+import transformers
 from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, GPTNeoConfig
 
@@ -60,6 +61,10 @@ def test_a_resized_layer_is_new_and_float_or_refused(tmp_path):
     folder, options = saved(tiny_model(), tmp_path), dict(vocab_size=220, quantization_config=LowBitConfig())
     with pytest.raises((ValueError, RuntimeError), match=r"mismatched_sizes|disagrees"):
         AutoModelForCausalLM.from_pretrained(folder, **options)
+    if transformers.__version__.startswith("5.17."):  # which resizes nothing under a quantizer
+        with pytest.raises(ValueError, match=r"embed_tokens\.weight .* disagrees"):
+            AutoModelForCausalLM.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
+        return
     model = AutoModelForCausalLM.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
     assert logits(model).shape[-1] == 220 and model.lm_head.weight.requires_grad
 
