@@ -117,13 +117,13 @@ def _as_floats(name: str) -> property:
 class InPlaceLayer(DynamicLayer):
     stock_class: type[DynamicLayer] = DynamicLayer
     store: Store
-    keys, values = _as_floats("keys"), _as_floats("values")  # type: ignore[assignment]
+    keys, values = _as_floats("keys"), _as_floats("values")
 
     def to_stock(self) -> DynamicLayer:
         """Makes this very object Transformers' layer again."""
         keys, values = self.store.floats()
         del self.store
-        self.__class__ = self.stock_class  # type: ignore[assignment]
+        self.__class__ = self.stock_class
         self.keys, self.values = keys, values
         return self
 
@@ -155,7 +155,7 @@ class InPlaceLayer(DynamicLayer):
             held[:, target] = overwritten[source] if source in overwritten else held[:, source]
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
+        twin: Any = object.__new__(type(self))
         vars(twin).update(vars(self), store=copy.copy(self.store))
         twin.store.move()
         return twin

@@ -32,7 +32,7 @@ class Generation(NotCopied):
         """The pass's first layer checks those after it too, unless some hook could change one on the way."""
         if owner := self._owner and self._owner():
             self._owner = None
-            stack = next((one for one in owner.children() if type(one) is nn.ModuleList and layer in one), ())
+            stack: Any = next((one for one in owner.children() if type(one) is nn.ModuleList and layer in one), ())
             if all(type(one) is type(layer) and not has_own_hooks(one) for one in stack):
                 bindings = {id(one): one.binding() for one in stack}
                 self._checked = {} if any(one.obstacle for one in bindings.values()) else bindings

@@ -64,7 +64,7 @@ class Delegate(NamedTuple):
 class Attending(NamedTuple):
     """The program's attention, which goes through `cache.update` for a cache that the core cannot write to."""
 
-    index: int
+    operation: int
     is_eager: bool
     is_causal: bool
     automatic_bits: int | None

@@ -45,7 +45,8 @@ def summarize_blocks(model: Any) -> tuple[BlockSummary, ...]:
 
 def bytes_saved(model: nn.Module, cache: Any, bits: int | None) -> int:
     """How much less this cache of floats would take if the model's fused layers had filled it."""
-    layers, saved = getattr(cache, "layers", ()), 0
+    layers: Any = getattr(cache, "layers", ())
+    saved = 0
     for part in (part for owner in model.modules() for layer in fusable_layers(owner) for part in layer.children()):
         is_shared = getattr(part, "is_kv_shared_layer", False) or getattr(part, "store_full_length_kv", False)
         if hasattr(part, "is_causal") and not is_shared and getattr(part, "layer_idx", len(layers)) < len(layers):

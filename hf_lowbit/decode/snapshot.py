@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_lowbit import compat
 
 _forward = operator.attrgetter("forward")
-_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
+_UNREAD = vars(nn.Module()).keys() - {"training"} | {"in_features", "out_features"}
 Places = tuple[list[dict[str, Any]], list[str]]
 
 
@@ -27,7 +27,7 @@ def _is_setting(value: Any) -> bool:
 class Snapshot:
     """Settings are compared by value, and anything else by identity.
 
-    `is_current` runs for every layer and token with cold caches, so each of its checks is one pass in C.
+    `is_current` runs for every layer and token on data that no cache holds, so each of its checks is one pass in C.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -37,9 +37,11 @@ class Snapshot:
         places: list[Places] = [([], []), ([], []), ([], [])]
         self._settings, self._tables, self._others = places
         for module, part in zip(modules, parts, strict=True):
-            hook_tables = [*map(id, compat.forward_hook_tables(module))]
+            # No code reads what is later put in a table of parts that starts empty.
+            tables = filter(None, (module._parameters, module._buffers, module._modules))
+            read = [*map(id, (*compat.forward_hook_tables(module), *tables))]
             for name, value in part.items():
-                if not name.startswith("_lowbit") and (name not in _OF_EVERY_MODULE or id(value) in hook_tables):
+                if not name.startswith("_lowbit") and (name not in _UNREAD or id(value) in read):
                     holders, names = places[0 if _is_setting(value) else 1 if isinstance(value, dict) else 2]
                     holders.append(part)
                     names.append(name)

@@ -178,7 +178,7 @@ def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attend
     """Pauses for each delegate, and for `attending`."""
     pauses: list[tuple[int, Delegate | Attending]] = [*program.delegates]
     if attending:
-        pauses = sorted([*pauses, (attending.index, attending)], key=lambda pause: pause[0])
+        pauses = sorted([*pauses, (attending.operation, attending)], key=lambda pause: pause[0])
     registers, first = _Registers(program, call), 0
     for end, step in (*pauses, (len(program.operations), None)):
         packed = _pack_step(registers.batch, registers.tokens, first, end, registers.memory.data_ptr(), *tensors)
