@@ -46,9 +46,9 @@ def instructions_a_weight(target: str, weight: PackedWeight, rows: int) -> float
 
 @torch.no_grad()
 def eager_call(target: str, scheme: Scheme) -> tuple[int, float, float]:
-    """The launches of a layer's call on one row, its seconds, and those of a tiny float layer."""
+    """The launches of a layer's call on one row, its seconds, and those of a tiny float layer. Neither has a bias."""
     described_gpu.pretend(target)
-    tiny = nn.Linear(8, 8)
+    tiny = nn.Linear(8, 8, bias=False)
     layer = quantize(nn.Sequential(nn.Linear(BLOCK, BLOCK, bias=False)), LowBitConfig(backend="reference"))[0]
     layer.store("weight", PackedWeight.empty(scheme, "cpu"), torch.float16)
     layer.run_options = RunOptions("triton")

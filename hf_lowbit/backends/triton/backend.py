@@ -84,7 +84,7 @@ def _addressable(weight: PackedWeight, device: torch.device) -> PackedWeight:
 
 
 def _form(tensor: Tensor | None) -> Hashable:
-    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous())
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous())
 
 
 class TritonBackend(Backend):

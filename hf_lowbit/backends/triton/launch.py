@@ -183,6 +183,12 @@ def restoring(weight: PackedWeight, rows: int, width: int) -> Launch:
     return Launch(transforms.restore_outputs, grid, constants_of(weight), width, RESTORE_CHUNK)
 
 
+@functools.lru_cache(maxsize=1024)
+def _output_shape(shape: torch.Size, out_features: int) -> tuple[int, ...]:
+    """Slicing a `torch.Size` takes longer than this look-up."""
+    return *shape[:-1], out_features
+
+
 class SplitProduct:
     """Cuts the inputs into as many splits as the GPU can run at once, so that no program waits for a second wave."""
 
@@ -207,7 +213,7 @@ class SplitProduct:
         self.launch.grid, self.splits = (self.programs, splits, 1), splits
 
     def multiply(self, inputs: Tensor, operands: tuple[Tensor | None, ...], stream: int) -> Tensor:
-        launch, outputs = self.launch, inputs.new_empty((*inputs.shape[:-1], self.out_features))
+        launch, outputs = self.launch, inputs.new_empty(_output_shape(inputs.shape, self.out_features))
         if not self.splits:
             self._split(operands, outputs)
         count, sums = (self.programs, self.rows * self.splits * self.out_features) if self.splits > 1 else (0, 0)
