@@ -19,8 +19,8 @@ RUN = RunOptions("triton")
 MARKS = [
     pytest.mark.gpu,
     pytest.mark.skipif(not CAN_RUN, reason="torch sees no GPU"),
-    # A fallback would let a test pass on another back end.
-    pytest.mark.filterwarnings("error:hf_lowbit"),
+    # A fallback would let a test pass on another back end. A checkout need not have built the core.
+    pytest.mark.filterwarnings("error:hf_lowbit", "ignore:hf_lowbit's CPU core"),
 ]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="a CPU cannot rehearse it")
 
