@@ -18,6 +18,8 @@ from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.spelling import nearest_name
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+TOWER_BITS = 6
+"""The least for the vision tower and connector of a model that writes text. Measured: more gains nothing."""
 
 
 class Target(NamedTuple):
@@ -100,6 +102,9 @@ class _Roles:
         generates = hasattr(model, "can_generate") and model.can_generate()
         self.body = set((model if generates else base).modules())
         self.adapters = adapter_modules(model)
+        sees = generates and getattr(model.config, "vision_config", None) is not None
+        is_decoder_only = sees and not model.config.is_encoder_decoder
+        self.language_model = set((model.get_decoder() if is_decoder_only else model).modules())
 
     def is_embedding(self, weight: LayerWeight) -> bool:
         if isinstance(weight.module, nn.Embedding):
@@ -154,7 +159,8 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
         if members[0].is_packed:
             continue
         is_embedding = any(map(roles.is_embedding, members))
-        settings: dict[str, Any] = {"bits": embedding_width(config, bits) if is_embedding else bits}
+        width = bits if members[0].module in roles.language_model else max(bits, TOWER_BITS)
+        settings: dict[str, Any] = {"bits": embedding_width(config, bits) if is_embedding else width}
         if any(matches(name, pattern) for name in names for pattern in skipped):
             reason: str | None = "in modules_to_not_convert"
         elif settings["bits"] is None:
