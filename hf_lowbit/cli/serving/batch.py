@@ -21,6 +21,7 @@ from transformers import (
 )
 
 from hf_lowbit import compat
+from hf_lowbit.decode.drafting.loop import cannot_share_a_pass
 from hf_lowbit.decode.drafting.sampling import quicker
 
 
@@ -53,11 +54,9 @@ def can_batch(model: PreTrainedModel) -> bool:
     config = model.config
     return (
         model.can_generate()
-        and not config.is_encoder_decoder
+        and not cannot_share_a_pass(model)
         and config.get_text_config() is config
         and {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
-        and not compat.is_stateful(model)
-        and not any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
     )
 

@@ -25,8 +25,8 @@ from hf_lowbit.decode.drafting.payoff import LONGEST_DRAFT, PassCosts
 logger = logging.getLogger("hf_lowbit")
 
 
-def _cannot_take_back(model: PreTrainedModel) -> str | None:
-    """Why a pass over several tokens, some of which are then dropped, would not leave this model as it was."""
+def cannot_share_a_pass(model: PreTrainedModel) -> str | None:
+    """Why drafts that are then dropped, or other sequences, would change what this model gives for a token."""
     text = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         return "it has an encoder"
@@ -44,7 +44,7 @@ def _obstacle(model: PreTrainedModel, input_ids: Tensor, config: GenerationConfi
         return "attentions or hidden states are asked for"
     if not (config.use_cache and isinstance(cache, Cache) and cache.is_croppable) or cache.is_compileable:
         return "there is no dynamic cache"
-    return _cannot_take_back(model)
+    return cannot_share_a_pass(model)
 
 
 @contextlib.contextmanager
@@ -145,7 +145,7 @@ def speculate(
     Transformers' own loop.
     """
     streamer, assistant, synced_gpus = compat.take_generate_arguments(model_kwargs)
-    if assistant is not None and (reason := _cannot_take_back(assistant)):
+    if assistant is not None and (reason := cannot_share_a_pass(assistant)):
         raise ValueError(f"speculate cannot draft from this assistant_model: {reason}")
     cache = model_kwargs.get(compat.CACHE_ARGUMENT)
     if reason := "ranks run in step" if synced_gpus else _obstacle(model, input_ids, generation_config, cache):
