@@ -58,7 +58,7 @@ def plan_model(
         return dry_run.plan(model_or_config, config, **options)
     name, remote, config = checked_name(model_or_config), options["trust_remote_code"], config or LowBitConfig()
     if (gguf := gguf_named(name, gguf_file)) is not None:
-        source = gguf.read_headers()
+        source, reader = gguf.read_headers(), None
         title, model_config, entries = source.format, source.config, source.entries
     else:
         model_config = read_config(name, remote)
@@ -72,7 +72,7 @@ def plan_model(
         is_here = not os.path.isfile(name) and all(weight_files(name, CACHED).values())
         title, entries = reader.title, read_folder(name, model_config, reader, CACHED).entries if is_here else {}
     model = build(model_config, torch.float32, remote)
-    routes = route(model, entries) if entries else _expected_routes(model, reader)
+    routes = route(model, entries) if entries or reader is None else _expected_routes(model, reader)
     model.config.name_or_path, width = name, own_width(routes)
     config = config.replace(bits=width) if at_own_width and width else config
     found = dry_run.plan(model.config, config, **options, revise=lambda a, c: follow_source(a, routes, c))

@@ -47,10 +47,10 @@ class CodedMatrix:
     """The group of each column, where they are not simply consecutive."""
 
     def floats(self, rows: slice) -> Tensor:
-        codes, *heads = self.read(rows)
+        read = self.read(rows)
         groups = torch.arange(self.shape[1]) // self.group_size if self.groups is None else self.groups
-        scales, zeros, offsets = (torch.as_tensor(head).expand_as(heads[0])[:, groups] for head in heads)
-        return codes.float().sub_(zeros).mul_(scales).add_(offsets)
+        scales, zeros, offsets = (torch.as_tensor(head).expand_as(read.scales)[:, groups] for head in read[1:])
+        return read.codes.float().sub_(zeros).mul_(scales).add_(offsets)
 
 
 Matrix: TypeAlias = FloatMatrix | CodedMatrix

@@ -58,4 +58,6 @@ def read_header(file: BinaryIO, path: str) -> tuple[dict[str, Any], dict[str, St
         start = file.tell() + -file.tell() % fields.get("general.alignment", 32)
     except (struct.error, KeyError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
-    return fields, {name: Stored(path, cursor.size, start + at, *rest) for name, (*rest, at) in listed.items()}
+    return fields, {
+        name: Stored(path, cursor.size, start + at, dims, kind) for name, (dims, kind, at) in listed.items()
+    }

@@ -34,7 +34,7 @@ class Gptq(Reader):
         self.bits, self.group_size = setting(settings, "bits", WIDTHS), group_size_in(settings)
         self.is_reordered = bool(settings.get("desc_act"))
         # The shapes show which of the per-module rules applied.
-        rules = [{}, *(rule for rule in (settings.get("dynamic") or {}).values() if rule)]
+        rules: list[Mapping[str, Any]] = [{}, *(rule for rule in (settings.get("dynamic") or {}).values() if rule)]
         self.declared = [(setting(r, "bits", WIDTHS, self.bits), group_size_in(r, self.group_size)) for r in rules]
 
     def entries(self, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
