@@ -87,6 +87,18 @@ no_tie_weights = _find("transformers.initialization", "no_tie_weights")
 meta_device_safe_creation_ops = _find("transformers.initialization", "meta_device_safe_creation_ops")
 
 
+CONVERTS_GGUF_TOKENIZERS = not _transformers_is_before("5.27")
+"""5.17 leaves out the start token and takes it for the end token. The releases between are untried."""
+
+
+def require_gguf_tokenizers() -> None:
+    if not CONVERTS_GGUF_TOKENIZERS:
+        raise UnsupportedVersion(
+            f"the tokenizer of a GGUF file needs transformers 5.27, since {transformers.__version__} may get its "
+            "start and end tokens wrong. Upgrade transformers, or use the float model's tokenizer"
+        )
+
+
 def apply_renamings(key: str, renamings: Iterable[WeightRenaming]) -> str:
     return rename_source_key(key, list(renamings), [])[0]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from hf_lowbit import compat
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.interop.job import Request, float_state_dict
 from hf_lowbit.interop.readers import gguf_named
@@ -108,6 +109,7 @@ def load_tokenizer(
     name, hub = checked_name(name), {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is None:
         return AutoTokenizer.from_pretrained(name, **hub, **options)
+    compat.require_gguf_tokenizers()
     path = Path(gguf.read(hub).files[0])
     # Not `AutoTokenizer`, which reads the whole header again, slowly, only to choose this class.
     return PreTrainedTokenizerFast.from_pretrained(str(path.parent), gguf_file=path.name, **options)

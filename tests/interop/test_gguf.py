@@ -6,11 +6,11 @@ import shutil
 import gguf
 import pytest
 import torch
-from foreign import GGUF, opened, reasons
+from foreign import GGUF, needs_gguf_tokenizer, opened, reasons
 from safetensors.torch import load_file
 from tiny import logits, relative_error
 
-from hf_lowbit import LowBitConfig, load_tokenizer, summary
+from hf_lowbit import LowBitConfig, compat, load_tokenizer, summary
 from hf_lowbit.formats import dequantize
 from hf_lowbit.interop.readers import GgufName, gguf_named
 from hf_lowbit.interop.readers.gguf_blocks import CODED_BITS, matrices
@@ -47,7 +47,10 @@ def test_the_logits_and_tokens_are_llama_cpp_s(name):
     )
     assert model.config.model_type == MODELS[name] and "again" not in str(summary(model))
     assert relative_error(logits(model, expected["tokens"][None])[0], expected["logits"]) < 0.005
-    if name != "gemma3-F16":  # Transformers assumes the order of Gemma's own vocabulary
+    if not compat.CONVERTS_GGUF_TOKENIZERS:
+        with pytest.raises(compat.UnsupportedVersion, match=r"needs transformers 5\.27"):
+            load_tokenizer(file_of(name))
+    elif name != "gemma3-F16":  # Transformers assumes the order of Gemma's own vocabulary
         assert load_tokenizer(file_of(name))(TEXT).input_ids == expected["tokens"].tolist()
 
 
@@ -86,6 +89,7 @@ def test_a_float_file_is_packed_as_any_float_model_is():
     assert {layer.bits for layer in summary(model).layers} == {4, 6} and not hasattr(model.config, "converted_from")
 
 
+@needs_gguf_tokenizer
 def test_the_chat_template_and_the_end_token_come_from_the_file():
     tokenizer = load_tokenizer(GGUF, gguf_file="llama-Q4_0.gguf")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hello"}], tokenize=False) == "user says hello "
