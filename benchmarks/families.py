@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from hf_lowbit import LowBitConfig, quantize, summary
 from hf_lowbit.bench.generation import timed_generate
-from hf_lowbit.text.tables import table
 
 LAYERS, VOCABULARY, PROMPT, NEW_TOKENS = 4, 256, 128, 24
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
@@ -70,14 +69,14 @@ def main() -> None:
         timing = timed_generate(model, prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[1]
         return timing.decode_rate * weights, timing.prefill_rate * weights
 
-    baseline, rows = build("qwen3"), [["", "fused blocks", "decode", "prefill"]]
+    baseline = build("qwen3")
     for family in args.families:
         model, weights = build(family)
         turns = [(rates(model, weights), rates(*baseline)) for _ in range(args.rounds + 1)][1:]
         ratios = [statistics.median(ours[phase] / theirs[phase] for ours, theirs in turns) for phase in (0, 1)]
         blocks = summary(model).blocks
-        rows.append([family, f"{sum(block.fused for block in blocks)} of {len(blocks)}", *(f"{r:.2f}" for r in ratios)])
-    print(table(rows))
+        fused = f"{sum(block.fused for block in blocks)} of {len(blocks)} blocks fused"
+        print(f"{family}: decode {ratios[0]:.2f}, prefill {ratios[1]:.2f}, {fused}", flush=True)
 
 
 if __name__ == "__main__":
