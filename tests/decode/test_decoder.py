@@ -30,6 +30,18 @@ def test_long_prompts_and_wide_batches(fused_steps):
     assert len(fused_steps) == 32
 
 
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_a_layer_wide_enough_for_a_team_of_threads_gives_what_one_thread_does(fused_steps, family):
+    model, threads, results = packed(family, int8=True, intermediate_size=2048), torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(in_steps(model))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results) and len(fused_steps) == 16
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "qwen3_5_text"])
 @pytest.mark.parametrize("kv_bits", [8, 16, None])
 def test_a_tokens_result_does_not_depend_on_how_many_share_its_pass(family, kv_bits):
