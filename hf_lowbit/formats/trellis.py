@@ -11,6 +11,7 @@ from hf_lowbit.formats.grid import Grid
 from hf_lowbit.formats.scheme import BLOCK, WHOLE_ROW, Scheme, register
 from hf_lowbit.formats.tiles import unpack
 
+MOST_PADDING = 0.01
 TOP_LEVEL = 127
 UPPER_LEVELS = {
     2: (70, 83, 99, 126),
@@ -37,7 +38,8 @@ class Trellis(Grid):
     default_rotation = 512
 
     def default_group_size(self, bits: int, in_features: int) -> int:
-        return 256 if in_features % 256 == 0 else WHOLE_ROW
+        # A whole row is as good on most weights, but cannot be cut into shards.
+        return 256 if -in_features % 256 <= MOST_PADDING * in_features else WHOLE_ROW
 
     def zero_base(self, bits: int) -> float:
         return TOP_LEVEL / 2

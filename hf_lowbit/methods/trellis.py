@@ -11,8 +11,6 @@ DEVIATION_IN_LEVELS = {2: 33.7, 3: 22.9, 4: 21.0}
 """Of the normal distribution that the levels were fitted to."""
 SCALES_TRIED = (0.91, 0.97, 1.03, 1.09)
 """Relative to the scale that suits a group's deviation."""
-SCALES_TRIED_WITH_FEEDBACK = (0.96, 1.02, 1.08, 1.14)
-"""The errors that a group's blocks pass on to each other widen it."""
 
 
 def usual_error(scheme: Scheme) -> float:
@@ -55,10 +53,9 @@ def _codes_with_feedback(wanted: torch.Tensor, lower: torch.Tensor, bits: int) -
 def round_group(values: torch.Tensor, lower: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
     """The codes and scales for `values [group_size, rows]` with the least `|lower.T @ error|`, and what they give."""
     suited = _deviation(values) / DEVIATION_IN_LEVELS[scheme.bits]
-    # What a scale of 0 gives.
     best_codes, best_scales, rounded = torch.zeros_like(values), torch.zeros_like(suited), torch.zeros_like(values)
     least = torch.full_like(suited, torch.inf)
-    for share in SCALES_TRIED_WITH_FEEDBACK:
+    for share in SCALES_TRIED:
         scales = (suited * share).clamp(max=LARGEST_SCALE).half().float()
         codes, errors = _codes_with_feedback(values * torch.where(scales > 0, 1 / scales, 0.0), lower, scheme.bits)
         loss = (lower.T @ errors.mul_(scales)).square_().sum(0)

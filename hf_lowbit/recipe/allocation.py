@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme
+from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme, round_up
 from hf_lowbit.methods import trellis
 from hf_lowbit.recipe.assignment import Assignment, Target, codes_for, matches
 from hf_lowbit.recipe.footprint import float_bytes
@@ -44,7 +44,7 @@ def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
         for pattern, override in (config.overrides or {}).items()
     )
     # Only groups that need no more padding, so that the rotation stays as it is.
-    finer = [size for size in MIXED_GROUP_SIZES if scheme.padded_in % size == 0]
+    finer = [size for size in MIXED_GROUP_SIZES if round_up(scheme.in_features, BLOCK) % size == 0]
 
     def groups(code: str) -> Sequence[int | str]:
         return [scheme.group_size] if group_was_chosen else ["auto"] if code == "trellis" else finer
