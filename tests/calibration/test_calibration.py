@@ -55,16 +55,18 @@ def uncalibrated(model):
     return {layer.name: layer.reason for layer in summary(model).layers if "not calibrated" in layer.reason}
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(
+    "fields", [{}, {"portable": True}, {"codebook": "trellis"}], ids=["grid", "portable", "trellis"]
+)
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
-def test_loading_and_quantizing_in_memory_agree_and_beat_the_data_free_method(tmp_path, model_type, portable):
+def test_loading_and_quantizing_in_memory_agree_and_beat_the_data_free_method(tmp_path, model_type, fields):
     original = tiny_model(model_type)
     folder = saved(original, tmp_path, max_shard_size="100KB")
-    model, plain = load(folder, calibration=BATCHES, portable=portable), load(folder, portable=portable)
+    model, plain = load(folder, calibration=BATCHES, **fields), load(folder, **fields)
     assert not uncalibrated(model)
     assert error(model, original) < 0.75 * error(plain, original)
     assert summary(model).bytes == summary(plain).bytes
-    assert same_weights(model, quantize(original, LowBitConfig(calibration=BATCHES, portable=portable)))
+    assert same_weights(model, quantize(original, LowBitConfig(calibration=BATCHES, **fields)))
 
 
 @pytest.mark.parametrize("bits", [3, 4])

@@ -4,22 +4,37 @@ Those of an older version are never written again. They stand for the files that
 in the oldest version that holds it, so the cases are those that need the newest.
 """
 
+import functools
 from pathlib import Path
 
 import torch
 from foreign import TOKENS, opened
 from safetensors.torch import save_file
+from tiny import tiny_model
 
+from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.formats.descriptor import FORMAT_VERSION
 
-CASES = {"affine": "mlx", "ordered": "gptq-act-order", "experts": "gptq-mixture"}
+IMPORTS = {"affine": "mlx", "ordered": "gptq-act-order", "experts": "gptq-mixture"}
+
+
+def trellis():
+    overrides = {"q_proj": {"bits": 2}, "k_proj": {"bits": 4, "group_size": 32}, "v_proj": {"bits": 5}}
+    model = tiny_model(
+        "mixtral", num_hidden_layers=1, num_local_experts=2, intermediate_size=256, initializer_range=0.1
+    )
+    return quantize(model, LowBitConfig(3, codebook="trellis", embedding_bits=4, overrides=overrides))
+
+
+CASES = {name: functools.partial(opened, source) for name, source in IMPORTS.items()} | {"trellis": trellis}
 
 
 def main():
-    for name, source in CASES.items():
+    for name, make in CASES.items():
         folder = Path(__file__).with_name(f"v{FORMAT_VERSION}") / name
-        folder.mkdir(parents=True)
-        model = opened(source)
+        if folder.exists():
+            continue
+        model = make()
         model.save_pretrained(folder)
         (folder / "README.md").unlink()
         with torch.no_grad():

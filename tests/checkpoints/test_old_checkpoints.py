@@ -35,7 +35,8 @@ def test_every_version_has_checkpoints():
 def test_the_second_version_covers_its_codes():
     schemes = [scheme for folder in (HERE / "v2").iterdir() for scheme in packed_schemes(load(folder)).values()]
     kinds = {(scheme.code, bool(scheme.experts)) for scheme in schemes}
-    assert kinds >= {("affine", False), ("ordered_affine", False), ("ordered_affine", True)}
+    assert kinds >= {("affine", False), ("ordered_affine", False), ("ordered_affine", True), ("trellis", True)}
+    assert {scheme.bits for scheme in schemes if scheme.code == "trellis"} == {2, 3, 4}
 
 
 def test_the_first_version_covers_the_format():

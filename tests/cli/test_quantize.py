@@ -32,8 +32,9 @@ def test_the_figures_in_the_card_are_those_of_the_saved_checkpoint():
     assert f"{quality.window_tokens} tokens of text.txt" in card
 
 
-def test_the_command_in_the_card_makes_the_same_checkpoint():
-    options = ["--bits", 3, "--group-size", 64, "--embedding-bits", "none", "--skip", "*.0.mlp", "--portable"]
+@pytest.mark.parametrize("code", [["--portable"], ["--codebook", "trellis"]], ids=["portable", "trellis"])
+def test_the_command_in_the_card_makes_the_same_checkpoint(code):
+    options = ["--bits", 3, "--group-size", 64, "--embedding-bits", "none", "--skip", "*.0.mlp", *code]
     succeeds("quantize", "float", *options, "out", "--overrides", '{"q_proj": {"bits": 8}}')
     command = shlex.split(Path("out/README.md").read_text().split("```sh")[1].split("```")[0])
     succeeds(*[{"MODEL": "float", "OUT": "again/out"}.get(word, word) for word in command[1:]])

@@ -234,3 +234,11 @@ def test_a_tie_that_the_config_no_longer_declares_is_saved_for_each(tmp_path):
     model = quantize(tiny_model(tie_word_embeddings=True))
     model.config.tie_word_embeddings = False
     assert torch.equal(logits(load(saved(model, tmp_path))), logits(model))
+
+
+@pytest.mark.parametrize(("codebook", "version"), [("grid", 1), ("auto", 2), ("trellis", 2)])
+def test_a_mix_of_codes_comes_back_and_only_version_2_names_a_codebook(tmp_path, codebook, version):
+    model = quantize(tiny_model(), LowBitConfig(max_size=120_000, codebook=codebook))
+    stored = json.loads((saved(model, tmp_path) / "config.json").read_text())["quantization_config"]
+    assert (stored["format_version"], stored.get("codebook")) == (version, codebook if version == 2 else None)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
