@@ -32,7 +32,9 @@ def main() -> None:
         seconds = {}
         for rows, count in ((1, COPIES), (256, 1)):
             multiply = functools.partial(native.matmul, torch.randn(rows, SHAPE[1]), bias=None, int8=True)
-            timers = {name: timer([functools.partial(multiply, w) for w in stacks[name][:count]], CPU) for name in KINDS}
+            timers = {
+                name: timer([functools.partial(multiply, w) for w in stacks[name][:count]], CPU) for name in KINDS
+            }
             seconds[rows] = in_turns(timers | {"read": timer([block.sum], CPU)}, rounds)
         bandwidth = block.nbytes / seconds[1]["read"]
         print(f"{instruction_set}, {torch.get_num_threads()} threads; torch reads {bandwidth / 1e9:.1f} GB/s")
