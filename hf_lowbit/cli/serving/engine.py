@@ -66,7 +66,8 @@ class Engine:
         method, request_id, *arguments = message
         if method != "cancel":
             request = self.unfinished[request_id] = Request(request_id, is_streamed=arguments.pop())
-            self.waiting.put((request, {"generate": self._generate, "submit": self._call}[method], arguments))
+            starts: dict[str, Callable[..., None]] = {"generate": self._generate, "submit": self._call}
+            self.waiting.put((request, starts[method], arguments))
         elif (cancelled := self.unfinished.get(request_id)) is not None:
             cancelled.is_cancelled = True
 

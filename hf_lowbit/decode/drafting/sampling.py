@@ -1,5 +1,7 @@
 """Picks a token as `generate` does, without sorting or drawing over the whole vocabulary."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TopPLogitsWarper
@@ -21,7 +23,7 @@ class _Nucleus:
 
 
 def quicker(processors: LogitsProcessorList) -> LogitsProcessorList:
-    def is_plain_nucleus(one: object) -> bool:
+    def is_plain_nucleus(one: Any) -> bool:
         return type(one) is TopPLogitsWarper and one.min_tokens_to_keep == 1 and one.filter_value == -torch.inf
 
     return LogitsProcessorList(_Nucleus(one.top_p) if is_plain_nucleus(one) else one for one in processors)

@@ -54,7 +54,8 @@ def read_header(file: BinaryIO, path: str) -> tuple[dict[str, Any], dict[str, St
         fields = {cursor.value(STRING): cursor.value(*cursor.take("I")) for _ in range(field_count)}
         for _ in range(tensor_count):
             name, shape = cursor.value(STRING), cursor.take(f"{cursor.take('I')[0]}Q")
-            listed[name] = (shape[::-1], *cursor.take("IQ"))
+            kind, offset = cursor.take("IQ")
+            listed[name] = shape[::-1], kind, offset
         start = file.tell() + -file.tell() % fields.get("general.alignment", 32)
     except (struct.error, KeyError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
