@@ -15,6 +15,7 @@ from hf_lowbit.planning import peak
 from hf_lowbit.planning.capacity import USABLE_SHARE, capacity_for
 
 AUTO = LowBitConfig("auto", compute_dtype="float32")
+AUTO_GRID = AUTO.replace(codebook="grid")
 
 
 def total_bytes(model):
@@ -53,12 +54,19 @@ def free_memory(monkeypatch):
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_auto_takes_the_most_bits_that_leave_room_for_the_cache(folder, needs, free_memory, bits):
     free_memory(needs[bits][1] / USABLE_SHARE + 8)
-    model = load(folder, bits="auto")
-    assert total_bytes(model) == needs[bits][0] == plan(folder, AUTO).weight_bytes
+    model = load(folder, bits="auto", codebook="grid")
+    assert total_bytes(model) == needs[bits][0] == plan(folder, AUTO_GRID).weight_bytes
     assert model.config.quantization_config.bits == bits
     if bits > 2:
         free_memory(needs[bits][1] / USABLE_SHARE - 8)
         assert needs[bits - 1][0] <= total_bytes(load(folder, bits="auto")) < needs[bits][0]
+
+
+def test_auto_spends_the_room_of_the_4_bit_grid_on_the_trellis(folder, needs, free_memory):
+    free_memory(needs[4][1] / USABLE_SHARE + 8)
+    model = load(folder, bits="auto")
+    assert 0.98 * needs[4][0] <= total_bytes(model) == plan(folder, AUTO).weight_bytes <= needs[4][0]
+    assert {layer.code for layer in summary(model).layers if layer.bits <= 4} == {"trellis"}
 
 
 def test_auto_mixes_widths_to_fill_the_room_and_the_plan_agrees(folder, needs, free_memory, tmp_path):
@@ -78,7 +86,9 @@ def test_auto_stays_within_max_size(folder, needs):
 
 def test_auto_heeds_max_memory(folder, needs):
     limit = {"cpu": needs[4][1] + 8}
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=AUTO, device_map="auto", max_memory=limit)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=AUTO_GRID, device_map="auto", max_memory=limit
+    )
     assert total_bytes(model) == needs[4][0]
     assert not any(parameter.is_meta for parameter in model.parameters())
 
