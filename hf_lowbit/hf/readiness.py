@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedModel
 
+from hf_lowbit import decode
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.machine import containers, hardware
@@ -26,7 +27,7 @@ MaxMemory = dict[int | str, int]
 
 
 def _width_that_fits(model: PreTrainedModel, config: LowBitConfig, capacity: Capacity) -> str:
-    run_bytes, fitting = default_run_bytes(model), {}
+    run_bytes, fitting = default_run_bytes(model, None if capacity.is_gpu else decode.kv_bits(config)), {}
     for bits in WIDTHS:
         assignment = assign(model, config, bits, warn=False)
         if peak_load_bytes(model, config, assignment, capacity.is_gpu) <= capacity.room:
