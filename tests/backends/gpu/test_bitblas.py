@@ -69,7 +69,9 @@ def test_small_and_large_inputs_keep_their_precision(bitblas_gpu):
     # Under these column scales the first row is subnormal in float16, and the second would vanish.
     weight.columns.view(torch.bfloat16).mul_(2**-7)
     weight.data.view(-1, weight.scheme.group_bytes)[:, :32].view(torch.float16).mul_(2**7)
-    inputs = (torch.randn(3, 256) * torch.tensor([[1e-3], [1e-4], [1e4]])).half()
+    # Larger inputs would take the true outputs past float16's range.
+    normal = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
+    inputs = (normal * torch.tensor([[1e-3], [1e-4], [3e3]])).half()
     actual = backends.selection.BITBLAS.run(BITBLAS, inputs, LAYOUT.repack(weight), None)
     expected = inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual, expected, strict=True)) < 1e-3
