@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
 # Two workers share the cores, so idle threads must sleep and not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Most of what is installed is never imported, so compiling it ahead is wasted. What is imported must then keep its
 # bytecode, which many container images turn off.
 unexport PYTHONDONTWRITEBYTECODE

@@ -9,6 +9,7 @@ from published import float_checkpoint, succeeds
 from tiny import load, logits
 
 RUN = [sys.executable, "-c", "import sys; from hf_lowbit_cli import main; sys.exit(main())", "run"]
+PATH_FIRST = "import sys, importlib.machinery as m; sys.meta_path.insert(0, m.PathFinder)"  # before an editable install
 
 
 def run(*words, path=None, **options):
@@ -19,7 +20,7 @@ def run(*words, path=None, **options):
 
 def test_a_grandchild_gets_the_plugin_with_transformers_and_no_sooner(tmp_path):
     for name in ("transformers", "hf_lowbit"):  # stand-ins beside the script, which spare the seconds of importing
-        (tmp_path / f"{name}.py").write_text(f"print('{name}')")
+        (tmp_path / f"{name}.py").write_text(f"{PATH_FIRST}\nprint('{name}')")
     (tmp_path / "child.py").write_text(
         "import importlib.util\nimportlib.util.find_spec('transformers')\nprint('found')\nimport transformers"
     )

@@ -133,7 +133,9 @@ def test_an_older_server_says_what_it_takes(folder, monkeypatch):
 def serving(*arguments):
     command = [sys.executable, "-m", "hf_lowbit", "serve", *map(str, arguments), "--port", "0"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+    # A job that a script starts in the background ignores Ctrl-C, and so would its children.
+    options = {"env": environment, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
         try:
             log = ""
             while not (address := re.search(r"http://\S+:\d+", log)):

@@ -38,8 +38,10 @@ def checked_by(*command):
     return [line.removeprefix("checked ") for line in run(*command).splitlines() if line.startswith("checked ")]
 
 
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    assert checked_by(build(tmp_path, SANITIZERS)) == native.instruction_sets()
+@pytest.mark.parametrize("left_out", [("avx_vnni", "avx512_vnni"), pytest.param((), marks=pytest.mark.slow)], ids=str)
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, left_out):
+    program = build(tmp_path, SANITIZERS, *(f"-Dcan_build_{name}=0" for name in left_out))
+    assert checked_by(program) == [name for name in native.instruction_sets() if name not in left_out]
 
 
 @X86_ONLY

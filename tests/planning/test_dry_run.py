@@ -123,7 +123,7 @@ def gpus(count, memory):
         ("4xT4", True, 4, "data"),
         (gpus(2, "5GB"), True, 4, "tensor"),
         (gpus(3, "3GB"), True, 4, "device_map"),
-        ({"memory": "6.3GB", "instruction_sets": "avx512_bf16"}, False, 3, "none"),
+        ({"memory": "6GB", "instruction_sets": "avx512_bf16"}, False, 3, "none"),
         (gpus(1, "2GB"), False, 4, "offload"),
     ],
     ids=str,
