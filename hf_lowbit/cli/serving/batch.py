@@ -1,7 +1,7 @@
 """Sequences that decode together, and join or leave between any two tokens.
 
-Transformers' continuous batching has a paged cache, under which no layer is fused. This is an ordinary left-padded
-batch, so a lone sequence runs as it does in `generate`, and several share each reading of the weights.
+Transformers' continuous batching copies its paged cache at every step, which is slow on a CPU. This is an ordinary
+left-padded batch, so a lone sequence runs as it does in `generate`, and several share each reading of the weights.
 """
 
 import dataclasses
