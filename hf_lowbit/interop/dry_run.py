@@ -16,7 +16,7 @@ from hf_lowbit.interop.repacking import SourceWeight
 from hf_lowbit.interop.routing import Routes, follow_source, own_width, route
 from hf_lowbit.interop.source import CodedMatrix, FloatMatrix, Matrix
 from hf_lowbit.machine.hardware import Hardware
-from hf_lowbit.planning import dry_run
+from hf_lowbit.planning.dry_run import plan_from_config
 from hf_lowbit.planning.report import Plan
 from hf_lowbit.recipe.assignment import assign
 from hf_lowbit.recipe.families import checked_name
@@ -55,7 +55,7 @@ def plan_model(
 ) -> Plan:
     """`at_own_width` is as for `load_model`."""
     if not isinstance(config, LowBitConfig | None) or not isinstance(model_or_config, str | os.PathLike):
-        return dry_run.plan(model_or_config, config, **options)
+        return plan_from_config(model_or_config, config, **options)
     name, remote, config = checked_name(model_or_config), options["trust_remote_code"], config or LowBitConfig()
     if (gguf := gguf_named(name, gguf_file)) is not None:
         source, reader = gguf.read_headers(), None
@@ -65,17 +65,17 @@ def plan_model(
         try:
             reader = take_reader(name, model_config)
         except ValueError as refusal:
-            found = dry_run.plan(name, config, **options)
+            found = plan_from_config(name, config, **options)
             return dataclasses.replace(found, notes=(*found.notes, f"`load` {refusal}"))
         if reader is None:
-            return dry_run.plan(name, config, **options)
+            return plan_from_config(name, config, **options)
         is_here = not os.path.isfile(name) and all(weight_files(name, CACHED).values())
         title, entries = reader.title, read_folder(name, model_config, reader, CACHED).entries if is_here else {}
     model = build(model_config, torch.float32, remote)
     routes = route(model, entries) if entries or reader is None else _expected_routes(model, reader)
     model.config.name_or_path, width = name, own_width(routes)
     config = config.replace(bits=width) if at_own_width and width else config
-    found = dry_run.plan(model.config, config, **options, revise=lambda a, c: follow_source(a, routes, c))
+    found = plan_from_config(model.config, config, **options, revise=lambda a, c: follow_source(a, routes, c))
     if width is None:
         return found
     advice = found.recommended

@@ -24,8 +24,6 @@ from hf_lowbit.recipe.heads import stored_names, untie_own_head
 from hf_lowbit.recipe.precision import choose_precision, expected_backend
 from hf_lowbit.text.documents import whole_number
 
-__all__ = ["Plan", "plan"]
-
 LARGEST_BATCH = 1 << 20
 Revision = Callable[[Assignment, LowBitConfig], Assignment]
 
@@ -133,7 +131,7 @@ def _notes(
     return notes
 
 
-def plan(
+def plan_from_config(
     model_or_config: Any,
     config: LowBitConfig | None = None,
     *,

@@ -100,7 +100,7 @@ def test_parameter_counts_of_large_models():
     plans = {name: plan(CONFIGS / name, hardware="H100", context_length=16) for name in expected}
     assert {name: found.parameters for name, found in plans.items()} == expected
     assert [name for name, found in plans.items() if found.notes and found.fits] == ["gpt-oss-20b"]
-    assert "already quantized with fp8" in plans["DeepSeek-V3"].notes[0]
+    assert "FP8 checkpoint opens with `hf_lowbit.load`" in plans["DeepSeek-V3"].notes[0]
 
 
 def test_a_folder_needs_no_weights_and_the_callers_objects_do_not_change(tmp_path):
