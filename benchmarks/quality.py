@@ -1,9 +1,10 @@
-"""KL divergence from the float32 model against bytes: hf_lowbit beside NF4, HQQ, round-to-nearest and llama.cpp.
+"""KL divergence from the float32 model against bytes: hf_lowbit beside llama.cpp and other quantizers.
 
     python benchmarks/quality.py MODEL --text prose=wiki.txt --results results.json --plot plot.png \
-        bits=4 bits=4,calibration=self nf4 hqq4 rtn3 gguf/Q4_K_M.gguf
+        bits=4 bits=4,calibration=self nf4 hqq4 rtn3 autoround4:other.txt gguf/Q4_K_M.gguf
 
-A method is a list of `LowBitConfig` fields, `nf4`, `hqq` or `rtn` with a width, a GGUF file or a packed folder.
+A method is a list of `LowBitConfig` fields, `nf4`, `hqq` or `rtn` with a width, `autoround` with a width and the text
+that it is tuned on, a GGUF file or a packed folder.
 Ours and llama.cpp's run end to end on their own kernels. The others' weights are dequantized into a model that computes
 in float32, which favours them. A method that `--results` already holds is not run again.
 """
@@ -70,6 +71,20 @@ def open_peer(name: str, rounded: Callable[[torch.Tensor, int], torch.Tensor], b
     return functools.partial(window_logits, model), size
 
 
+def open_auto_round(name: str, bits: int, text: str) -> tuple[Logits, int]:
+    """Its default 200 steps for each block, on batches that a CPU can afford, with as many bits a weight as ours."""
+    from auto_round import AutoRound
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+    size = 2 * sum(parameter.numel() for parameter in model.parameters())
+    windows = read_windows(text, tokenizer, 128, 256)
+    batches = {"dataset": list(windows.split(1)), "nsamples": len(windows), "seqlen": 256, "batch_size": 2}
+    tuner = AutoRound(model, tokenizer, scheme=f"W{bits}A16", group_size=32, iters=200, device_map="cpu", **batches)
+    model, layers = tuner.quantize()
+    weights = sum(model.get_submodule(layer).weight.numel() for layer in layers if layers[layer]["bits"] == bits)
+    return functools.partial(window_logits, model.float()), size - round(weights * (16 - bits - 16 / 32) / 8)
+
+
 def open_gguf(path: str, window_tokens: int) -> tuple[Logits, int]:
     import gguf
     import llama_cpp
@@ -105,6 +120,8 @@ def open_method(name: str, method: str, window_tokens: int) -> tuple[Logits, int
     """A function that gives the method's logits, and the bytes of its tensors."""
     if method.endswith(".gguf"):
         return open_gguf(method, window_tokens)
+    if tuned := re.fullmatch(r"autoround(\d):(.+)", method):
+        return open_auto_round(name, int(tuned[1]), tuned[2])
     if Path(method).is_dir():
         return open_packed(method)
     if peer := re.fullmatch(r"(nf(?=4)|hqq|rtn)(\d)", method):
@@ -126,7 +143,7 @@ def family(method: str) -> str:
     if "=" in method:
         kinds = [("portable", "portable"), ("calibration", "calibrated"), ("max_size", "max_size")]
         return ", ".join(["hf_lowbit", *(label for field, label in kinds if field in method)])
-    names = {"nf4": "bitsandbytes NF4", "hqq": "HQQ", "rtn": "round to nearest"}
+    names = {"nf4": "bitsandbytes NF4", "hqq": "HQQ", "rtn": "round to nearest", "aut": "AutoRound"}
     return names.get(method[:3], "llama.cpp")
 
 
@@ -202,7 +219,7 @@ def main() -> None:
     texts = {label: read_windows(file, tokenizer, args.windows, args.window_tokens) for label, file in files.items()}
     with tempfile.TemporaryDirectory() as scratch:
         for method in args.methods:
-            shown = Path(method).name if Path(method).exists() else method
+            shown = Path(method).name if Path(method).exists() else method.partition(":")[0]
             todo = [label for label in texts if not any((row["method"], row["text"]) == (shown, label) for row in rows)]
             if not todo:
                 continue

@@ -42,7 +42,7 @@ struct Int8Block {
 
 // For 8-bit weights under Mirroring (multiply_unpacked.h).
 struct MirroredBlock : Int8Block {
-  int8_t offset[kBlock];  // at the start of each quad: the bytes from the middle of four variants to its own
+  int32_t offsets[kBlock / 4];  // of each quad's own variant, in bytes from the first
 };
 
 struct FloatBlock {

@@ -67,8 +67,8 @@ LOWBIT_NOINLINE void multiply_run(const UnpackedBlock<S, Bits == 8>* weights, in
     do {
       unroll<kQuads>([&](auto quad) LOWBIT_INLINE_LAMBDA {
         for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-          const char* codes = reinterpret_cast<const char*>(&weights->codes[quad][Bits == 8 ? 2 : 0][v]);
-          if constexpr (Bits == 8) codes += blocks[row].offset[4 * quad];
+          const char* codes = reinterpret_cast<const char*>(&weights->codes[quad][0][v]);
+          if constexpr (Bits == 8) codes += blocks[row].offsets[quad];
           const auto inputs = S::splat_int(read<int32_t>(blocks[row].codes + 4 * quad));
           sums[row][v] = S::template dot<kDotBits>(sums[row][v], S::load_int(codes), inputs);
         });
@@ -103,13 +103,15 @@ void multiply_unpacked(const Product& product, int64_t tile) {
         if constexpr ((kForm == 8) == (Bits == 8)) unpack_run<S, kForm>(matrix, tile, block, count, run);
       });
       for (int row = 0; row < rows; row += S::kInt8Rows) {
-        with_constant<1, S::kInt8Rows>(smaller(S::kInt8Rows, rows - row), [&](auto panel_rows) {
+        const int present = smaller(S::kInt8Rows, rows - row);
+        with_constant<1, S::kInt8Rows>(present, [&](auto panel_rows) {
           const auto* blocks = panels + (first_row + row) * row_blocks + block * panel_rows;
           multiply_run<S, Bits, decltype(panel_rows)::value>(run, count, matrix.span_blocks, blocks, totals + row * S::kVectors);
         });
+        // Each row's results miss the cache, which the next panel's arithmetic hides.
+        if (block + count == row_blocks) store_results<S>(product, tile, first_row + row, present, totals + row * S::kVectors);
       }
     }
-    store_results<S>(product, tile, first_row, rows, totals);
   }
 }
 

@@ -10,36 +10,25 @@ namespace {
 template <class S, int Blocks, class Block>
 LOWBIT_INLINE void round_span(const float* values, Block* blocks, int64_t stride, float fold_origin) {
   constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
-  constexpr bool kMirrors = std::is_same_v<Block, MirroredBlock>;
   auto largest = S::abs(S::load(values));
   for (int i = 1; i < kCount; ++i) largest = S::max(largest, S::abs(S::load(values + i * S::kLanes)));
   const float top = larger(S::first(max_of_lanes<S>(largest)), 1e-36f);
   const auto inverse = S::splat(127.0f / top);
   // Summed as floats, so a NaN or an infinity among the inputs reaches the output.
   auto sum = S::splat(0.0f);
-  [[maybe_unused]] auto mirrored_sum = sum;
   for (int i = 0; i < kCount; ++i) {
     const auto codes = S::round(S::mul(S::load(values + i * S::kLanes), inverse));
-    Block& block = blocks[i / kPerBlock * stride];
-    auto stored = codes;
-    if constexpr (kMirrors) {
-      static constexpr float kWorth[] = {0, kWordBytes, 0, 2 * kWordBytes, 0, kWordBytes, 0, 2 * kWordBytes};
-      const auto none = S::splat(0.0f), worth = S::load(kWorth);
-      const auto agreement = S::mul(S::mul(codes, S::template swap<1>(codes)), worth);
-      const auto mirrored = S::if_less(none, agreement, codes, none), variant = S::if_less(none, agreement, worth, none);
-      const auto of_quad = S::template swap<1>(S::add(variant, S::template swap<2>(variant)));
-      S::store_8(block.offset + i % kPerBlock * S::kLanes, S::to_int(S::sub(of_quad, S::splat(2 * kWordBytes))));
-      stored = S::fma(mirrored, S::splat(-2.0f), codes), mirrored_sum = S::add(mirrored_sum, mirrored);
-    }
-    S::store_8(block.codes + i % kPerBlock * S::kLanes, S::to_int(stored));
+    S::store_8(blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
     sum = S::add(sum, codes);
   }
   const float total = S::first(sum_of_lanes<S>(sum));
   blocks->scale = top * (1.0f / 127.0f) + 0.0f * total;
   blocks->sum = total;
   if constexpr (S::kFoldsZero) blocks->centring = total == total ? static_cast<int32_t>(-fold_origin * total) : 0;
-  if constexpr (kMirrors) {
-    blocks->centring = total == total ? static_cast<int32_t>(255 * S::first(sum_of_lanes<S>(mirrored_sum)) - 128 * total) : 0;
+  if constexpr (std::is_same_v<Block, MirroredBlock>) {
+    auto negated = S::splat_int(0);
+    for (int i = 0; i < Blocks; ++i) negated = S::add_int(negated, S::mirror(blocks[i * stride]));
+    blocks->centring = total == total ? static_cast<int32_t>(255 * S::first(sum_of_lanes<S>(S::to_float(negated))) - 128 * total) : 0;
   }
 }
 

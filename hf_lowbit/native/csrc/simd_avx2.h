@@ -90,6 +90,15 @@ struct Avx2 {
   static LOWBIT_INLINE I finish_dot(I sums) { return Bits <= 4 ? widen(sums) : sums; }
   static LOWBIT_INLINE I widen(I pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
+  // Mirroring (multiply_unpacked.h) of a block's inputs. The lanes of the result add up to those that were negated.
+  static LOWBIT_INLINE I mirror(MirroredBlock& block) {
+    const I codes = load_int(block.codes), differ = bit_xor(codes, _mm256_slli_epi16(codes, 8));
+    const I negates = _mm256_andnot_si256(_mm256_srai_epi16(differ, 15), _mm256_set1_epi16(-256));
+    store_int(block.codes, _mm256_sub_epi8(bit_xor(codes, negates), negates));
+    store_int(block.offsets, _mm256_madd_epi16(_mm256_srli_epi16(negates, 15), splat_int(kWordBytes | 2 * kWordBytes << 16)));
+    return widen(_mm256_srai_epi16(bit_and(codes, negates), 8));
+  }
+
   // Stops the compiler from regrouping the additions, which holds every product at once and spills them.
   static LOWBIT_INLINE I in_order(I sums) {
 #ifdef __GNUC__
