@@ -4,6 +4,7 @@ Each has a contract in `tests/test_compat.py`. Where the installed version lacks
 anything else raises `UnsupportedVersion` when it is used.
 """
 
+import functools
 import importlib
 import inspect
 import operator
@@ -203,6 +204,7 @@ class ChoosesAttention:
 GradientCheckpointingLayer: Any = _find("transformers.modeling_layers", "GradientCheckpointingLayer")
 DynamicSlidingWindowLayer: Any = _find("transformers.cache_utils", "DynamicSlidingWindowLayer")
 LinearAttentionLayer: Any = _find("transformers.cache_utils", "LinearAttentionLayer")
+_BATCHING = "transformers.generation.continuous_batching"
 _CAPTURING = "transformers.utils.output_capturing"
 _collector = _find(_CAPTURING, "_active_collector")
 
@@ -215,6 +217,25 @@ def is_capturing_hook(hook: object) -> bool:
 def captures_inside_layers() -> bool:
     """Whether those hooks now collect anything but hidden states, which they take from a layer as a whole."""
     return any("hidden_states" not in name for name in _collector.get() or ())
+
+
+@functools.cache
+def _paging_classes() -> tuple[Any, Any]:
+    """Looked up late, since importing them is slow."""
+    allocator = _find(f"{_BATCHING}.cache_allocators.full_attention", "FullAttentionCacheAllocator")
+    return _find(_BATCHING, "PagedAttentionCache"), allocator
+
+
+def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+    """Under continuous batching, a full-attention layer's pools of keys and of values, as `[slot, head, size]`, and
+    the slots that this pass writes and reads. `None` for any other cache or layer."""
+    if "write_index" not in options or "update" in vars(cache):
+        return None
+    allocator = getattr(cache, "layer_to_allocator", {}).get(index)
+    if (type(cache), type(allocator)) != _paging_classes() or not hasattr(allocator, "_kv_token_views"):
+        return None
+    written, read = options["write_index"][allocator.index], options["read_index"][allocator.index]
+    return *allocator._kv_token_views[index], written, read if len(read) else written
 
 
 # Transformers: generating

@@ -271,6 +271,30 @@ def test_the_classes_of_cache_layers():
     assert [*map(type, DynamicCache(config=config).layers)] == expected
 
 
+@pytest.mark.skipif(compat.CACHE_ARGUMENT != "cache", reason="this Transformers pages inside its attention function")
+def test_a_paged_layer_s_slots_hold_what_its_cache_gives():
+    model, seen = tiny_model(), []
+
+    def compare(module, args, options):
+        if "write_index" not in options:  # the pass that finds the shapes of the keys
+            return
+        cache, tokens = options["cache"], len(options["write_index"][0])
+        new = torch.randn(2, 1, model.config.num_key_value_heads, tokens, module.head_dim)
+        given = cache.update(*new, 1, dict(options))
+        *pools, written, read = compat.paged_layer(cache, 1, options)
+        for pool, states, all_states in zip(pools, new, given, strict=True):
+            seen.append(
+                pool[written].equal(states[0].transpose(0, 1)) and pool[read].equal(all_states[0].transpose(0, 1))
+            )
+
+    model.model.layers[1].self_attn.register_forward_pre_hook(compare, with_kwargs=True)
+    limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    config = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1)
+    model.generate_batch(TOKENS.tolist(), config, continuous_batching_config=limits, progress_bar=False)
+    assert len(seen) >= 6 and all(seen)
+    assert compat.paged_layer(DynamicCache(), 0, {"write_index": []}) is None
+
+
 def test_a_state_dict_hook_is_removed_from_a_copy_and_no_other_with_it():
     calls, layer = [], nn.Linear(1, 1)
     hooks = [lambda *arguments: calls.append("first"), lambda *arguments: calls.append("second")]

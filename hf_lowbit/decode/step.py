@@ -19,7 +19,8 @@ from hf_lowbit.native.library import float_fields
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
-_NO_ROWS, _NO_ANGLES, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 10, (0,) * 14, (0,) * 6
+_NO_ROWS, _NO_ANGLES, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 10, (0,) * 17, (0,) * 6
+_NO_PAGING = (0,) * 3
 _ONE = ctypes.c_float(1)
 _NO_PADDING = (ctypes.addressof(_ONE), native.DTYPES[torch.float32], 0, 0, 1)
 _STOCK_UPDATES = (Cache.update, StaticLayer.update)
@@ -101,10 +102,30 @@ def _states(recurring: Recurring, call: Call) -> tuple[int, ...]:
     return (*float_fields(layer.conv_states[0]), *float_fields(layer.recurrent_states[0]))
 
 
+def _claim_slots(attending: Attending, call: Call, paged: tuple[Tensor, ...]) -> tuple[int, ...] | None:
+    """The core's view of continuous batching's pools and of this pass's places in them."""
+    (*pools, written, read), (batch, tokens, _), size = paged, call.inputs.shape, attending.head_size
+    heads = (attending.keys.width // size, size)
+    is_taken = (
+        all(native.takes(pool) and pool.shape[1:] == heads and pool.is_contiguous() for pool in pools)
+        and all(slots.is_cpu and slots.dtype == torch.int64 and slots.stride() == (1,) for slots in (written, read))
+        and (batch, tokens) == (1, len(written))
+        and call.mask is not None
+        and takes_mask(call.mask, batch, tokens, len(read))
+    )
+    if not is_taken:
+        return None
+    keys, values = ((pool.data_ptr(), native.DTYPES[pool.dtype], 0, size, pool.stride(0)) for pool in pools)
+    paging = written.data_ptr(), read.data_ptr(), min(map(len, pools))
+    return (*keys, *values, len(read) - tokens, *describe_mask(call.mask), *paging)
+
+
 def _claim_room(attending: Attending, call: Call, kv_bits: int | str | None) -> tuple[tuple[int, ...], Any] | None:
     """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
     if attending.shared_as is not None:
         return None
+    if paged := compat.paged_layer(call.cache, attending.layer_index, call.options):
+        return (slots, None) if (slots := _claim_slots(attending, call, paged)) else None
     layer, mask, size = cache_layer(call.cache, attending.layer_index), call.mask, attending.head_size
     (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attending.keys.width // size
     bits = attending.automatic_bits if isinstance(kv_bits, str) else kv_bits
@@ -126,7 +147,7 @@ def _claim_room(attending: Attending, call: Call, kv_bits: int | str | None) -> 
     # With no mask, torch lines the first query up with the first key.
     if not (needs_no_mask if mask is None else takes_mask(mask, batch, tokens, keys)):
         return None
-    return (*room, *describe_mask(mask)), layer
+    return (*room, *describe_mask(mask), *_NO_PAGING), layer
 
 
 class _Registers:
@@ -211,8 +232,8 @@ def run(program: Program, call: Call, kv_bits: int | str | None) -> Tensor:
     else:
         packed = _pack_step(batch, tokens, 0, len(program.operations), 0, *tensors)
         native.check(native.core().lowbit_run(program.described, packed))
-    if claimed and type(layer := claimed[1]) is StaticLayer:
+    if type(layer := claimed[1] if claimed else None) is StaticLayer:
         layer.cumulative_length += tokens
-    elif claimed:
-        claimed[1].advance(tokens)
+    elif layer is not None:
+        layer.advance(tokens)
     return outputs

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 CODES = {"grid": 0, "symmetric": 1, "affine": 2, "ordered_affine": 3, "trellis": 4}
 
 

@@ -60,6 +60,10 @@ class Rows(ctypes.Structure):
     _fields_ = (("data", c_void_p), *integers("dtype batch_stride token_stride width"))
 
 
+class Paging(ctypes.Structure):
+    _fields_ = (("written", c_void_p), ("read", c_void_p), ("slots", c_int64))
+
+
 class Step(ctypes.Structure):
     _fields_ = (
         *integers("batch tokens first_operation end_operation"),
@@ -69,6 +73,7 @@ class Step(ctypes.Structure):
         ("values", Heads),
         ("past", c_int64),
         ("mask", Mask),
+        ("paging", Paging),
         ("convolution_state", Floats),
         ("recurrent_state", Floats),
     )

@@ -92,11 +92,16 @@ def test_unmerged_adapters(instruction_set, fused_steps, pauses, fields, paused)
 
 
 @pytest.mark.skipif(compat.CACHE_ARGUMENT != "cache", reason="this Transformers pages inside its attention function")
-def test_continuous_batching(fused_steps):
-    model, prompts = packed(), [PROMPTS[0].tolist(), TOKENS[1].tolist()]
-    expected = [stock(model).generate(torch.tensor([one]), max_new_tokens=4)[0, -4:].tolist() for one in prompts]
-    limits = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
-    config = GenerationConfig(max_new_tokens=4, eos_token_id=-1)
+@pytest.mark.parametrize(("family", "sliding_layers"), [("qwen2", 0), ("gpt2", 0), ("ministral", 1)])
+@pytest.mark.parametrize("batch_tokens", [16, 256], ids=["prompts in pieces", "whole prompts"])
+def test_continuous_batching(fused_steps, pauses, family, sliding_layers, batch_tokens):
+    # Together they are more than a slab of rows, and each text goes on from one block to another.
+    model, prompts = packed(family), [row[start:].tolist() for row in TOKENS.repeat(1, 5) for start in (0, 14)]
+    expected = [stock(model).generate(torch.tensor([one]), max_new_tokens=6)[0, -6:].tolist() for one in prompts]
+    limits = ContinuousBatchingConfig(page_size=16, num_blocks=64, max_batch_tokens=batch_tokens)
+    config = GenerationConfig(max_new_tokens=6, eos_token_id=-1)
     results = model.generate_batch(prompts, config, continuous_batching_config=limits, progress_bar=False)
     assert [result.generated_tokens for result in results.values()] == expected
-    assert sum(fused_steps) >= 2 * (27 + 9 + 2 * 3)
+    assert sum(fused_steps) >= 2 * (45 + 31 + 2 * 5)
+    # A first pass, on a cache of another class, finds the shapes of the keys.
+    assert len(pauses) == 2 + sliding_layers * (len(fused_steps) // 2 - 1)

@@ -54,7 +54,7 @@ void check_int8_heads(int64_t size) {
 }
 
 // Returns the outputs of a program with every kind of operation for the same prompt, given `count` tokens at a time.
-Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_activations) {
+Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_activations, bool is_paged = false) {
   constexpr int64_t kWidth = 40, kInner = 35, kHead = 16, kTaps = 3;
   generator.seed(1);
   std::vector<Packed> weights;
@@ -94,10 +94,15 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
   const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats + 4096}, cramped{operations, program.count, row_floats - 1};
   expect(lowbit_check_program(&program) == LOWBIT_OK && lowbit_check_program(&cramped) == LOWBIT_BAD_SIZE, "checking a program");
   const auto cached = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), cache_dtype, 0, 0, cache_dtype ? kHead + 4 : kHead}; };
+  std::vector<int64_t> slots;
+  for (int64_t token = 0; token < tokens; ++token) slots.push_back(token * 7 % tokens);
   for (int64_t past = 0; past < tokens; past += count) {
     const auto rows = [&](Floats& source, int64_t width) { return lowbit_rows{&source.bytes[4 * past * width], LOWBIT_FLOAT32, 0, width, width}; };
+    const std::vector<uint8_t> visible(past + count, 1);
+    const auto mask = is_paged ? lowbit_mask{visible.data(), 0, 0} : lowbit_mask{};
+    const auto paging = is_paged ? lowbit_paging{&slots[past], slots.data(), tokens} : lowbit_paging{};
     const lowbit_step step{1, count, 0, program.count, nullptr, rows(inputs, kWidth), rows(outputs, kWidth), {}, rows(cos, kHead), rows(sin, kHead),
-                           cached(keys), cached(values), past, {}, recent.view(), state.view()};
+                           cached(keys), cached(values), past, mask, paging, recent.view(), state.view()};
     expect(lowbit_run(&program, &step) == LOWBIT_OK, "a program's status");
   }
   Doubles result;
@@ -124,4 +129,5 @@ void check_decoding() {
     // Float products sum in an order that depends on the number of rows.
     expect(decode(75, 15, dtype, true) == decode(75, 1, dtype, true), "a draft and its tokens one by one");
   }
+  expect(decode(75, 1, LOWBIT_FLOAT32, true, true) == decode(75, 1, LOWBIT_FLOAT32, true), "keys and values in a pool's slots");
 }

@@ -62,6 +62,14 @@ bool is_consistent(const lowbit_operation& operation, int64_t row_floats) {
 
 bool has_width(const lowbit_rows& rows, int64_t width) { return rows.data && is_dtype(rows.dtype) && rows.width == width; }
 
+bool is_paged_soundly(const lowbit_step& step, const lowbit_operation& operation) {
+  const lowbit_paging& paging = step.paging;
+  const auto is_slot = [&](int64_t slot) { return slot >= 0 && slot < paging.slots; };
+  const auto is_pool = [&](const lowbit_heads& heads) { return is_dtype(heads.dtype) && heads.token_stride == operation.second.width; };
+  return step.batch == 1 && step.mask.data && paging.read && is_pool(step.keys) && is_pool(step.values) &&
+         std::all_of(paging.written, paging.written + step.tokens, is_slot) && std::all_of(paging.read, paging.read + step.past + step.tokens, is_slot);
+}
+
 // Whether the step brings what the operation reads. States are checked where they are used.
 bool serves(const lowbit_step& step, const lowbit_operation& operation) {
   const int64_t angles = step.cos.width;
@@ -69,7 +77,9 @@ bool serves(const lowbit_step& step, const lowbit_operation& operation) {
     case LOWBIT_LOAD: return has_width(operation.variant ? step.side_inputs : step.inputs, operation.target.width);
     case LOWBIT_STORE: return has_width(step.outputs, operation.first.width);
     case LOWBIT_ROTATE: return angles > 0 && has_width(step.cos, angles) && has_width(step.sin, angles) && (operation.variant ? 2 * angles : round_up(angles, 2)) <= operation.size;
-    case LOWBIT_ATTEND: return operation.second.width && is_usable(step.keys) && is_usable(step.values) && step.past >= 0;
+    case LOWBIT_ATTEND:
+      return operation.second.width && is_usable(step.keys) && is_usable(step.values) && step.past >= 0 &&
+             (!step.paging.written || is_paged_soundly(step, operation));
     default: return true;
   }
 }
@@ -137,6 +147,21 @@ int multiply_dense(const lowbit_operation& operation, const Slab& slab) {
   return LOWBIT_OK;
 }
 
+// Writes the step's keys or values to their slots, and lines up in `room` all that it reads.
+lowbit_heads pass_through_pool(const lowbit_heads& pool, const lowbit_operand& operand, int64_t head_size, const Slab& slab, void* room) {
+  const lowbit_step& step = slab.step;
+  const int64_t width = operand.width, bytes = width * item_size(pool.dtype);
+  for (int64_t token = 0; token < step.tokens; ++token) {
+    void* slot = head_at(pool, 0, 0, step.paging.written[token]);
+    active_kernels().add_floats(slab.at(operand, token), LOWBIT_FLOAT32, nullptr, slot, static_cast<int>(pool.dtype), width);
+  }
+  parallel_for(step.past + step.tokens, kFloatsPerPiece / width + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t key = begin; key < end; ++key) memcpy(item_at(room, pool.dtype, key * width), head_at(pool, 0, 0, step.paging.read[key]), bytes);
+    return true;
+  });
+  return {room, pool.dtype, 0, head_size, width};
+}
+
 int attend(const lowbit_operation& operation, const Slab& slab) {
   const lowbit_step& step = slab.step;
   const int64_t size = operation.size, key_heads = operation.second.width / size, past = step.past + slab.first_token;
@@ -149,10 +174,19 @@ int attend(const lowbit_operation& operation, const Slab& slab) {
     const lowbit_heads source = heads_of(operand), target = from_token(cache, past);
     return lowbit_copy_heads(&source, &target, slab.sequences, key_heads, slab.tokens, size);
   };
-  if (append(operation.second, step.keys) || append(operation.third, step.values)) return LOWBIT_BAD_SIZE;
+  lowbit_heads keys = from_token(step.keys, 0), values = from_token(step.values, 0);
+  if (step.paging.written) {
+    const int64_t floats = (step.past + step.tokens) * operation.second.width;
+    float* room = static_cast<float*>(scratch(Scratch::kPanels, 2 * floats * sizeof(float)));
+    if (!room) return LOWBIT_NO_MEMORY;
+    keys = pass_through_pool(keys, operation.second, size, slab, room);
+    values = pass_through_pool(values, operation.third, size, slab, room + floats);
+  } else if (append(operation.second, step.keys) || append(operation.third, step.values)) {
+    return LOWBIT_BAD_SIZE;
+  }
   lowbit_mask mask = step.mask;
   if (mask.data) mask.data += slab.first_sequence * mask.batch_stride + slab.first_token * mask.query_stride;
-  const lowbit_attention attention{heads_of(operation.first), from_token(step.keys, 0), from_token(step.values, 0), heads_of(operation.target),
+  const lowbit_attention attention{heads_of(operation.first), keys, values, heads_of(operation.target),
                                    slab.sequences, operation.first.width / size, key_heads, size, slab.tokens, past + slab.tokens,
                                    operation.scale, operation.limit, operation.weight, 1, mask};
   return lowbit_attend_heads(&attention);
@@ -222,7 +256,7 @@ int lowbit_run(const lowbit_program* program, const lowbit_step* given) {
   const int64_t most_rows = is_mixture ? kMixtureRows : kLayerRows, pieces = (step.tokens - 1) / most_rows + 1;
   // A multiple of 48 fills the panels of the products and the lanes of attention.
   int64_t tokens = pieces == 1 ? step.tokens : round_up((step.tokens - 1) / pieces + 1, 48);
-  if (pieces > 1 && looks_ahead(step, tokens)) tokens = step.tokens;
+  if (pieces > 1 && (step.paging.written || looks_ahead(step, tokens))) tokens = step.tokens;
   const int64_t sequences = pieces == 1 ? std::min(step.batch, most_rows / tokens) : 1;
   const int64_t register_rows = step.registers ? step.batch * step.tokens : sequences * tokens;
   float* registers = step.registers ? step.registers : static_cast<float*>(scratch(Scratch::kLayer, register_rows * program->row_floats * sizeof(float)));

@@ -19,7 +19,7 @@
 extern "C" {
 #endif
 
-enum { LOWBIT_ABI_VERSION = 1 };
+enum { LOWBIT_ABI_VERSION = 2 };
 
 enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY, LOWBIT_BAD_ORDER };
 

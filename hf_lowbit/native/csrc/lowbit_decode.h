@@ -89,6 +89,14 @@ typedef struct {
   int64_t dtype, batch_stride, token_stride, width;
 } lowbit_rows;
 
+/* Absent, or the places of a batch of one in a pool of `slots` tokens that several texts share. There a token's heads lie
+ * side by side, and the mask alone says which keys are whose. */
+typedef struct {
+  const int64_t* written; /* for each of the step's tokens */
+  const int64_t* read;    /* for each key of the mask: the step's tokens and `past` others, in any order */
+  int64_t slots;
+} lowbit_paging;
+
 typedef struct {
   int64_t batch, tokens;
   int64_t first_operation, end_operation;
@@ -97,6 +105,7 @@ typedef struct {
   lowbit_heads keys, values; /* the step's are written after the `past` ones; the caller answers for the room */
   int64_t past;
   lowbit_mask mask;                /* absent is the causal mask */
+  lowbit_paging paging;
   lowbit_floats convolution_state; /* [batch, column, tap]: the last inputs */
   lowbit_floats recurrent_state;   /* float32 [batch, head, key, value] */
 } lowbit_step;
