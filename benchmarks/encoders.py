@@ -9,7 +9,14 @@ import functools
 from collections.abc import Callable
 
 import torch
-from transformers import BertConfig, BertModel, PreTrainedModel, WhisperConfig, WhisperForConditionalGeneration
+from transformers import (
+    BertConfig,
+    BertModel,
+    GenerationMixin,
+    PreTrainedModel,
+    WhisperConfig,
+    WhisperForConditionalGeneration,
+)
 
 from hf_lowbit import LowBitConfig, native, quantize
 from hf_lowbit.bench.kernel_timing import in_turns, timer
@@ -23,11 +30,8 @@ def embed(model: PreTrainedModel) -> None:
 
 def transcribe(model: PreTrainedModel) -> None:
     """The encoder on 30 seconds, and 80 steps of the decoder."""
-    token = torch.tensor([[1]])
-    step = model(input_features=torch.randn(1, 80, 3000), decoder_input_ids=token, use_cache=True)
-    encoded = (step.encoder_last_hidden_state,)
-    for _ in range(79):
-        model(encoder_outputs=encoded, decoder_input_ids=token, past_key_values=step.past_key_values)
+    lengths = {"min_new_tokens": 80, "max_new_tokens": 80}
+    GenerationMixin.generate(model, torch.randn(1, 80, 3000), **lengths)
 
 
 def speedup(model: PreTrainedModel, work: Callable[[PreTrainedModel], None], rounds: int) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, EncoderDecoderCache
 
 from hf_lowbit import compat, native
 from hf_lowbit.decode import step
@@ -100,6 +100,10 @@ class FusedLayer(nn.Module):
         side, shared_states = take("per_layer_input", None), take("shared_kv_states", None)
         if mask is not None or arguments.get("is_causal"):  # a mask overrules it
             take("is_causal", None)
+        if program.crossing and not (
+            take("encoder_hidden_states", None) is not None and isinstance(cache, EncoderDecoderCache)
+        ):
+            return "it has no encoder's outputs, or no cache for them"
         if not is_neutral(arguments):
             return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
         if angles is not None and (angles := generation.angles(angles, batch, tokens)) is None:
@@ -111,6 +115,12 @@ class FusedLayer(nn.Module):
             return "its attention mask does more than hide keys"
         side = None if side is None else side.contiguous()
         call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
+        if crossing := program.crossing:
+            if not cache.is_updated.get(crossing.layer_index):
+                return None  # its own code caches the encoder's keys and values, in the first pass
+            if not (encoded := step.describe_encoded(crossing, cache.cross_attention_cache, inputs, self.kv_bits)):
+                return "the encoder's keys and values are not in a plain dynamic cache"
+            call = call._replace(cache=cache.self_attention_cache, encoded=encoded)
         if program.recurring and not step.can_keep_states(program.recurring, call):
             if isinstance(found := binding.program(self, width, keeps_states=False), str):
                 return found

@@ -27,6 +27,7 @@ MOST_DENSE_WEIGHTS = 1 << 18
 ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), Activation.SILU),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), Activation.GELU_TANH),
+    "GELUActivation": Activation.GELU,
 }
 
 
@@ -78,6 +79,15 @@ class Attending(NamedTuple):
     """The name under which its keys and values go to later layers, or without `keys` come from an earlier one."""
 
 
+class Crossing(NamedTuple):
+    """The program's attention over an encoder's keys and values."""
+
+    automatic_bits: int | None
+    layer_index: int
+    heads: int
+    head_size: int
+
+
 class Recurring(NamedTuple):
     """The states that the program keeps in the cache, by their shapes for one sequence."""
 
@@ -99,6 +109,7 @@ class Program:
         self.operations: list[decode_abi.Operation] = []
         self.delegates: list[tuple[int, Delegate]] = []
         self.attending: Attending | None = None
+        self.crossing: Crossing | None = None
         self.recurring: Recurring | None = None
         self.storages: list[weakref.ref[torch.UntypedStorage]] = []
         self.row_floats = 0
@@ -262,13 +273,7 @@ class Program:
 
     def attend(self, module: Any, queries: Value, keys: Value, values: Value, shared_as: str | None = None) -> Value:
         size, target = module.head_dim, self._register(queries.width)
-        if not takes_head_size(size):
-            raise NoOperation(f"its heads are {size} wide, which is not a multiple of {native.HEAD_MULTIPLE}")
-        if module.training:
-            raise NoOperation("its attention is in training mode")
-        if (function := compat.attention_implementation(module.config)) not in (IMPLEMENTATION, "eager"):
-            raise NoOperation(f"its attention is {function}, or that function has been replaced")
-        is_eager, places = function == "eager", (queries, keys, values, target)
+        is_eager, places = _attention_function(module) == "eager", (queries, keys, values, target)
         settings = is_eager, module.is_causal, 8 if suits_int8(module) else None, module.layer_idx, size
         self.attending = Attending(len(self.operations), *settings, *places, shared_as)
         # Only the eager function applies these two.
@@ -276,6 +281,12 @@ class Program:
         sinks = self._floats(getattr(module, "sinks", None) if is_eager else None)
         fields = {"size": size, "scale": module.scaling, "limit": softcap or 0.0, "weight": sinks}
         return self._add(Kind.ATTEND, target, queries, keys, values, **fields)
+
+    def attend_to_encoder(self, module: Any, queries: Value) -> Value:
+        _attention_function(module)
+        size = module.head_dim
+        self.crossing = Crossing(8 if suits_int8(module) else None, module.layer_idx, queries.width // size, size)
+        return self._add(Kind.CROSS, self._register(queries.width), queries, size=size, scale=module.scaling)
 
     def mix(
         self, experts: Any, x: Value, scores: Value, count: int, normalized: bool, factors: Tensor | None = None
@@ -329,3 +340,14 @@ def _activation(function: nn.Module | Activation) -> Activation:
     if (name := type(function).__name__) not in ACTIVATIONS:
         raise NoOperation(f"the core has no {name}")
     return ACTIVATIONS[name]
+
+
+def _attention_function(module: Any) -> str | None:
+    """Its name, if the core can stand in for it."""
+    if not takes_head_size(size := module.head_dim):
+        raise NoOperation(f"its heads are {size} wide, which is not a multiple of {native.HEAD_MULTIPLE}")
+    if module.training:
+        raise NoOperation("its attention is in training mode")
+    if (function := compat.attention_implementation(module.config)) not in (IMPLEMENTATION, "eager"):
+        raise NoOperation(f"its attention is {function}, or that function has been replaced")
+    return function

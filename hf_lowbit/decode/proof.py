@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from hf_lowbit import compat
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode import step
-from hf_lowbit.decode.program import Program
+from hf_lowbit.decode.program import Crossing, Program
 from hf_lowbit.decode.step import Call
 
 TOKENS = 4
@@ -54,6 +54,13 @@ def _probe(program: Program, like: Call, cache_size: int) -> Call:
     return Call(inputs, cache, mask, angles, side_inputs, shared_states, {})
 
 
+def _encoder_cache(crossing: Crossing, dtype: torch.dtype, cache_size: int) -> Cache:
+    cache = Cache(layers=[DynamicLayer()] * cache_size)
+    keys, values = _noise((2, 1, crossing.heads, TOKENS, crossing.head_size), dtype)
+    cache.update(keys, values, crossing.layer_index)
+    return cache
+
+
 def _results(outputs: Tensor, cache: Cache) -> dict[str, Tensor]:
     """Each with a row for each token, or one row."""
     layer: Any = cache.layers[0]
@@ -89,6 +96,13 @@ def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: C
         "per_layer_input": theirs.side_inputs,
         "shared_kv_states": theirs.shared_states,
     }
+    if crossing := program.crossing:
+        encoder_caches = [_encoder_cache(crossing, dtype, cache_size) for _ in range(2)]
+        ours = ours._replace(
+            encoded=step.describe_encoded(crossing, encoder_caches[0], ours.inputs, None) or ours.encoded
+        )
+        arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, encoder_caches[1])
+        arguments["encoder_hidden_states"] = theirs.inputs
     try:
         outputs = own_code(theirs.inputs, **{name: value for name, value in arguments.items() if value is not None})
         expected, actual = _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)

@@ -45,9 +45,10 @@ def summarize_blocks(model: Any) -> tuple[BlockSummary, ...]:
 
 def bytes_saved(model: nn.Module, cache: Any, bits: int | None) -> int:
     """How much less this cache of floats would take if the model's fused layers had filled it."""
-    layers: Any = getattr(cache, "layers", ())
     saved = 0
     for part in (part for owner in model.modules() for layer in fusable_layers(owner) for part in layer.children()):
+        side = "self_attention_cache" if getattr(part, "is_causal", True) else "cross_attention_cache"
+        layers: Any = getattr(getattr(cache, side, cache), "layers", ())
         is_shared = getattr(part, "is_kv_shared_layer", False) or getattr(part, "store_full_length_kv", False)
         if hasattr(part, "is_causal") and not is_shared and getattr(part, "layer_idx", len(layers)) < len(layers):
             keys = layers[part.layer_idx].keys

@@ -13,14 +13,14 @@ from hf_lowbit import compat, native
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode.attention import attend_in_core, describe_heads, describe_mask, takes_mask
 from hf_lowbit.decode.cache import in_place
-from hf_lowbit.decode.program import Attending, Delegate, Program, Recurring, Value
+from hf_lowbit.decode.program import Attending, Crossing, Delegate, Program, Recurring, Value
 from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.native.library import float_fields
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
 _NO_ROWS, _NO_ANGLES, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 10, (0,) * 17, (0,) * 6
-_NO_PAGING = (0,) * 3
+_NO_PAGING, _NO_ENCODER = (0,) * 3, (0,) * 11
 _ONE = ctypes.c_float(1)
 _NO_PADDING = (ctypes.addressof(_ONE), native.DTYPES[torch.float32], 0, 0, 1)
 _STOCK_UPDATES = (Cache.update, StaticLayer.update)
@@ -44,6 +44,8 @@ class Call(NamedTuple):
     side_inputs: Tensor | None
     shared_states: MutableMapping[str, tuple[Tensor, Tensor]] | None
     options: dict[str, Any]
+    encoded: tuple[int, ...] = _NO_ENCODER
+    """The core's view of the encoder's keys and values."""
 
 
 def takes_rows(tensor: Any, batch: int, tokens: int) -> bool:
@@ -72,6 +74,16 @@ def cache_layer(cache: Any, index: int) -> Any:
     while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
     return cache.layers[index]
+
+
+def describe_encoded(
+    crossing: Crossing, cache: Cache, inputs: Tensor, kv_bits: int | str | None
+) -> tuple[int, ...] | None:
+    """For `Call.encoded`, from the cache of the encoder's keys and values; `None` if the core cannot read it."""
+    bits = crossing.automatic_bits if isinstance(kv_bits, str) else kv_bits
+    kind = len(inputs), crossing.heads, crossing.head_size, inputs.dtype, bits
+    layer = in_place(cache_layer(cache, crossing.layer_index), *kind)
+    return None if layer is None else layer.store.describe(len(layer.store), 0)
 
 
 def can_keep_states(recurring: Recurring, call: Call) -> bool:
@@ -225,6 +237,7 @@ def run(program: Program, call: Call, kv_bits: int | str | None) -> Tensor:
         *(_rows(side) if side is not None else _NO_PADDING if program.recurring else _NO_ROWS),
         *(call.angles.fields if call.angles else _NO_ANGLES),
         *(claimed[0] if claimed else _NO_KEYS),
+        *call.encoded,
         *(_states(program.recurring, call) if program.recurring else _NO_STATES),
     )
     if program.delegates or (attending and not claimed):

@@ -10,9 +10,9 @@ from hf_lowbit.native.abi import Floats, integers
 ROTATED_INT8, INT8_OVERREAD, SCALE_BYTES = 3, 18, 4
 MAX_TAPS, MAX_EXPERTS = 8, 1024
 
-Activation = enum.IntEnum("Activation", "IDENTITY SILU GELU_TANH SIGMOID", start=0)
+Activation = enum.IntEnum("Activation", "IDENTITY SILU GELU_TANH SIGMOID GELU", start=0)
 Kind = enum.IntEnum(
-    "Kind", "LOAD STORE NORM ROTATE ACTIVATE ADD PICK CLAMP PRODUCT DENSE ATTEND EXPERTS CONVOLVE RECUR", start=0
+    "Kind", "LOAD STORE NORM ROTATE ACTIVATE ADD PICK CLAMP PRODUCT DENSE ATTEND CROSS EXPERTS CONVOLVE RECUR", start=0
 )
 
 
@@ -74,6 +74,9 @@ class Step(ctypes.Structure):
         ("past", c_int64),
         ("mask", Mask),
         ("paging", Paging),
+        ("encoder_keys", Heads),
+        ("encoder_values", Heads),
+        ("encoder_tokens", c_int64),
         ("convolution_state", Floats),
         ("recurrent_state", Floats),
     )

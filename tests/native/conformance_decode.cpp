@@ -84,6 +84,8 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
       {LOWBIT_NORM, mixed, mixed, {}, {}, kHead, 0, 0, 0.25, 0, 1e-5, {}, {}, nullptr},
       {LOWBIT_RECUR, recalled, mixed, scores, scores, kHead, 1, 0, 0, 0, 0, pair.view(), pair.view(), nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU_TANH, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_CROSS, recalled, attended, {}, {}, kHead, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
+      {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_PRODUCT, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
       {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, pair.view(), {}, &linears[2]},
       {LOWBIT_ADD, normed, normed, {}, {scores.place, 2, 1, 1}, 0, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
@@ -94,6 +96,8 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
   const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats + 4096}, cramped{operations, program.count, row_floats - 1};
   expect(lowbit_check_program(&program) == LOWBIT_OK && lowbit_check_program(&cramped) == LOWBIT_BAD_SIZE, "checking a program");
   const auto cached = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), cache_dtype, 0, 0, cache_dtype ? kHead + 4 : kHead}; };
+  Floats encoded = floats(2 * 21 * kHead);
+  const lowbit_heads encoder{encoded.bytes.data(), LOWBIT_FLOAT32, 0, 21 * kHead, kHead};
   std::vector<int64_t> slots;
   for (int64_t token = 0; token < tokens; ++token) slots.push_back(token * 7 % tokens);
   for (int64_t past = 0; past < tokens; past += count) {
@@ -102,7 +106,7 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
     const auto mask = is_paged ? lowbit_mask{visible.data(), 0, 0} : lowbit_mask{};
     const auto paging = is_paged ? lowbit_paging{&slots[past], slots.data(), tokens} : lowbit_paging{};
     const lowbit_step step{1, count, 0, program.count, nullptr, rows(inputs, kWidth), rows(outputs, kWidth), {}, rows(cos, kHead), rows(sin, kHead),
-                           cached(keys), cached(values), past, mask, paging, recent.view(), state.view()};
+                           cached(keys), cached(values), past, mask, paging, encoder, encoder, 21, recent.view(), state.view()};
     expect(lowbit_run(&program, &step) == LOWBIT_OK, "a program's status");
   }
   Doubles result;

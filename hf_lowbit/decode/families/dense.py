@@ -48,6 +48,16 @@ def gpt2(program: Program, layer: Any, x: Value) -> Value:
     return program.add(x, feed_forward(program, layer.mlp, layer_norm(program, layer.ln_2, x), gpt2_mlp))
 
 
+def whisper(program: Program, layer: Any, x: Value) -> Value:
+    own, cross = layer.self_attn, layer.encoder_attn
+    queries, keys, values = parts.projections(program, own, layer_norm(program, layer.self_attn_layer_norm, x))
+    x = program.add(x, program.linear(own.out_proj, program.attend(own, queries, keys, values)))
+    queries = program.linear(cross.q_proj, layer_norm(program, layer.encoder_attn_layer_norm, x))
+    x = program.add(x, program.linear(cross.out_proj, program.attend_to_encoder(cross, queries)))
+    widened = program.linear(layer.fc1, layer_norm(program, layer.final_layer_norm, x))
+    return program.add(x, program.linear(layer.fc2, program.activate(layer.activation_fn, widened)))
+
+
 RECIPES: dict[str, Recipe] = {
     **dict.fromkeys(("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "SmolLM3"), pre_norm()),
     **dict.fromkeys(("Qwen2VL", "Qwen2_5_VL", "Qwen3VLText"), pre_norm()),
@@ -57,4 +67,5 @@ RECIPES: dict[str, Recipe] = {
     "Olmo2": olmo2,
     "Olmo3": olmo2,
     "GPT2Block": gpt2,
+    "Whisper": whisper,
 }

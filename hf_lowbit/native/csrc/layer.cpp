@@ -50,6 +50,7 @@ bool is_consistent(const lowbit_operation& operation, int64_t row_floats) {
     case LOWBIT_PRODUCT: return is_whole(operation.target) && is_whole(operation.first) && operation.linears && maps(*operation.linears, first, width);
     case LOWBIT_DENSE: return width && first && may_pair && holds(operation.weight, width * first) && may_hold(operation.bias, width);
     case LOWBIT_ATTEND: return is_alike && has_runs && is_head_size(size) && second % size == 0 && operation.third.width == second && (!second || width % second == 0);
+    case LOWBIT_CROSS: return is_alike && has_runs && is_head_size(size);
     case LOWBIT_EXPERTS: return is_alike && are_experts_consistent(operation);
     case LOWBIT_CONVOLVE: return is_alike && size > 0 && size <= kMaxTaps && holds(operation.weight, width * size) && may_hold(operation.bias, width);
     case LOWBIT_RECUR:
@@ -80,6 +81,7 @@ bool serves(const lowbit_step& step, const lowbit_operation& operation) {
     case LOWBIT_ATTEND:
       return operation.second.width && is_usable(step.keys) && is_usable(step.values) && step.past >= 0 &&
              (!step.paging.written || is_paged_soundly(step, operation));
+    case LOWBIT_CROSS: return is_usable(step.encoder_keys) && is_usable(step.encoder_values);
     default: return true;
   }
 }
@@ -162,19 +164,32 @@ lowbit_heads pass_through_pool(const lowbit_heads& pool, const lowbit_operand& o
   return {room, pool.dtype, 0, head_size, width};
 }
 
+lowbit_heads heads_of(const lowbit_operand& operand, int64_t size, const Slab& slab) {
+  return {slab.at(operand), LOWBIT_FLOAT32, slab.tokens * operand.stride, size, operand.stride};
+}
+
+lowbit_heads from_token(lowbit_heads heads, int64_t token, const Slab& slab) {
+  heads.data = head_at(heads, slab.first_sequence, 0, token);
+  return heads;
+}
+
+int attend_to_encoder(const lowbit_operation& operation, const Slab& slab) {
+  const lowbit_step& step = slab.step;
+  const int64_t size = operation.size, heads = operation.first.width / size;
+  const lowbit_attention attention{heads_of(operation.first, size, slab), from_token(step.encoder_keys, 0, slab), from_token(step.encoder_values, 0, slab),
+                                   heads_of(operation.target, size, slab), slab.sequences, heads, heads, size, slab.tokens, step.encoder_tokens,
+                                   operation.scale, 0, {}, 0, {}};
+  return lowbit_attend_heads(&attention);
+}
+
 int attend(const lowbit_operation& operation, const Slab& slab) {
   const lowbit_step& step = slab.step;
   const int64_t size = operation.size, key_heads = operation.second.width / size, past = step.past + slab.first_token;
-  const auto heads_of = [&](const lowbit_operand& operand) { return lowbit_heads{slab.at(operand), LOWBIT_FLOAT32, slab.tokens * operand.stride, size, operand.stride}; };
-  const auto from_token = [&](lowbit_heads heads, int64_t token) {
-    heads.data = head_at(heads, slab.first_sequence, 0, token);
-    return heads;
-  };
   const auto append = [&](const lowbit_operand& operand, const lowbit_heads& cache) {
-    const lowbit_heads source = heads_of(operand), target = from_token(cache, past);
+    const lowbit_heads source = heads_of(operand, size, slab), target = from_token(cache, past, slab);
     return lowbit_copy_heads(&source, &target, slab.sequences, key_heads, slab.tokens, size);
   };
-  lowbit_heads keys = from_token(step.keys, 0), values = from_token(step.values, 0);
+  lowbit_heads keys = from_token(step.keys, 0, slab), values = from_token(step.values, 0, slab);
   if (step.paging.written) {
     const int64_t floats = (step.past + step.tokens) * operation.second.width;
     float* room = static_cast<float*>(scratch(Scratch::kPanels, 2 * floats * sizeof(float)));
@@ -186,7 +201,7 @@ int attend(const lowbit_operation& operation, const Slab& slab) {
   }
   lowbit_mask mask = step.mask;
   if (mask.data) mask.data += slab.first_sequence * mask.batch_stride + slab.first_token * mask.query_stride;
-  const lowbit_attention attention{heads_of(operation.first), keys, values, heads_of(operation.target),
+  const lowbit_attention attention{heads_of(operation.first, size, slab), keys, values, heads_of(operation.target, size, slab),
                                    slab.sequences, operation.first.width / size, key_heads, size, slab.tokens, past + slab.tokens,
                                    operation.scale, operation.limit, operation.weight, 1, mask};
   return lowbit_attend_heads(&attention);
@@ -197,6 +212,7 @@ int run_on_slab(const lowbit_operation& operation, const Slab& slab) {
     case LOWBIT_PRODUCT: return lowbit_matmul(operation.linears, slab.at(operation.first), slab.at(operation.target), slab.rows(), LOWBIT_FLOAT32);
     case LOWBIT_DENSE: return multiply_dense(operation, slab);
     case LOWBIT_ATTEND: return attend(operation, slab);
+    case LOWBIT_CROSS: return attend_to_encoder(operation, slab);
     case LOWBIT_EXPERTS: return mix_experts(operation, slab);
     case LOWBIT_CONVOLVE: return convolve(operation, slab);
     default: return recur(operation, slab);

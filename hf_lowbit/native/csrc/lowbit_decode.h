@@ -42,7 +42,7 @@ typedef struct {
   int64_t place, stride, start, width;
 } lowbit_operand;
 
-enum lowbit_activation { LOWBIT_IDENTITY, LOWBIT_SILU, LOWBIT_GELU_TANH, LOWBIT_SIGMOID };
+enum lowbit_activation { LOWBIT_IDENTITY, LOWBIT_SILU, LOWBIT_GELU_TANH, LOWBIT_SIGMOID, LOWBIT_GELU };
 
 /* Those up to LOWBIT_CLAMP work on each row alone. */
 enum lowbit_operation_kind {
@@ -58,6 +58,7 @@ enum lowbit_operation_kind {
   LOWBIT_DENSE,    /* target = (first @ weight.T + bias) * scale + second */
   LOWBIT_ATTEND,   /* caches keys `second` and values `third`, and attends with first. `limit` is the softcap, and
                       `weight` the sinks */
+  LOWBIT_CROSS,    /* attends with first over all of the encoder's keys and values, which have as many heads */
   LOWBIT_EXPERTS,  /* target = the mixture of first's best `count` experts by the scores `second`, whose shares sum to 1
                       if `size`, and are then multiplied by the experts' `weight`. Each has two linears, gate with up
                       and then down. `variant` is the activation; with a `limit`, gate and up alternate and are
@@ -106,6 +107,8 @@ typedef struct {
   int64_t past;
   lowbit_mask mask;                /* absent is the causal mask */
   lowbit_paging paging;
+  lowbit_heads encoder_keys, encoder_values;
+  int64_t encoder_tokens;
   lowbit_floats convolution_state; /* [batch, column, tap]: the last inputs */
   lowbit_floats recurrent_state;   /* float32 [batch, head, key, value] */
 } lowbit_step;

@@ -36,6 +36,18 @@ LOWBIT_INLINE typename S::F sigmoid(typename S::F x) {
   return S::div(S::splat(1.0f), S::add(S::splat(1.0f), exponential<S>(S::sub(S::splat(0.0f), x))));
 }
 
+// The normal distribution's, to 1e-7, by Abramowitz and Stegun's 26.2.17.
+template <class S>
+LOWBIT_INLINE typename S::F share_below(typename S::F x) {
+  const auto t = S::div(S::splat(1.0f), S::fma(S::abs(x), S::splat(0.2316419f), S::splat(1.0f)));
+  constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0.0f};
+  auto series = S::splat(1.330274429f);
+  for (const float term : kTerms) series = S::fma(series, t, S::splat(term));
+  const auto density = S::mul(exponential<S>(S::mul(S::mul(x, x), S::splat(-0.5f))), S::splat(0.398942280f));
+  const auto tail = S::mul(series, density);
+  return S::if_less(x, S::splat(0.0f), tail, S::sub(S::splat(1.0f), tail));
+}
+
 // One run of LOWBIT_NORM.
 template <class S>
 void normalize(const float* source, const lowbit_operation& norm, float* target) {
@@ -68,7 +80,9 @@ template <class S>
 void activate(const float* source, int64_t activation, const float* factors, float* target, int64_t count) {
   for (int64_t i = 0; i < count; i += S::kLanes) {
     auto x = load_within<S>(source, LOWBIT_FLOAT32, i, count);
-    if (activation != LOWBIT_IDENTITY) {
+    if (activation == LOWBIT_GELU) {
+      x = S::mul(x, share_below<S>(x));
+    } else if (activation != LOWBIT_IDENTITY) {
       // (1 + tanh(y)) / 2 is sigmoid(2y).
       const auto gate = sigmoid<S>(activation == LOWBIT_GELU_TANH ? S::mul(x, S::fma(S::mul(x, x), S::splat(0.0713548163f), S::splat(1.59576912f))) : x);
       x = activation == LOWBIT_SIGMOID ? gate : S::mul(x, gate);
