@@ -63,5 +63,7 @@ if(LOWBIT_CONFORMANCE)
   add_executable(conformance tests/native/conformance.cpp tests/native/conformance_decode.cpp
     $<TARGET_OBJECTS:objects>)
   target_include_directories(conformance PRIVATE ${CORE})
+  # Its float64 references take most of the time where the kernels are built without optimization.
+  target_compile_options(conformance PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O2>)
   target_link_libraries(conformance PRIVATE Threads::Threads)
 endif()

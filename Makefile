@@ -64,9 +64,11 @@ $(VENV)/.package: $(VENV)/.torch pyproject.toml $(CORE)
 	$(BUILD) $(PINS) --editable .
 	touch $@
 
+# uv fetches the many tools while the core compiles, which saves minutes.
 $(VENV)/.tools: $(VENV)/.torch pyproject.toml
 	@echo "Installing the development tools and compiling the C++ core. This takes some minutes, once."
-	$(INSTALL) $(PINS) --editable ".[dev]"
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) --editable ".[dev]"
 	touch $@ $(VENV)/.package
 
 $(VENV)/.oldest: $(VENV)/.torch

@@ -156,11 +156,13 @@ void check_instruction_set(const char* name) {
 
 }  // namespace
 
-int main() {
+// With an argument, only the fastest set is checked.
+int main(int arguments, char**) {
   lowbit_set_executor(on_two_threads);
   for (int index = 0; lowbit_use_instruction_set(index) == LOWBIT_OK; ++index) {
     check_instruction_set(lowbit_instruction_set(index));
     std::printf("checked %s\n", lowbit_instruction_set(index));
+    if (arguments > 1) break;
   }
   std::printf("%d of %d checks failed\n", failures, checks);
   return failures != 0;

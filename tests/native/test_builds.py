@@ -49,7 +49,7 @@ def test_arm_kernels_under_emulation(tmp_path):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
     program = build(tmp_path, "-O1", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", *target)
-    assert checked_by("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon_dot", "portable"]
+    assert checked_by("qemu-aarch64", "-cpu", "neoverse-n1", program, "fastest") == ["neon_dot"]
     assert checked_by("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable"]
 
 
