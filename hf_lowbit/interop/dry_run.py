@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import PreTrainedModel
@@ -45,6 +45,44 @@ def _expected_routes(model: PreTrainedModel, reader: Reader) -> Routes:
     return routes
 
 
+class ForeignModel(NamedTuple):
+    """Another tool's checkpoint, from its headers or its config alone."""
+
+    title: str
+    skeleton: PreTrainedModel
+    routes: Routes
+    is_estimated: bool
+
+    def settled(self, config: LowBitConfig, at_own_width: bool) -> LowBitConfig:
+        width = own_width(self.routes)
+        return config.replace(bits=width) if at_own_width and width else config
+
+
+class Unreadable(ValueError):
+    """`load` refuses this kind of checkpoint."""
+
+
+def foreign_model(name: str, gguf_file: str | None, trust_remote_code: bool) -> ForeignModel | None:
+    """`None` for a float model or one of ours."""
+    if (gguf := gguf_named(name, gguf_file)) is not None:
+        source, reader = gguf.read_headers(), None
+        title, model_config, entries = source.format, source.config, source.entries
+    else:
+        model_config = read_config(name, trust_remote_code)
+        try:
+            reader = take_reader(name, model_config)
+        except ValueError as refusal:
+            raise Unreadable(str(refusal)) from None
+        if reader is None:
+            return None
+        is_here = not os.path.isfile(name) and all(weight_files(name, CACHED).values())
+        title, entries = reader.title, read_folder(name, model_config, reader, CACHED).entries if is_here else {}
+    model = build(model_config, torch.float32, trust_remote_code)
+    model.config.name_or_path = name
+    routes = route(model, entries) if entries or reader is None else _expected_routes(model, reader)
+    return ForeignModel(title, model, routes, not entries)
+
+
 def plan_model(
     model_or_config: Any,
     config: LowBitConfig | None,
@@ -56,33 +94,23 @@ def plan_model(
     """`at_own_width` is as for `load_model`."""
     if not isinstance(config, LowBitConfig | None) or not isinstance(model_or_config, str | os.PathLike):
         return plan_from_config(model_or_config, config, **options)
-    name, remote, config = checked_name(model_or_config), options["trust_remote_code"], config or LowBitConfig()
-    if (gguf := gguf_named(name, gguf_file)) is not None:
-        source, reader = gguf.read_headers(), None
-        title, model_config, entries = source.format, source.config, source.entries
-    else:
-        model_config = read_config(name, remote)
-        try:
-            reader = take_reader(name, model_config)
-        except ValueError as refusal:
-            found = plan_from_config(name, config, **options)
-            return dataclasses.replace(found, notes=(*found.notes, f"`load` {refusal}"))
-        if reader is None:
-            return plan_from_config(name, config, **options)
-        is_here = not os.path.isfile(name) and all(weight_files(name, CACHED).values())
-        title, entries = reader.title, read_folder(name, model_config, reader, CACHED).entries if is_here else {}
-    model = build(model_config, torch.float32, remote)
-    routes = route(model, entries) if entries or reader is None else _expected_routes(model, reader)
-    model.config.name_or_path, width = name, own_width(routes)
-    config = config.replace(bits=width) if at_own_width and width else config
+    name, config = checked_name(model_or_config), config or LowBitConfig()
+    try:
+        foreign = foreign_model(name, gguf_file, options["trust_remote_code"])
+    except Unreadable as refusal:
+        found = plan_from_config(name, config, **options)
+        return dataclasses.replace(found, notes=(*found.notes, f"`load` {refusal}"))
+    if foreign is None:
+        return plan_from_config(name, config, **options)
+    (title, model, routes, is_estimated), config = foreign, foreign.settled(config, at_own_width)
     found = plan_from_config(model.config, config, **options, revise=lambda a, c: follow_source(a, routes, c))
-    if width is None:
+    if (width := own_width(routes)) is None:
         return found
     advice = found.recommended
     if advice.config.bits == width and advice.option.fits and advice.option == found.requested:
         advice = dataclasses.replace(advice, width_reason="it fits, and changes the source least")
     notes = [f"this {title} checkpoint opens with `hf_lowbit.load`, and changes least at {width} bits"]
-    return dataclasses.replace(found, recommended=advice, notes=(*notes, *[ESTIMATED] * (not entries), *found.notes))
+    return dataclasses.replace(found, recommended=advice, notes=(*notes, *[ESTIMATED] * is_estimated, *found.notes))
 
 
 def plan(

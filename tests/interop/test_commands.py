@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import hf_lowbit
 from hf_lowbit import LowBitConfig, load_tokenizer, plan, summary
+from hf_lowbit.cli.commands import prebuild
 
 Q8_0 = GGUF / "qwen3moe-Q8_0.gguf"
 
@@ -36,6 +37,16 @@ def test_a_plan_needs_no_weights(tmp_path, name):
     found = plan("config")
     assert found.requested.weight_bytes == plan(FIXTURES / name).requested.weight_bytes
     assert "weights are not here" in found.notes[1]
+
+
+@pytest.mark.parametrize("name", ["awq", "gguf/llama-Q4_K_M.gguf"])
+def test_prebuild_asks_for_the_schemes_that_load_gives(monkeypatch, name):
+    asked = set()
+    monkeypatch.setattr(prebuild, "build_ahead", lambda schemes, *_: asked.update(schemes) or [])
+    succeeds("prebuild", FIXTURES / name, "--hardware", "H100")
+    layers = hf_lowbit.load(FIXTURES / name).model.layers
+    loaded = {module.slots["weight"].scheme for module in layers.modules() if hasattr(module, "slots")}
+    assert loaded <= asked and any(scheme.code == "affine" for scheme in loaded)
 
 
 def test_a_plan_says_what_load_will_refuse(tmp_path):

@@ -6,7 +6,9 @@ import json
 import torch
 
 from hf_lowbit.backends.selection import build_ahead
-from hf_lowbit.cli.options import config_from
+from hf_lowbit.cli.options import config_from, leaves_width_open
+from hf_lowbit.interop.dry_run import foreign_model
+from hf_lowbit.interop.routing import follow_source
 from hf_lowbit.machine import gpus
 from hf_lowbit.machine.described import resolve_hardware
 from hf_lowbit.planning.fitting import assignment_for
@@ -16,13 +18,17 @@ from hf_lowbit.recipe.assignment import assign_recorded
 
 def run(args: argparse.Namespace) -> None:
     config, machine = config_from(args), resolve_hardware(args.hardware)
-    model_config = skeleton.read_config(args.model, args.trust_remote_code)
+    foreign = foreign_model(args.model, None, args.trust_remote_code)
+    model_config = foreign.skeleton.config if foreign else skeleton.read_config(args.model, args.trust_remote_code)
     dtype = config.compute_dtype if isinstance(config.compute_dtype, torch.dtype) else torch.float16
     model = skeleton.build(model_config, dtype, args.trust_remote_code)
     if (stored := skeleton.packed_config(model_config)) is not None:
         assignment = assign_recorded(model, stored, same_architecture=False)
     elif config.bits == "auto" or config.max_size is not None:
         raise ValueError("these widths are chosen while loading: quantize first, and name the packed checkpoint")
+    elif foreign:
+        config = foreign.settled(config, leaves_width_open(args))
+        assignment = follow_source(assignment_for(model, config), foreign.routes, config)
     else:
         assignment = assignment_for(model, config)
     untied = {name: target.scheme for name, target in assignment.targets.items() if len(target.names) == 1}
