@@ -100,10 +100,10 @@ class FusedLayer(nn.Module):
         side, shared_states = take("per_layer_input", None), take("shared_kv_states", None)
         if mask is not None or arguments.get("is_causal"):  # a mask overrules it
             take("is_causal", None)
-        if program.crossing and not (
-            take("encoder_hidden_states", None) is not None and isinstance(cache, EncoderDecoderCache)
-        ):
-            return "it has no encoder's outputs, or no cache for them"
+        if isinstance(cache, EncoderDecoderCache) != bool(program.crossing):
+            return "it is called without an encoder" if program.crossing else "it is called as an encoder's decoder"
+        if program.crossing and take("encoder_hidden_states", None) is None:
+            return "it is called without an encoder"
         if not is_neutral(arguments):
             return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
         if angles is not None and (angles := generation.angles(angles, batch, tokens)) is None:

@@ -44,11 +44,16 @@ def summarize_blocks(model: Any) -> tuple[BlockSummary, ...]:
 
 
 def bytes_saved(model: nn.Module, cache: Any, bits: int | None) -> int:
-    """How much less this cache of floats would take if the model's fused layers had filled it."""
+    """How much less this cache of floats would take if the model's fused layers had filled it.
+
+    An encoder's keys and values save nothing, since the first pass holds them all as floats.
+    """
+    own = getattr(cache, "self_attention_cache", cache)
+    layers: Any = getattr(own, "layers", ())
+    fusable = (layer for owner in model.modules() for layer in fusable_layers(owner))
+    fused = (layer for layer in fusable if hasattr(layer, "encoder_attn") == (own is not cache))
     saved = 0
-    for part in (part for owner in model.modules() for layer in fusable_layers(owner) for part in layer.children()):
-        side = "self_attention_cache" if getattr(part, "is_causal", True) else "cross_attention_cache"
-        layers: Any = getattr(getattr(cache, side, cache), "layers", ())
+    for part in (part for layer in fused for name, part in layer.named_children() if name != "encoder_attn"):
         is_shared = getattr(part, "is_kv_shared_layer", False) or getattr(part, "store_full_length_kv", False)
         if hasattr(part, "is_causal") and not is_shared and getattr(part, "layer_idx", len(layers)) < len(layers):
             keys = layers[part.layer_idx].keys

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from decoding import stock, unevenly
+from decoding import packed, stock, unevenly
 from tiny import TOKENS, VOCAB, relative_error
 from transformers import GenerationMixin, WhisperConfig, WhisperForCausalLM, WhisperForConditionalGeneration
 from transformers.models.whisper.modeling_whisper import WhisperAttention
 
-from hf_lowbit import LowBitConfig, compat, native, quantize, summary
+from hf_lowbit import LowBitConfig, compat, native, plan, quantize, summary
 
 SOUND = torch.randn(2, 80, 150, generator=torch.Generator().manual_seed(0))
 
@@ -83,3 +83,19 @@ def test_a_decoder_without_an_encoder_runs_its_own_code(fused_steps):
     model, options = whisper(WhisperForCausalLM), {"min_new_tokens": 3, "max_new_tokens": 3}
     assert torch.equal(model.generate(TOKENS, **options), stock(model).generate(TOKENS, **options))
     assert not fused_steps
+
+
+def test_a_cache_for_an_encoder_is_left_to_a_layer_whose_program_has_none(fused_steps):
+    model = packed("gpt2", add_cross_attention=True)
+    assert torch.equal(model.generate(TOKENS, max_new_tokens=3), stock(model).generate(TOKENS, max_new_tokens=3))
+    assert not fused_steps
+
+
+@pytest.mark.parametrize(
+    ("model_class", "saved"), [(WhisperForConditionalGeneration, 128 - 36), (WhisperForCausalLM, 0)]
+)
+def test_a_plan_saves_bytes_only_on_the_fused_decoder_s_own_heads(model_class, saved):
+    model, configs = whisper(model_class), [LowBitConfig(compute_dtype="float32", kv_bits=bits) for bits in (None, 8)]
+    model.config.architectures = [model_class.__name__]
+    floats, rounded = (plan(model, config, context_length=10).kv_cache_bytes for config in configs)
+    assert floats - rounded == 10 * 2 * 2 * 2 * saved  # tokens, layers, heads, and keys with values
