@@ -172,6 +172,9 @@ class LowBitConfig(PickledByName, MetalConfig):
 
     def _warn_of_ignored(self, requested: "LowBitConfig") -> None:
         default = LowBitConfig()
+        # Version 1 has no other code than the grid, and does not name it.
+        is_all_grid = self.record is not None and self.record.to_dict()["format_version"] == 1
+        requested = requested.replace(codebook="auto") if is_all_grid and requested.codebook == "grid" else requested
         ignored = [
             f"{field}={getattr(requested, field)!r:.40}"
             for field in WEIGHT_FIELDS

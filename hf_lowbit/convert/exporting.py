@@ -50,7 +50,11 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     """The packed model in the dtype that it was saved in."""
     stored = read_config(name, trust_remote_code)
     config = LowBitConfig.from_dict(stored.quantization_config)
-    codes = sorted({row["code"] for row in config.record.packed if "code" in row}) if config.record else []
+    codes = (
+        sorted({row["code"] for row in config.record.packed if "affine" in row.get("code", "")})
+        if config.record
+        else []
+    )
     if form == "compressed-tensors" and codes:
         raise ValueError(
             f"{name} has layers in the {' and '.join(codes)} code, copied from another tool's checkpoint, and only "

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import shlex
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,12 @@ def _float_base(adapter: Path, trust_remote_code: bool) -> tuple[str, str | None
             f"base_model_name_or_path in {adapter / ADAPTER_CONFIG} to that model, or merge with `merge_and_unload()` "
             "and call `hf_lowbit.quantize`."
         )
+    warnings.warn(
+        f"The adapter's base {name} is packed, so it is merged into {packed.record.base_model}, which that came from. "
+        "Any change that the base had since, such as an earlier fine-tune, is left out. To keep one, merge with "
+        "`merge_and_unload()` and call `hf_lowbit.quantize`.",
+        stacklevel=3,
+    )
     return str(packed.record.base_model), None
 
 

@@ -1,6 +1,7 @@
 """`quantize`: packs a model that is already loaded."""
 
 import copy
+import dataclasses
 import warnings
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from transformers.utils import logging
 from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
+from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.hf.casting import Cast, transformers_models
 from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.job import LoadJob
@@ -25,7 +27,7 @@ from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import DEFAULT_BITS, fit
 from hf_lowbit.planning.peak import WORKING_BYTES
 from hf_lowbit.publish.refusals import guard_saving
-from hf_lowbit.recipe.assignment import Assignment, assign
+from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded
 from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,19 +49,45 @@ def _check(model: nn.Module, assignment: Assignment) -> None:
             raise ValueError(f"cannot quantize {name}: {error}") from None
 
 
+def _earlier_config(model: nn.Module) -> LowBitConfig | None:
+    """Of a model that is still partly packed."""
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    return config if isinstance(config, LowBitConfig) else None
+
+
 def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
     """Packing a partly packed model again keeps the settings that the caller leaves open."""
-    earlier = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-    if not isinstance(earlier, LowBitConfig):
+    if (earlier := _earlier_config(model)) is None:
         return config or LowBitConfig()
     if config is None:
-        return earlier.replace(calibration=None, max_size=None, compute_dtype="auto")
+        # The commonest group size may be the trellis's, which is far too large for a grid.
+        has_trellis = earlier.record and any(row.get("code") == "trellis" for row in earlier.record.packed)
+        group_size = "auto" if has_trellis else earlier.group_size
+        return earlier.replace(calibration=None, max_size=None, compute_dtype="auto", group_size=group_size)
     left_open = [field for field in ("backend", "int8_activations", "kv_bits") if getattr(config, field) == "auto"]
     return config.replace(**{field: getattr(earlier, field) for field in left_open})
 
 
+def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
+    """Each layer that was packed when the model was loaded, as it was then. Affine codes are only read, never made."""
+    if (earlier := _earlier_config(model)) is None or earlier.record is None:
+        return assignment
+    targets, recorded = dict(assignment.targets), assign_recorded(model, earlier, same_architecture=False).targets
+    if earlier.max_size is not None and targets.keys() - recorded.keys():
+        warnings.warn(
+            f"This model's widths were mixed, and it was saved with float layers, which now all get {earlier.bits} "
+            "bits. Pass a config with `max_size` to mix them again.",
+            stacklevel=3,
+        )
+    for name, (scheme, *_) in recorded.items():
+        if name in targets:
+            scheme = Scheme.for_shape(scheme.shape, scheme.bits) if "affine" in scheme.code else scheme
+            targets[name] = targets[name]._replace(scheme=scheme)
+    return dataclasses.replace(assignment, targets=targets)
+
+
 def _warn_of_lost_calibration(model: nn.Module, config: LowBitConfig) -> None:
-    record = getattr(getattr(getattr(model, "hf_quantizer", None), "quantization_config", None), "record", None)
+    record = getattr(_earlier_config(model), "record", None)
     if record is not None and record.calibrated and config.calibration is None:
         warnings.warn(
             "This model was calibrated, and its float layers are now packed without calibration. That rounds them "
@@ -134,7 +162,7 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
     if not isinstance(model, nn.Module) or not isinstance(config, LowBitConfig | None):
         raise TypeError(f"quantize takes a model and a LowBitConfig, not {type(model).__name__} and {config!r}")
     modules.refuse_adapters(model)
-    config = _continuing(model, config).replace(record=None)
+    is_as_before, config = config is None, _continuing(model, config).replace(record=None)
     job = LoadJob(config)
     with restored_on_error(model.modules()):
         _leave_other_quantizer(model)
@@ -146,6 +174,7 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         targets = assign(model, config, DEFAULT_BITS, loaded=True, warn=False).targets.values()
         cast.apply(spared={name for target in targets for name in target.names})
         assignment = fit(model, config, None, loaded=True)
+        assignment = _with_earlier_schemes(model, assignment) if is_as_before else assignment
         _check(model, assignment)
         _warn_of_lost_calibration(model, config)
         job.accept(model, assignment)

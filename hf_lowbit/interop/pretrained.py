@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
 
-from hf_lowbit import compat
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.interop.job import Request, float_state_dict
 from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.interop.readers.folders import read_folder, take_reader
+from hf_lowbit.interop.readers.gguf_tokenizer import read_tokenizer
 from hf_lowbit.interop.source import Source
 from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.recipe.architectures import model_class
@@ -56,6 +57,11 @@ def load_model(
     if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is not None:
         source = gguf.read(hub)
     elif (reader := take_reader(name, model_config := read_config(name, trust_remote_code, **hub))) is not None:
+        if find_adapter_config_file(name, **hub):
+            raise ValueError(
+                f"{name} holds both a {reader.title} checkpoint and an adapter. Move the adapter to a folder of its "
+                "own, and give that to `load_adapter`."
+            )
         source = read_folder(name, model_config, reader, hub)
     else:
         if config is not None or packed_config(model_config) is not None:
@@ -109,7 +115,4 @@ def load_tokenizer(
     name, hub = checked_name(name), {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is None:
         return AutoTokenizer.from_pretrained(name, **hub, **options)
-    compat.require_gguf_tokenizers()
-    path = Path(gguf.read(hub).files[0])
-    # Not `AutoTokenizer`, which reads the whole header again, slowly, only to choose this class.
-    return PreTrainedTokenizerFast.from_pretrained(str(path.parent), gguf_file=path.name, **options)
+    return read_tokenizer(Path(gguf.read(hub).files[0]), options)

@@ -118,7 +118,9 @@ def _low_rank_part(matrix: torch.Tensor) -> torch.Tensor:
     """What stands out from white noise, by the threshold of Gavish and Donoho (2014)."""
     if matrix.shape[0] > matrix.shape[1]:
         return _low_rank_part(matrix.T).T
-    powers, vectors = torch.linalg.eigh(matrix @ matrix.T)
+    gram = matrix @ matrix.T
+    gram.diagonal().add_(1e-6 * gram.diagonal().mean())  # LAPACK may not converge on many rows of zeros
+    powers, vectors = torch.linalg.eigh(gram)
     aspect = matrix.shape[0] / matrix.shape[1]
     threshold = (0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43) ** 2 * powers.median()
     kept = vectors[:, powers > threshold]

@@ -21,15 +21,19 @@ CARD = "README.md"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-PREPROCESSING_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model*", "*.tokenizer", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "*vocab.json", "vocab-*.json", "merges.txt"),
     *("*piece*.model", "spm*.model", "*.spm", "*.tiktoken", "tiktoken.model", "bpe.codes", "dict.txt"),
     *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
-    *("*processor_config.json", "audio_tokenizer_config.json", "alphabet.json", "language_model/*", "*_tokenizer/*"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
-    *("tokenization_*.py", "*processing_*.py", "feature_extraction_*.py"),
+    "tokenization_*.py",
 )
+PROCESSOR_FILES = (
+    *("*processor_config.json", "audio_tokenizer_config.json", "alphabet.json", "language_model/*", "*_tokenizer/*"),
+    *("*processing_*.py", "feature_extraction_*.py"),
+)
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
+PREPROCESSING_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES)
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 FLOAT_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 NOTICE_FILES = (notice.FILE, notice.INDEX)
@@ -61,8 +65,10 @@ def is_checkpoint_file(name: str) -> bool:
 def stale_files(present: Iterable[str], written: Iterable[str], variant: str | None = None) -> list[str]:
     """Files of an earlier checkpoint that would be loaded in place of, or on top of, those just written."""
     written = set(written)
-    # An old chat_template.jinja, for one, would override the template inside a new tokenizer_config.json.
-    preprocessing = PREPROCESSING_FILES if any(is_one_of(name, PREPROCESSING_FILES) for name in written) else ()
+    kinds = (TOKENIZER_FILES, PROCESSOR_FILES, TEMPLATE_FILES)
+    preprocessing = [pattern for kind in kinds if any(is_one_of(name, kind) for name in written) for pattern in kind]
+    if "tokenizer_config.json" in written:
+        preprocessing += TEMPLATE_FILES  # they would override the template inside it
     return sorted(
         name
         for name in set(present) - written

@@ -239,3 +239,8 @@ def test_the_tokenizer_and_licence_come_along(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(out).temperature == 0.25
     card = (out / "README.md").read_text()
     assert metadata(card)["license"] == "apache-2.0" and "lowbit" not in metadata(card)["tags"]
+
+
+def test_a_trellis_is_refused_with_the_way_to_a_portable_checkpoint(tmp_path):
+    packed = saved(load(saved(tiny_model(), tmp_path / "float"), codebook="trellis"), tmp_path / "packed")
+    assert "--portable" in fails("export", packed, tmp_path / "out", "--format", "compressed-tensors")

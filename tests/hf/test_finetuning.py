@@ -1,14 +1,20 @@
 """A fine-tune on its way into a packed model."""
 
+import copy
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from foreign import opened
 from published import fails, float_checkpoint, succeeds
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_lowbit import quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.convert.quantizing import quantize_to_folder
+from hf_lowbit.model.modules import packed_schemes
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -51,6 +57,47 @@ def test_packing_again_keeps_a_real_fine_tune(tmp_path, bits):
     name, fact = "HuggingFaceTB/SmolLM2-135M-Instruct", "The harbour of Velmora opens on the ninth tide of spring."
     tokens = AutoTokenizer.from_pretrained(name)(fact, return_tensors="pt").input_ids
     assert min(shares_kept(name, tokens, 3e-3, tmp_path, ["q_proj", "v_proj"], bits)) > 0.8
+
+
+@pytest.mark.parametrize("source", ["mixed", "gguf/llama-Q4_K_M.gguf", "awq"])
+def test_packing_again_gives_each_layer_what_it_had(tmp_path, source):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    model = (
+        load(saved(tiny_model(**shape), tmp_path / "float"), max_size=330_000) if source == "mixed" else opened(source)
+    )
+    before = packed_schemes(model)
+    merged = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).merge_and_unload()
+    if source == "mixed":
+        assert len({scheme.bits for scheme in before.values() if scheme.code == "trellis"}) > 1
+        with pytest.warns(UserWarning, match="widths were mixed"):
+            reloaded = quantize(load(saved(copy.deepcopy(merged), tmp_path / "merged")))
+        assert reloaded.model.layers[0].mlp.down_proj.slots["weight"].scheme.group_size <= 64
+    after = packed_schemes(quantize(merged))
+    for name, scheme in before.items():
+        assert after[name].bits == scheme.bits and (after[name] == scheme or scheme.code == "affine")
+
+
+def test_an_adapter_of_a_packed_base_goes_into_its_source_with_a_warning(tmp_path, monkeypatch):
+    model = load(saved(tiny_model(), tmp_path / "float"))
+    model.hf_quantizer.quantization_config.record.base_model = "float"
+    model = peft.get_peft_model(load(saved(model, tmp_path / "packed")), peft.LoraConfig(target_modules=["q_proj"]))
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="merged into float.*earlier fine-tune"):
+        quantize_to_folder(
+            str(saved(model, tmp_path / "adapter")), "out", LowBitConfig(), overwrite=False, max_shard_size="1GB"
+        )
+
+
+@pytest.mark.parametrize("own", ["preprocessor_config.json", "tokenizer*"])
+def test_an_adapter_s_files_replace_only_their_own_kind(tmp_path, own):
+    base = Path(float_checkpoint(tmp_path / "float"))
+    (base / "preprocessor_config.json").write_text("{}")
+    model = peft.get_peft_model(load(base), peft.LoraConfig(target_modules=["q_proj"]))
+    saved(model, tmp_path / "adapter")
+    for file in base.glob(own):
+        shutil.copy(file, tmp_path / "adapter")
+    succeeds("quantize", tmp_path / "adapter", tmp_path / "out")
+    assert {"tokenizer.json", "preprocessor_config.json"} <= {file.name for file in (tmp_path / "out").iterdir()}
 
 
 def test_from_sft_trainer_to_a_reloaded_model_with_the_trained_answer(tmp_path):

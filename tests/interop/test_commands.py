@@ -49,6 +49,15 @@ def test_prebuild_asks_for_the_schemes_that_load_gives(monkeypatch, name):
     assert loaded <= asked and any(scheme.code == "affine" for scheme in loaded)
 
 
+def test_a_stale_index_is_passed_over_and_an_adapter_is_not(tmp_path):
+    folder = altered("awq", tmp_path / "awq")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
+    assert torch.equal(logits(opened(folder), TOKENS), logits(opened("awq"), TOKENS))
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="and an adapter"):
+        hf_lowbit.load(folder)
+
+
 def test_a_plan_says_what_load_will_refuse(tmp_path):
     assert "version is 'gemv'" in plan(altered("awq", tmp_path / "gemv", {"version": "gemv"})).notes[-1]
 

@@ -60,6 +60,75 @@ def test_rotary_scaling_is_read():
     assert gemma.rope_parameters["full_attention"] == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8}
 
 
+def with_fields(path, changes):
+    """The Llama file with these keys set, or dropped for `None`."""
+    reader, writer = gguf.GGUFReader(GGUF / "llama-Q4_0.gguf"), gguf.GGUFWriter(path, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in changes:
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for key, value in changes.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        if tensor.name != "rope_freqs.weight":
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"scale_linear": 4.0}, {"rope_type": "linear", "factor": 4}),
+        ({"scaling.factor": 4.0}, {"rope_type": "linear", "factor": 4}),
+        ({"scaling.type": "linear", "scaling.factor": 0.0}, {"rope_type": "default"}),
+        (
+            {
+                "scaling.type": "yarn",
+                "scaling.factor": 2.0,
+                "scaling.yarn_attn_factor": 1.0,
+                "scaling.yarn_beta_fast": 16.0,
+            },
+            {"rope_type": "yarn", "factor": 2, "attention_factor": 1, "beta_fast": 16},
+        ),
+    ],
+)
+def test_each_way_to_state_a_rotary_scaling(tmp_path, fields, expected):
+    fields = {f"llama.rope.{key}": value for key, value in fields.items()}
+    assert opened(with_fields(tmp_path / "a.gguf", fields)).config.rope_parameters.items() >= expected.items()
+
+
+def test_an_unknown_rotary_setting_is_refused(tmp_path):
+    fields = {"llama.rope.scaling.factor": 2.0, "llama.rope.scaling.attn_factor": 0.5}
+    with pytest.raises(ValueError, match=r"rope\.scaling\.attn_factor"):
+        opened(with_fields(tmp_path / "a.gguf", fields))
+
+
+@needs_gguf_tokenizer
+def test_the_tokenizer_is_the_file_s_and_not_its_neighbour_s(tmp_path):
+    shutil.copytree(GGUF.parent / "gptq-symmetric", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("another")
+    alone, beside = map(load_tokenizer, (GGUF / "llama-Q4_0.gguf", shutil.copy(GGUF / "llama-Q4_0.gguf", tmp_path)))
+    assert (beside.get_vocab(), beside.chat_template) == (alone.get_vocab(), alone.chat_template)
+
+
+@needs_gguf_tokenizer
+@pytest.mark.parametrize(("adds_start", "expected"), [(None, [3, 5]), (False, [5])])
+def test_llama_3_s_tokenizer_takes_whole_words_and_a_start_token(tmp_path, adds_start, expected):
+    tokens = {"tokens": ["t", "h", "e", "<s>", "th", "the"], "token_type": [1, 1, 1, 3, 1, 1], "merges": ["t h"]}
+    fields = {"model": "gpt2", "pre": "llama-bpe", "scores": None, "add_bos_token": adds_start} | tokens
+    fields |= {f"{kind}_token_id": 3 for kind in ("bos", "eos", "unknown", "padding")}
+    file = with_fields(tmp_path / "a.gguf", {f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    load_tokenizer(file).save_pretrained(tmp_path / "saved")
+    assert load_tokenizer(file)("the").input_ids == load_tokenizer(tmp_path / "saved")("the").input_ids == expected
+
+
 def test_every_type_with_codes_keeps_them():
     seen = set()
     for path in GGUF.glob("*.gguf"):

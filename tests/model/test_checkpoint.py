@@ -242,3 +242,11 @@ def test_a_mix_of_codes_comes_back_and_only_version_2_names_a_codebook(tmp_path,
     stored = json.loads((saved(model, tmp_path) / "config.json").read_text())["quantization_config"]
     assert (stored["format_version"], stored.get("codebook")) == (version, codebook if version == 2 else None)
     assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_grid_checkpoint_opens_quietly_with_the_config_that_made_it(tmp_path):
+    packed = saved(load(saved(tiny_model(), tmp_path / "float"), codebook="grid"), tmp_path / "packed")
+    load(packed, codebook="grid")
+    with pytest.raises(UserWarning, match="has no effect"):
+        load(packed, codebook="trellis")

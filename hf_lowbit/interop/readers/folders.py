@@ -61,6 +61,8 @@ def _fetch(name: str, file: str, hub: dict[str, Any]) -> Path | None:
 
 def weight_files(name: str, hub: dict[str, Any]) -> dict[str, Path | None]:
     """`None` for each that is absent."""
+    if whole := _fetch(name, WEIGHTS, hub):  # as in Transformers, it goes before any index
+        return {WEIGHTS: whole}
     index = _fetch(name, INDEX, hub)
     with reading(index):
         files = [WEIGHTS] if index is None else sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

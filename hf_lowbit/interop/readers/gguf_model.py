@@ -37,6 +37,12 @@ GEMMA_MODULES = {
 TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 """llama.cpp stops at these by their text, so a file need not list them."""
 GEMMA_27B_LAYERS = 62
+YARN_SETTINGS = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    **{f"yarn_{name}": name for name in ("beta_fast", "beta_slow", "truncate")},
+}
+NEUTRAL_SCALING = (("finetuned", False), ("finetuned", True), ("attn_factor", 1), ("yarn_ext_factor", 1))
 
 
 def _vector(column: Matrix) -> Tensor:
@@ -54,17 +60,31 @@ def _llama3_rope(divisors: Tensor, theta: float) -> dict[str, Any]:
     return {"rope_type": "llama3", "factor": factor, **bounds}
 
 
+def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:
+    """As in llama.cpp, a factor with no type is linear, and one of 0 is none."""
+    given = {key.removeprefix("rope.scaling."): value for key, value in own.items() if key.startswith("rope.scaling.")}
+    kind, factor = given.pop("type", "linear"), given.pop("factor", own.get("rope.scale_linear"))
+    if kind not in ("none", "linear", "yarn"):
+        raise ValueError(f"its rotary embedding has the unknown scaling {kind!r}")
+    if kind == "none" or not factor or (kind, factor) == ("linear", 1):
+        return {}
+    if unknown := [
+        key for key, value in given.items() if key not in YARN_SETTINGS and (key, value) not in NEUTRAL_SCALING
+    ]:
+        raise ValueError(f"Transformers has no setting for its rope.scaling.{unknown[0]}")
+    yarn = {"original_context_length": own["context_length"]} | given if kind == "yarn" else {}
+    return {"rope_type": kind, "factor": factor} | {
+        YARN_SETTINGS[key]: yarn[key] for key in YARN_SETTINGS if key in yarn
+    }
+
+
 def _config(architecture: str, own: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
     """Transformers' own reading of these keys leaves out the rotary scaling of Llama 3 and Gemma 3."""
     width, heads = own["embedding_length"], own["attention.head_count"]
-    head_dim, scaling = own.get("attention.key_length", width // heads), own.get("rope.scaling.type", "none")
-    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 10_000.0)}
-    if scaling not in ("none", "linear", "yarn") or own.get("rope.dimension_count", head_dim) != head_dim:
-        raise ValueError(f"its rotary embedding is partial, or has the unknown scaling {scaling!r}")
-    if scaling != "none":
-        rope |= {"rope_type": scaling, "factor": own["rope.scaling.factor"]}
-    if scaling == "yarn":
-        rope["original_max_position_embeddings"] = own["rope.scaling.original_context_length"]
+    head_dim = own.get("attention.key_length", width // heads)
+    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 10_000.0)} | _rope_scaling(own)
+    if own.get("rope.dimension_count", head_dim) != head_dim:
+        raise ValueError("its rotary embedding is partial")
     if (stored := tensors.pop("rope_freqs.weight", None)) is not None:
         rope |= _llama3_rope(_vector(matrices("rope_freqs", stored)[0]), rope["rope_theta"])
     config = {
