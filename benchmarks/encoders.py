@@ -1,6 +1,9 @@
 """Eight bits over float32 on models whose time goes to many rows at once. Weights are random, at the real shapes.
 
-python benchmarks/encoders.py
+To limit both sides to AVX2, torch's matrix libraries must be told too:
+
+HF_LOWBIT_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \\
+    python benchmarks/encoders.py
 """
 
 import argparse
@@ -31,7 +34,7 @@ def embed(model: PreTrainedModel) -> None:
 def transcribe(model: PreTrainedModel) -> None:
     """The encoder on 30 seconds, and 80 steps of the decoder."""
     lengths = {"min_new_tokens": 80, "max_new_tokens": 80}
-    GenerationMixin.generate(model, torch.randn(1, 80, 3000), **lengths)
+    GenerationMixin.generate(model, torch.randn(1, 80, 3000), **lengths)  # Whisper's own needs a real model's settings
 
 
 def speedup(model: PreTrainedModel, work: Callable[[PreTrainedModel], None], rounds: int) -> float:

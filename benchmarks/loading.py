@@ -1,9 +1,10 @@
 """Time and peak anonymous memory to quantize while loading, beside bitsandbytes NF4, and to open a checkpoint.
 
-python benchmarks/loading.py HuggingFaceTB/SmolLM2-1.7B-Instruct
+python benchmarks/loading.py HuggingFaceTB/SmolLM2-1.7B-Instruct [--max-size BYTES]
 """
 
 import argparse
+import importlib
 import multiprocessing
 import statistics
 import tempfile
@@ -11,7 +12,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import bitsandbytes  # noqa: F401 (imported here, so that its import is not timed)
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
@@ -26,6 +26,8 @@ from hf_lowbit.text.sizes import format_size
 def load(folder: str, options: dict[str, object], save_to: str | None) -> tuple[float, float, int, int]:
     """Seconds to load and to the first logits, peak bytes, and the model's bytes. Runs in a new process."""
     logging.disable_progress_bar()
+    if isinstance(options.get("quantization_config"), BitsAndBytesConfig):
+        importlib.import_module("bitsandbytes")  # so that its import is not timed
     model_class(AutoConfig.from_pretrained(folder))
     for file in Path(folder).glob("*.safetensors"):  # into the page cache, so that the disk is not what is timed
         with file.open("rb") as opened:
@@ -47,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--max-size", type=int, help="only compare a mix of codes with the grid alone, at this size")
     args = parser.parse_args()
     source = args.model
     if not Path(source).is_dir():
@@ -60,6 +63,9 @@ def main() -> None:
             "open the packed checkpoint": (packed, {}, None),
             "open the float checkpoint": (source, {}, None),
         }
+        if args.max_size:
+            configs = {code: LowBitConfig(max_size=args.max_size, codebook=code) for code in ("auto", "grid")}
+            ways = {f"codebook={code}": (source, {"quantization_config": configs[code]}, None) for code in configs}
         rounds = [[pool.submit(load, *way).result() for way in ways.values()] for _ in range(args.rounds)]
     for name, taken in zip(ways, zip(*rounds, strict=True), strict=True):
         loaded, answered, peak, size = map(statistics.median, zip(*taken, strict=True))
