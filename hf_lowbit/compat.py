@@ -231,7 +231,7 @@ def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Ten
     the slots that this pass writes and reads. `None` for any other cache or layer."""
     if "write_index" not in options or "update" in vars(cache):
         return None
-    allocator = getattr(cache, "layer_to_allocator", {}).get(index)
+    allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
     if (type(cache), type(allocator)) != _paging_classes() or not hasattr(allocator, "_kv_token_views"):
         return None
     written, read = options["write_index"][allocator.index], options["read_index"][allocator.index]

@@ -245,7 +245,8 @@ def run(program: Program, call: Call, kv_bits: int | str | None) -> Tensor:
     else:
         packed = _pack_step(batch, tokens, 0, len(program.operations), 0, *tensors)
         native.check(native.core().lowbit_run(program.described, packed))
-    if type(layer := claimed[1] if claimed else None) is StaticLayer:
+    layer: Any = claimed[1] if claimed else None
+    if type(layer) is StaticLayer:
         layer.cumulative_length += tokens
     elif layer is not None:
         layer.advance(tokens)
