@@ -58,7 +58,7 @@ def _(inputs: Tensor, experts: Tensor, data: Tensor, columns: Any, scheme: list[
     return inputs.new_empty(inputs.shape[0], scheme_from_descriptor(scheme).out_features)
 
 
-@torch.library.custom_op("hf_lowbit::grouped_input_grad", mutates_args=())
+@torch.library.custom_op("hf_lowbit::grouped_input_grad", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _input_grad_op(
     grad: Tensor, experts: Tensor, data: Tensor, columns: Tensor | None, scheme: list[int], backend: str
 ) -> Tensor:

@@ -58,7 +58,7 @@ class Calibration:
     def run(self, model: PreTrainedModel, source: FloatWeights) -> Layers:
         """Improves a model whose targets are packed without data."""
         present = self._packed_targets(model)
-        layers = Layers(model, present, source, self.config.run_options)
+        layers = Layers(model, present, source)
         if any(parameter.is_meta for parameter in model.parameters()):
             for name in present:
                 layers.leave(name, "the model is offloaded")

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit.nn import PackedModule
 from hf_lowbit.recipe.assignment import Target
 from hf_lowbit.recipe.packing import install_target, weight_named
 
@@ -49,8 +51,8 @@ def _mapped(data: torch.Tensor) -> torch.Tensor:
 class Layers:
     """`targets` are the schemes to end with. Until `finish`, a layer may hold another."""
 
-    def __init__(self, model: nn.Module, targets: Mapping[str, Target], source: FloatWeights, run: RunOptions) -> None:
-        self.model, self.targets, self.source, self.run_options = model, dict(targets), source, run
+    def __init__(self, model: nn.Module, targets: Mapping[str, Target], source: FloatWeights) -> None:
+        self.model, self.targets, self.source = model, dict(targets), source
         self.notes: dict[str, str] = {}
         self.calibrated: set[str] = set()
         self.unreadable: set[str] = set()
@@ -76,7 +78,8 @@ class Layers:
         self.notes[name] = f"not calibrated: {reason}"
 
     def replace(self, name: str, packed: PackedWeight, *, calibrated: bool = False) -> None:
-        install_target(self.model, self.targets[name], packed, self.run_options)
+        module = cast(PackedModule, weight_named(self.model, name).module)
+        install_target(self.model, self.targets[name], packed, module.run_options)
         release_freed_memory()
         if calibrated:
             self.calibrated.add(name)

@@ -18,6 +18,12 @@ class _Abandoned(BaseException):
     """Unwinds a pass whose result is not needed. Not an `Exception`, so that model code lets it through."""
 
 
+def _side_streams() -> list[torch.cuda.Stream]:
+    """Those that this thread has chosen. Nothing would order another thread's default stream with them."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [stream for stream in map(torch.cuda.current_stream, devices) if stream.cuda_stream]
+
+
 class Pass:
     """Calls `function` without gradients, a stretch at each `advance`."""
 
@@ -27,12 +33,15 @@ class Pass:
         self._error: BaseException | None = None
         self._abandoned = False
         self._turn, self._yielded = threading.Semaphore(0), threading.Semaphore(0)
-        self._thread = threading.Thread(target=self._run, args=(function, torch.get_num_threads()), daemon=True)
+        arguments = function, torch.get_num_threads(), _side_streams()
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
 
-    def _run(self, function: Callable[[], Any], threads: int) -> None:
+    def _run(self, function: Callable[[], Any], threads: int, streams: list[torch.cuda.Stream]) -> None:
         _current.value = self
         try:
             torch.set_num_threads(threads)
+            for stream in streams:
+                torch.cuda.set_stream(stream)
             with torch.no_grad():
                 function()
         except _Abandoned:

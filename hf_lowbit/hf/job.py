@@ -23,7 +23,7 @@ from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
 from hf_lowbit.model import checkpoint, modules, notice
-from hf_lowbit.model.devices import prepare_backends
+from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.publish.saving import attach_publishing, note_origin
 from hf_lowbit.recipe.assignment import Assignment
@@ -161,6 +161,7 @@ class LoadJob:
             self.loader.finish(model)
         self.placeholders.enforce(model)
         modules.adapt_to_packed_layers(model)
+        choose_backends(model, self.config)
         if self.dtype_was_chosen:
             ensure_headroom(model, self.device_map)
         if self.calibration is not None:

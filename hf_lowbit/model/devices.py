@@ -1,6 +1,6 @@
 """Readies the back ends of a packed model, and says which one each layer has."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from huggingface_hub.utils import tqdm
 from torch import nn
 
 from hf_lowbit import backends, compat
-from hf_lowbit.backends import Backend, choose, named
+from hf_lowbit.backends import Backend, RunOptions, choose, named
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.weight import STORED
@@ -50,22 +50,25 @@ def _repacking_backend(module: PackedModule) -> Backend | None:
     return backend if backend.layout is not None else None
 
 
-def _assign_run_options(model: nn.Module, modules: Iterable[PackedModule], config: LowBitConfig) -> None:
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+def _packed_modules(model: nn.Module) -> dict[str, PackedModule]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+
+
+def _run_options(module: PackedModule, config: LowBitConfig, is_head: bool) -> RunOptions:
     requested = None if config.backend == "auto" else named(config.backend)
-    for module in modules:
-        module.run_options, module.may_repack = config.run_options, _why_not_repacked(module) is None
-        if requested is not None and requested.stand_in is not None:
-            # The head has a width of its own, and no setting would let the others be repacked.
-            is_wide_head = module is head and module.slots["weight"].scheme.bits not in requested.widths
-            if is_wide_head or not module.may_repack:
-                module.run_options = config.run_options._replace(backend=requested.stand_in)
+    if requested is not None and requested.stand_in is not None:
+        # The head has a width of its own, and no setting would let the others be repacked.
+        is_wide_head = is_head and module.slots["weight"].scheme.bits not in requested.widths
+        if is_wide_head or _why_not_repacked(module):
+            return config.run_options._replace(backend=requested.stand_in)
+    return config.run_options
 
 
-def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
-    """Chooses, builds and checks each layer's back end, so that a failure comes now and not at the first call."""
-    packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
-    _assign_run_options(model, packed.values(), config)
+def choose_backends(model: nn.Module, config: LowBitConfig) -> None:
+    """Lets the model run, with its weights still in the stored layout."""
+    packed, head = _packed_modules(model), getattr(model, "get_output_embeddings", lambda: None)()
+    for module in packed.values():
+        module.run_options = _run_options(module, config, module is head)
     # Linear layers first: their refusal is the one that names what was asked for.
     for name, module in sorted(packed.items(), key=lambda item: item[1].run_options != config.run_options):
         for weight, slot in module.slots.items():
@@ -74,6 +77,14 @@ def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
                     choose(slot.scheme, device, module.float_dtype(weight), module.run_options.backend)
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
+
+
+def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
+    """Chooses, builds and checks each layer's back end, so that a failure comes now and not at the first call."""
+    choose_backends(model, config)
+    packed = _packed_modules(model)
+    for module in packed.values():
+        module.may_repack = _why_not_repacked(module) is None
     repacking = {name: backend for name, module in packed.items() if (backend := _repacking_backend(module))}
     must_repack = config.backend != "auto" and named(config.backend).layout is not None
     if must_repack and not repacking:
@@ -118,6 +129,16 @@ def compile_kernels(model: nn.Module) -> None:
                     calls[kind, "experts"] = partial(backends.routed_matmul, inputs, first, weight, run)
     for call in tqdm(calls.values(), desc="Compiling GPU kernels") if calls else ():
         call()
+
+
+def runs_on_triton(model: nn.Module) -> bool:
+    """Whether every packed weight does, as BitBLAS's do too. The reference back end may wait for the host."""
+    chosen = (
+        choose(slot.scheme, execution_device(module, name), module.float_dtype(name), module.run_options.backend)
+        for module in _packed_modules(model).values()
+        for name, slot in module.slots.items()
+    )
+    return all(isinstance(choice.backend, TritonBackend) for choice in chosen)
 
 
 def service_of(module: PackedModule, name: str, requested: str) -> Service:

@@ -25,6 +25,7 @@ from hf_lowbit.backends.triton.dispatch import (
     dispatch_for,
 )
 from hf_lowbit.backends.triton.row_major import RowMajor
+from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.machine import gpus
@@ -136,7 +137,9 @@ class TritonBackend(Backend):
         return dispatch_for(weight.scheme, gpu, dtype, self.routes(weight, gpu, dtype))
 
     def prepare(self, weight: PackedWeight, dtype: torch.dtype, may_repack: bool) -> PackedWeight:
+        # Both keep a tensor, which must not first be made in a CUDA graph's own memory pool.
         arrivals_on(weight.data.device)
+        rotate(weight.data.new_zeros(weight.scheme.rotation, dtype=torch.float32), weight.scheme.rotation)
         return stored(weight)
 
     def _check_once(self, weight: PackedWeight, kind: Hashable, check: Callable[[], bool]) -> bool:

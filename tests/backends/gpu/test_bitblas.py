@@ -101,6 +101,16 @@ def test_a_model_gets_it_with_no_further_argument(bitblas_gpu, pretend, tmp_path
     assert written.keys() == expected.keys() and all(torch.equal(written[key], expected[key]) for key in expected)
 
 
+@pytest.mark.parametrize("while_loading", [True, False])
+def test_a_model_that_asks_for_it_can_run_before_it_is_repacked(bitblas_gpu, tmp_path, while_loading):
+    sizes = dict(hidden_size=64, intermediate_size=64, num_key_value_heads=4, num_hidden_layers=1, vocab_size=64)
+    model, batches = tiny_model(**sizes), [torch.arange(64)[None]]
+    fields = dict(backend="bitblas", compute_dtype="float16", calibration=batches, modules_to_not_convert=["self_attn"])
+    model = load(saved(model, tmp_path), **fields) if while_loading else quantize(model, LowBitConfig(**fields))
+    assert model.config.quantization_config.record.calibrated and model.model.layers[0].mlp.up_proj.is_repacked
+    assert [layer.backend for layer in summary(model).layers if layer.bits == 6] == ["triton"] * 2
+
+
 def stack_of_layers(*widths, **fields):
     torch.manual_seed(0)
     layers = nn.Sequential(*(nn.Linear(width, 40) for width in widths or [96])).half()

@@ -7,7 +7,7 @@ from published import float_checkpoint, succeeds
 from tiny import TOKENS, tiny_model
 from transformers import StaticCache
 
-from hf_lowbit import quantize, speculate
+from hf_lowbit import LowBitConfig, quantize, speculate
 from hf_lowbit.bench.generation import timed_generate, with_graphs
 
 SETTINGS = {"max_new_tokens": 4, "do_sample": False, "custom_generate": speculate}
@@ -34,13 +34,19 @@ def test_no_graphs_for_a_model_that_is_partly_elsewhere(pretend):
     assert with_graphs(model, SETTINGS, 300) == SETTINGS
 
 
+def test_no_graphs_over_the_reference_back_end_which_waits_for_the_host(pretend):
+    model = quantize(tiny_model("mixtral"), LowBitConfig(backend="reference"))
+    pretend((9, 0))
+    assert with_graphs(model, SETTINGS, 300) == SETTINGS
+
+
 @pytest.mark.parametrize("command", [["generate", "w5 w6"], ["chat"]])
-def test_the_commands_use_a_static_cache_unless_told_not_to(command, pretend, tmp_path, monkeypatch):
+def test_the_commands_use_a_static_cache_unless_told_not_to(command, interpreter, pretend, tmp_path, monkeypatch):
     float_checkpoint(tmp_path / "model")
     pretend((9, 0))
     updates, update, seen = [], StaticCache.update, []
     monkeypatch.setattr(StaticCache, "update", lambda *a, **k: updates.append(None) or update(*a, **k))
-    flags = ["--backend", "reference", "--compute-dtype", "float32", "--max-new-tokens", 3]
+    flags = ["--skip", "model.layers.*", "--skip", "lm_head", "--compute-dtype", "float32", "--max-new-tokens", 3]
     for extra in (["--no-graphs"], []):
         monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6\nw7\n"))
         seen.append((succeeds(command[0], tmp_path / "model", *command[1:], *flags, *extra), bool(updates)))
