@@ -431,13 +431,17 @@ def offload_hooks(module: nn.Module) -> list[Any]:
 # PEFT
 
 
-def _is_called_by(package: str, function: str) -> bool:
+def _caller(package: str, function: str) -> types.FrameType | None:
     """PEFT has no hook for the layers of a quantizer that it does not know, so only the stack tells what it wants."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_qualname == function and frame.f_globals["__name__"].startswith(f"{package}."):
-            return True
-    return False
+            return frame
+    return None
+
+
+def _is_called_by(package: str, function: str) -> bool:
+    return _caller(package, function) is not None
 
 
 def peft_copies_module_to_save() -> bool:
@@ -457,6 +461,13 @@ def transformers_loads_adapter() -> bool:
 
 
 # torch: modules
+
+
+def torch_drops_frozen_parameters() -> bool:
+    """Whether the state dict being made is about to lose a key for each of them, which must therefore be there."""
+    frame = _caller("torch", "_get_model_state_dict")
+    return frame is not None and getattr(frame.f_locals.get("info"), "ignore_frozen_params", False)
+
 
 tree_leaves = _find("torch.utils._pytree", "tree_leaves")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")

@@ -16,6 +16,7 @@ import pytest
 import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from architectures import build
 from tiny import TOKENS, logits, saved, tiny_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -219,6 +220,15 @@ def test_initialisation_marks():
     assert isinstance(view, nn.Parameter) and view.is_packed and view.any()
 
 
+def test_configs_are_marked_as_quantized_until_dequantizing(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(
+        saved(tiny_model(), tmp_path), quantization_config=hf_lowbit.LowBitConfig()
+    )
+    before = {*vars(model.config)}
+    compat.forget_quantized(model.config)
+    assert before - vars(model.config).keys() == {"_is_quantized"}
+
+
 def test_adapters_are_noticed():
     peft, model = pytest.importorskip("peft"), tiny_model()
     assert not compat.has_adapter(model)
@@ -420,6 +430,15 @@ def test_experts(monkeypatch):
     monkeypatch.setattr(compat, "_EXPERTS_HAVE_NO_NORM", False)
     with pytest.raises(compat.UnsupportedVersion, match="has_post_expert_norm"):
         logits(model)
+
+
+@pytest.mark.skipif(not hasattr(transformers, "ErgoConfig"), reason="no family has a norm after each expert")
+def test_the_norm_after_each_expert():
+    model = build("ergo")[0]
+    experts = next(module for module in model.modules() if getattr(module, "has_post_expert_norm", False))
+    outputs, indices = torch.randn(2, model.config.hidden_size), torch.tensor([1, 0])
+    normalized = compat.apply_post_expert_norm(experts, outputs, indices)
+    assert torch.equal(normalized, experts.post_expert_norm(outputs, indices)) and not torch.equal(normalized, outputs)
 
 
 def test_offload_hooks():

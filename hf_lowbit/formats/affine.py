@@ -12,6 +12,7 @@ class Affine(Code):
 
     name = "affine"
     head_values = 2
+    is_imported = True
 
     def values(self, data: Tensor, scheme: Scheme) -> Tensor:
         codes, heads = unpack(data, scheme)

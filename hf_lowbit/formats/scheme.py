@@ -40,6 +40,8 @@ class Code(ABC):
     """The float16 values that each row has in front of a group's codes."""
     columns: ColumnTensor | None = None
     default_rotation = 0
+    is_imported = False
+    """Whether its codes are only copied from other tools' checkpoints, and no method of ours makes them."""
 
     def default_group_size(self, bits: int, in_features: int) -> int:
         # Above 4 bits, a finer group buys no more than the same bytes spent on codes.

@@ -49,6 +49,8 @@ class PackedWeight(NamedTuple):
         """Raises `ValueError` unless the tensors are the scheme's. A back end's layout gives its own `data_shape`."""
         scheme, data, columns, _ = self
         shape, kind = data_shape or scheme.data_shape, scheme.rules.columns
+        if data.is_floating_point():
+            raise ValueError(f"a packed weight's bytes were cast to {data.dtype}; cast modules, and not `.data`")
         if data.dtype != torch.int8 or data.shape != shape:
             raise ValueError(f"{scheme} needs int8 data of {shape}, not {data.dtype} {tuple(data.shape)}")
         found = None if columns is None else (columns.dtype, tuple(columns.shape), columns.device)

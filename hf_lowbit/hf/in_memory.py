@@ -22,7 +22,7 @@ from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.rollback import restored_on_error
 from hf_lowbit.methods.data_free import largest_magnitude
 from hf_lowbit.model import modules
-from hf_lowbit.model.devices import prepare_backends
+from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import DEFAULT_BITS, fit
 from hf_lowbit.planning.peak import WORKING_BYTES
@@ -50,9 +50,9 @@ def _check(model: nn.Module, assignment: Assignment) -> None:
 
 
 def _earlier_config(model: nn.Module) -> LowBitConfig | None:
-    """Of a model that is still partly packed."""
-    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-    return config if isinstance(config, LowBitConfig) else None
+    """Of a model that is still partly packed, or of the first such model in it."""
+    quantizers = (getattr(part, "hf_quantizer", None) for _, part in transformers_models(model))
+    return next((one.quantization_config for one in quantizers if isinstance(one, LowBitQuantizer)), None)
 
 
 def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
@@ -68,20 +68,35 @@ def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
     return config.replace(**{field: getattr(earlier, field) for field in left_open})
 
 
+def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
+    return {
+        f"{path}.{name}".lstrip("."): target.scheme
+        for path, part in transformers_models(model)
+        if (earlier := _earlier_config(part)) is not None and earlier.record is not None
+        for name, target in assign_recorded(part, earlier, same_architecture=False).targets.items()
+    }
+
+
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
-    """Each layer that was packed when the model was loaded, as it was then. Affine codes are only read, never made."""
+    """Each layer that was packed when the model was loaded, as it was then."""
     if (earlier := _earlier_config(model)) is None or earlier.record is None:
         return assignment
-    targets, recorded = dict(assignment.targets), assign_recorded(model, earlier, same_architecture=False).targets
+    targets, recorded = dict(assignment.targets), _recorded_schemes(model)
     if earlier.max_size is not None and targets.keys() - recorded.keys():
         warnings.warn(
             f"This model's widths were mixed, and it was saved with float layers, which now all get {earlier.bits} "
             "bits. Pass a config with `max_size` to mix them again.",
             stacklevel=3,
         )
-    for name, (scheme, *_) in recorded.items():
+    if any(scheme.rules.is_imported for name, scheme in recorded.items() if name in targets):
+        warnings.warn(
+            "Layers that held another tool's codes are rounded anew in ours, so the two errors add up. To avoid that, "
+            "give them more bits, or merge the adapter into the float model with `hf-lowbit quantize ADAPTER OUT`.",
+            stacklevel=3,
+        )
+    for name, scheme in recorded.items():
         if name in targets:
-            scheme = Scheme.for_shape(scheme.shape, scheme.bits) if "affine" in scheme.code else scheme
+            scheme = Scheme.for_shape(scheme.shape, scheme.bits) if scheme.rules.is_imported else scheme
             targets[name] = targets[name]._replace(scheme=scheme)
     return dataclasses.replace(assignment, targets=targets)
 
@@ -183,6 +198,7 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
             _pack(model, assignment, config)
             cast.apply()
             if job.calibration is not None:
+                choose_backends(model, config)
                 job.calibrated = job.calibration.run(model, source)
             _finish(model, job)
             return model

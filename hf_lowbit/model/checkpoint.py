@@ -77,6 +77,8 @@ def tensors_to_save(model: PreTrainedModel, weights: dict[str, LayerWeight]) -> 
         if not weight.is_packed:
             continue
         packed = weight.packed
+        if packed.data.dtype != torch.int8:
+            packed.check()
         keys = stored_tensors(name, packed)
         if name not in schemes:
             for key in keys:

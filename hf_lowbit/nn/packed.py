@@ -13,7 +13,7 @@ from hf_lowbit import compat
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import state_dicts
 from hf_lowbit.nn.layouts import LayoutKeeper
-from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable
+from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable, stand_in_key
 from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, Tie, stored_tensors
 from hf_lowbit.nn.view import WeightView, live_views
 
@@ -184,6 +184,8 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = state_dicts.descriptors(self)
         if compat.peft_saves_adapter():
             state_dicts.save_for_adapter(self, destination, prefix)
+        elif self.holder is self and compat.torch_drops_frozen_parameters():
+            destination.update((prefix + stand_in_key(name), None) for name in self.slots)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         metadata, *_, errors = args

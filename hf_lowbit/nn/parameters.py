@@ -44,7 +44,7 @@ class FrozenParameter(nn.Parameter):
 
 
 class ColumnBytes(FrozenParameter):
-    """The memory of a column tensor as int8, since neither gloo nor NCCL broadcasts int16."""
+    """The memory of a column tensor as int8, which any cast keeps. Neither gloo nor NCCL broadcasts int16."""
 
     source: Tensor
 
@@ -157,7 +157,7 @@ class ParameterTable(dict[str, Any]):
         return found
 
     def _as_bytes(self, key: str, tensor: Any) -> Any:
-        if type(tensor) is not nn.Parameter or tensor.dtype != torch.int16:
+        if type(tensor) is not nn.Parameter or tensor.dtype not in COLUMN_DTYPES.values():
             return tensor
         found = (shown := self._shared()).get(key)
         if found is None or found.source is not tensor or found.untyped_storage() is not tensor.untyped_storage():

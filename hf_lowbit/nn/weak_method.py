@@ -1,5 +1,7 @@
 """Gives one module a method of its own, without the reference cycle that would keep its memory after `del`."""
 
+import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +48,12 @@ class WeakMethod(PickledByName):
             for name, function in methods.items():
                 setattr(module, name, WeakMethod(function, module))
         return module
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """That of the class's method of the same name, since diffusers passes only the options that it finds there."""
+        stock = getattr(type(module := self.module), getattr(self.function, "__name__", ""), self.function)
+        return inspect.signature(types.MethodType(stock, module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.module, *args, **kwargs)

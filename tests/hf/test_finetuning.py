@@ -149,3 +149,9 @@ def test_other_adapters_are_refused_by_name(tmp_path, key, value):
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(settings))
     assert str(value) in fails("quantize", tmp_path / "adapter", tmp_path / "out")
+
+
+def test_an_adapter_of_another_tool_s_checkpoint_is_told_what_to_change(tmp_path):
+    float_checkpoint(tmp_path / "base", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    peft.LoraConfig(base_model_name_or_path=str(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
+    assert "Set base_model_name_or_path" in fails("quantize", tmp_path / "adapter", tmp_path / "out")

@@ -12,6 +12,7 @@ import pytest
 import torch
 from tiny import TOKENS, VOCAB, logits, relative_error, tiny_model
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.nn.utils import prune
 from torch.optim import swa_utils
 
@@ -196,6 +197,39 @@ def test_casts_of_every_tensor_spare_the_bytes():
         if parameter.ndim == 1:
             parameter.data = parameter.data.to(torch.float32)
     assert torch.equal(logits(model), expected)
+
+
+def test_bytes_that_were_cast_are_named_and_never_saved(tmp_path):
+    model = packed()
+    model.lm_head.weight_packed.data = model.lm_head.weight_packed.data.float()
+    for use in (logits, lambda model: model.save_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match="bytes were cast"):
+            use(model)
+
+
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", True), ("mixtral", False)])
+def test_torch_s_state_dict_of_the_trainable_weights(model_type, tied):
+    def adapted():
+        settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(packed(model_type, tie_word_embeddings=tied), settings).eval()
+
+    model, other, options = adapted(), adapted(), StateDictOptions(ignore_frozen_params=True, strict=False)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for parameter in trained.values():
+        parameter.data *= 2
+    state = get_model_state_dict(model, options=options)
+    assert {name for name in state if "lm_head" not in name} == trained.keys()
+    set_model_state_dict(other, state, options=options)
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_packing_again_through_a_wrapper_keeps_the_settings():
+    model = quantize(tiny_model(), LowBitConfig(8, overrides={"up_proj": {"bits": 5}}, int8_activations=False))
+    layers = model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj
+    for layer in layers:
+        layer.unpack("weight")
+    quantize(nn.Sequential(model))
+    assert [(one.packed().scheme.bits, one.run_options.int8_activations) for one in layers] == [(5, False), (8, False)]
 
 
 def test_pruning():

@@ -27,6 +27,17 @@ def test_a_diffusers_transformer(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_diffusers_pipeline_saves_a_packed_encoder_as_the_variant_asked_for(tmp_path):
+    from diffusers import DiffusionPipeline
+
+    class Pipeline(DiffusionPipeline):
+        def __init__(self, text_encoder):
+            self.register_modules(text_encoder=text_encoder)
+
+    Pipeline(quantize(tiny_model())).save_pretrained(tmp_path, variant="b4")
+    assert [path.name for path in tmp_path.glob("text_encoder/*.safetensors")] == ["model.b4.safetensors"]
+
+
 def test_a_sentence_transformer(tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense
