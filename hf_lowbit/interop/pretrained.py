@@ -87,15 +87,9 @@ def _from_source(name: str, source: Source, trust_remote_code: bool, options: di
     model, report = loader.from_pretrained(None, config=config, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the checkpoint {name} lacks the tensor {', '.join(missing[:5])}")
-    # GPTQ's older writers give every layer a bias, of zeros where the model has none.
-    extra = [key for key in report["unexpected_keys"] if not _is_zero_bias(key, source)]
-    if extra:
+    if extra := report["unexpected_keys"]:
         raise ValueError(f"{name} disagrees with its config, which describes no {', '.join(sorted(extra)[:5])}")
     return (model, report) if wants_report else model
-
-
-def _is_zero_bias(key: str, source: Source) -> bool:
-    return key.endswith(".bias") and isinstance(bias := source.entries.get(key), torch.Tensor) and not bias.any()
 
 
 def load_config(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:

@@ -42,6 +42,10 @@ def _check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -
         )
 
 
+def _has_values(entry: Entry | None) -> bool:
+    return not isinstance(entry, Tensor) or bool(entry.any())
+
+
 def route(model: PreTrainedModel, entries: Mapping[str, Entry]) -> Routes:
     """Follows the renamings by which Transformers would read the float checkpoint, and checks each shape."""
     layers, known = find_weights(model), model.state_dict()
@@ -63,6 +67,9 @@ def route(model: PreTrainedModel, entries: Mapping[str, Entry]) -> Routes:
         if not coded:
             if None in found and name in known and isinstance(entry := entries[sources[0]], Tensor):
                 _check_shape(name, entry.shape, known[name].shape)
+            elif name.endswith(".bias") and name not in known and not any(map(_has_values, map(entries.get, sources))):
+                for key in sources:  # GPTQ's older writers give every layer a bias, of zeros where the model has none
+                    del routes.rest[key]
             continue
         weight, converter = as_weight(next(iter(coded.values()))), by_pattern.get(next(iter(found)))
         if converter is not None:

@@ -149,6 +149,35 @@ def test_shards_and_an_older_writer_s_zero_biases_change_nothing(tmp_path):
         opened(folder)
 
 
+def test_zero_biases_under_names_that_transformers_changes(tmp_path):
+    def add_biases(tensors):
+        scales = {key.removesuffix("scales"): value for key, value in tensors.items() if key.endswith(".scales")}
+        tensors.update({f"{name}bias": torch.zeros_like(value[0]) for name, value in scales.items()})
+
+    folder = altered("gptq-mixture", tmp_path / "biased", tensors=add_biases)
+    assert torch.equal(logits(opened(folder), TOKENS), logits(opened("gptq-mixture"), TOKENS))
+
+
+def test_awq_s_scaled_activations_are_refused_by_name(tmp_path):
+    scales = {"model.layers.0.mlp.act.scales": torch.ones(96)}
+    with pytest.raises(ValueError, match=r"scales an activation function, model\.layers\.0\.mlp\.act"):
+        opened(altered("awq", tmp_path / "scaled", tensors=lambda tensors: tensors.update(scales)))
+
+
+def test_a_column_order_outlasts_a_cast_of_every_vector():
+    expected = logits(model := opened("gptq-act-order"), TOKENS)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.float()
+    assert torch.equal(logits(model, TOKENS), expected)
+
+
+def test_packing_a_merged_layer_again_warns_that_its_codes_are_lost():
+    (model := opened("awq")).get_submodule(UP).unpack("weight")
+    with pytest.warns(UserWarning, match="another tool's codes are rounded anew"):
+        quantize(model)
+
+
 @pytest.mark.parametrize("name", ["fp8", "compressed-packed"])
 def test_quantize_takes_what_transformers_has_expanded(name):
     model = AutoModelForCausalLM.from_pretrained(FIXTURES / name)

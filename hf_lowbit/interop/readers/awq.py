@@ -29,6 +29,8 @@ class Awq(Reader):
     def entries(self, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
         for name in tensors.before(".qweight"):
             yield f"{name}.weight", self._matrix(name, tensors)
+        if scaled := tensors.before(".scales"):
+            raise ValueError(f"it scales an activation function, {scaled[0]}, which is not supported")
 
     def _matrix(self, name: str, tensors: Tensors) -> CodedMatrix:
         codes = tensors.take(f"{name}.qweight", ["I32"], None, None)
