@@ -13,10 +13,10 @@ from hf_lowbit.decode.snapshot import Snapshot
 
 
 class NotCopied:
-    """Holds addresses or a passing state, so a copy or a pickle of its owner gets `None` in its place."""
+    """Holds addresses or a passing state, so a copy or a pickle of its owner gets an empty set in its place."""
 
     def __reduce__(self) -> Any:
-        return type(None), ()
+        return set, ()  # which `torch.load` takes at its defaults
 
 
 def _hooks(module: nn.Module) -> list[Any]:

@@ -165,7 +165,8 @@ class InPlaceLayer(DynamicLayer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As Transformers' layer, which opens anywhere and shows nothing of the spare room.
-        return object.__new__, (self.stock_class,), vars(copy.copy(self).to_stock())
+        state = vars(copy.copy(self).to_stock())
+        return self.stock_class, (state["sliding_window"],) if self.is_sliding else (), state
 
 
 class InPlaceSlidingLayer(InPlaceLayer, DynamicSlidingWindowLayer):

@@ -40,7 +40,7 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         return
     generation = vars(cache).get("_lowbit_generation")
     if (
-        generation is None
+        not generation
         or tokens.shape[1] > MOST_STEP_TOKENS
         or (isinstance(cache, Cache) and not cache.get_seq_length())
     ):
@@ -75,7 +75,7 @@ class FusedLayer(nn.Module):
 
     def binding(self) -> Binding:
         binding = vars(self).setdefault("_lowbit_binding", None)
-        if binding is None or not binding.is_current(self):
+        if not binding or not binding.is_current(self):
             binding = vars(self)["_lowbit_binding"] = Binding(self)
         return binding
 
@@ -85,7 +85,7 @@ class FusedLayer(nn.Module):
         inputs, cache = take("hidden_states", None), take("cache", None)
         cache = take("past_key_values", None) if cache is None else cache  # its name before Transformers 5.27
         generation = getattr(cache, "_lowbit_generation", None)
-        if generation is None or type(inputs) is not Tensor or not inputs.is_cpu or inputs.ndim != 3:
+        if not generation or type(inputs) is not Tensor or not inputs.is_cpu or inputs.ndim != 3:
             return None
         batch, tokens, width = inputs.shape
         if inputs.dtype not in native.DTYPES or not batch * tokens:
@@ -113,6 +113,8 @@ class FusedLayer(nn.Module):
         attending = program.attending
         if attending and (mask is not None or attending.is_eager) and (mask := generation.visible(mask)) is None:
             return "its attention mask does more than hide keys"
+        if attending and mask is not None and (mask.shape[2] != tokens or len(mask) not in (1, batch)):
+            return "its attention mask does not have a row for each token"
         side = None if side is None else side.contiguous()
         call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
         if crossing := program.crossing:

@@ -6,8 +6,10 @@ import torch
 from decoding import in_steps, packed, stock
 from tiny import TOKENS, VOCAB, logits, relative_error
 from transformers import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_lowbit import LowBitConfig
+from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.decode import accelerate_on_cpu
 from hf_lowbit.decode import cache as stores
 
@@ -111,6 +113,22 @@ def test_a_pickle_holds_transformers_own_layers_and_no_spare_room():
     assert b"hf_lowbit" not in data and type(opened.layers[0]) is DynamicLayer
     assert opened.layers[0].keys.untyped_storage().nbytes() == opened.layers[0].keys.nbytes
     assert torch.equal(opened.layers[0].keys, cache.layers[0].keys)
+
+
+def test_a_saved_cache_opens_as_weights_only_and_goes_on(tmp_path):
+    model = packed("ministral")
+    in_steps(model, TOKENS[:, :6], [6], cache := DynamicCache(config=model.config))
+    torch.save(cache, tmp_path / "cache.pt")
+    with torch.serialization.safe_globals([DynamicCache, DynamicLayer, DynamicSlidingWindowLayer]):
+        opened = torch.load(tmp_path / "cache.pt")
+    assert torch.equal(*(in_steps(model, TOKENS[:, 6:], [2, 1], one) for one in (opened, cache)))
+
+
+@torch.no_grad()
+def test_a_mask_with_one_row_for_all_tokens():
+    model, mask = packed(), torch.ones(1, 1, 1, TOKENS.shape[1], dtype=torch.bool)
+    cached = model(TOKENS, attention_mask=mask, **{CACHE_ARGUMENT: DynamicCache()}).logits
+    assert relative_error(cached, stock(model)(TOKENS, attention_mask=mask).logits) < 1e-4
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: _with_layers(cache, copy.copy)])

@@ -6,12 +6,13 @@ import torch
 from architectures import build
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny import TOKENS, VOCAB, tiny_model
-from transformers import DynamicCache, TopPLogitsWarper
+from transformers import DynamicCache, MllamaConfig, TopPLogitsWarper
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import LowBitConfig, compat, quantize, speculate
 from hf_lowbit.decode.drafting import payoff, sampling
 from hf_lowbit.decode.drafting.drafters import TextDrafter
+from hf_lowbit.decode.drafting.loop import cannot_share_a_pass
 from hf_lowbit.decode.drafting.payoff import PassCosts
 
 PROMPT = torch.cat([TOKENS[:1], TOKENS[:1, :4]], dim=1)
@@ -139,10 +140,32 @@ def test_a_recurrent_model_goes_to_the_plain_loop_and_is_no_assistant(always_dra
     model, _ = build("lfm2", layer_types=["conv", "full_attention"], num_hidden_layers=2)
     prompt, settings = torch.tensor([[5, 6] * 4]), GREEDY | {"max_new_tokens": 8}
     expected, lengths = model.generate(prompt, **settings), passes_of(model)
-    assert torch.equal(model.generate(prompt, **settings, custom_generate=speculate), expected)
+    unused = {"assistant_model": model}
+    assert torch.equal(model.generate(prompt, **settings, **unused, custom_generate=speculate), expected)
     assert lengths == [8] + [1] * 7
     with pytest.raises(ValueError, match="assistant_model: it has recurrent layers"):
         packed().generate(prompt, **settings, assistant_model=model, custom_generate=speculate)
+
+
+def test_a_cache_that_holds_an_image_is_not_cropped():
+    model = tiny_model()
+    assert cannot_share_a_pass(model) is None
+    model.config = MllamaConfig()
+    assert "image" in cannot_share_a_pass(model)
+
+
+@pytest.mark.parametrize("options", [{"penalty_alpha": 0.6, "top_k": 4}, {"dola_layers": "high"}], ids=str)
+def test_other_ways_of_decoding_are_refused(options):
+    with pytest.raises(ValueError, match=r"would ignore the settings for (contrastive|dola)"):
+        tiny_model().generate(PROMPT, **GREEDY, **options, custom_generate=speculate)
+
+
+def test_no_draft_goes_past_the_last_position(monkeypatch):
+    monkeypatch.setattr(TextDrafter, "draft", lambda self, most, costs: [5] * most)
+    model = packed("gpt2", n_positions=20)
+    settings = GREEDY | {"stopping_criteria": [lambda ids, scores: torch.tensor([ids.shape[1] == 19])]}
+    expected = model.generate(PROMPT, **settings)
+    assert torch.equal(model.generate(PROMPT, **settings, custom_generate=speculate), expected)
 
 
 def test_sampling_keeps_its_distribution(always_drafting):

@@ -24,12 +24,17 @@ from hf_lowbit.decode.drafting.payoff import LONGEST_DRAFT, PassCosts
 
 logger = logging.getLogger("hf_lowbit")
 
+MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_generation")
+"""Transformers runs any other through a `custom_generate` of its own."""
+
 
 def cannot_share_a_pass(model: PreTrainedModel) -> str | None:
     """Why drafts that are then dropped, or other sequences, would change what this model gives for a token."""
     text = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         return "it has an encoder"
+    if getattr(text, "cross_attention_layers", None):
+        return "its cache holds an image's keys beside the text's"
     if compat.is_stateful(model):
         return "it has recurrent layers"
     if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
@@ -106,9 +111,12 @@ def _generate(
     kwargs = compat.advance_model_kwargs(model, outputs, kwargs, 1)
     text, costs, longest = TextDrafter(sequence.ids[0].tolist()), PassCosts(), LONGEST_DRAFT
     assistant = None if assistant_model is None else AssistantDrafter(assistant_model, outputs.logits.shape[-1])
+    # A table of positions ends there, and the plain loop might have stopped before it.
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    end = min(sequence.config.max_length - 1, positions or sequence.config.max_length)
     with _recording(cache := kwargs[compat.CACHE_ARGUMENT]):
         while not sequence.is_finished:
-            most = min(longest, sequence.config.max_length - len(text.tokens) - 1)
+            most = max(0, min(longest, end - len(text.tokens)))
             draft = text.draft(most, costs)
             assisting = assistant if len(draft) < 2 else None
             draft = draft if assisting is None else assisting.draft(text.tokens, most, costs) or draft
@@ -145,13 +153,15 @@ def speculate(
     Transformers' own loop.
     """
     streamer, assistant, synced_gpus = compat.take_generate_arguments(model_kwargs)
-    if assistant is not None and (reason := cannot_share_a_pass(assistant)):
-        raise ValueError(f"speculate cannot draft from this assistant_model: {reason}")
+    if (mode := generation_config.get_generation_mode().value) not in MODES:
+        raise ValueError(f"speculate would ignore the settings for {mode.replace('_', ' ')}; leave it out of this call")
     cache = model_kwargs.get(compat.CACHE_ARGUMENT)
     if reason := "ranks run in step" if synced_gpus else _obstacle(model, input_ids, generation_config, cache):
         logger.info("hf_lowbit: speculate does not draft, since %s.", reason)
         settings = (logits_processor, stopping_criteria, generation_config)
         return compat.plain_decoding(model, input_ids, *settings, synced_gpus, streamer, model_kwargs)
+    if assistant is not None and (reason := cannot_share_a_pass(assistant)):
+        raise ValueError(f"speculate cannot draft from this assistant_model: {reason}")
     sequence = _Sequence(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
     _generate(model, sequence, assistant, model_kwargs)
     if streamer is not None:
