@@ -10,6 +10,8 @@ from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import backends, compat
 from hf_lowbit.machine import gpus
+from hf_lowbit.model.devices import runs_on_triton
+from hf_lowbit.text.chat import chat_tokens
 
 SHORTEST_STATIC_CACHE = 256
 
@@ -51,8 +53,7 @@ def prompt_tokens(tokenizer: Any, prompt: str, *, chat: bool = True) -> torch.Te
     if not prompt.strip():
         raise ValueError("the prompt is empty")
     if chat and tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        return torch.tensor([chat_tokens(tokenizer, [{"role": "user", "content": prompt}])])
     return tokenizer(prompt, return_tensors="pt")["input_ids"]
 
 
@@ -60,7 +61,9 @@ def with_graphs(model: PreTrainedModel, settings: dict[str, Any], length: int) -
     """`generate`'s settings for up to `length` tokens, with CUDA graphs in place of drafting where they can serve."""
     gpu, devices = gpus.describe(model.device), {parameter.device for parameter in model.parameters()}
     # torch's compiler needs Triton too.
-    if gpu is None or len(devices) > 1 or backends.named("triton").obstacle(gpu) or not compat.compiles_whole(model):
+    if gpu is None or len(devices) > 1 or backends.named("triton").obstacle(gpu):
+        return settings
+    if not (compat.compiles_whole(model) and runs_on_triton(model)):
         return settings
     # Each new size is compiled anew, so a growing chat should meet few.
     size = max(SHORTEST_STATIC_CACHE, 1 << (length - 1).bit_length())

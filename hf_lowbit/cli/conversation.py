@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase,
 
 from hf_lowbit import compat
 from hf_lowbit.bench.generation import with_graphs
+from hf_lowbit.text.chat import chat_tokens
 
 
 class ContextFull(ValueError):
@@ -49,7 +50,7 @@ class Conversation:
         shared = next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(self.cached), len(prompt) - 1))
         if cache is None or shared == len(self.cached):
             return cache
-        if not shared or not cache.is_croppable or any(cache.is_sliding):
+        if not shared or not cache.is_croppable or any(cache.is_sliding) or compat.is_stateful(self.model):
             return None
         cache.crop(shared - len(self.cached))
         return cache
@@ -57,7 +58,7 @@ class Conversation:
     def answer(self, text: str, max_new_tokens: int, graphs: bool = False, **settings: Any) -> None:
         """Prints the answer as it comes. Ctrl-C ends it, and what was said stays in the conversation."""
         messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        prompt = chat_tokens(self.tokenizer, messages)
         if positions := getattr(self.model.config.get_text_config(), "max_position_embeddings", None):
             if len(prompt) >= positions:
                 raise ContextFull(f"the chat would have {len(prompt)} tokens, and the model takes {positions}")

@@ -48,8 +48,11 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    pretrained.load_config(args.model, args.trust_remote_code)  # for its clearer errors
-    return pretrained.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
+    config = pretrained.load_config(args.model, args.trust_remote_code)  # first, for its clearer errors
+    tokenizer = pretrained.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
+    if not tokenizer.chat_template and hasattr(config, "vision_config"):
+        tokenizer.chat_template = ProcessorMixin.get_processor_dict(args.model)[0].get("chat_template")
+    return tokenizer
 
 
 def load_processor(args: argparse.Namespace) -> ProcessorMixin | PreTrainedTokenizerBase:
@@ -65,7 +68,8 @@ def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
     if not args.temperature >= 0:
         raise ValueError(f"the temperature must be 0 or more, not {args.temperature}")
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    return {"max_new_tokens": args.max_new_tokens, **sampling} | ({"custom_generate": speculate} if args.draft else {})
+    one_answer = {"max_new_tokens": args.max_new_tokens, "num_beams": 1, "num_return_sequences": 1}
+    return one_answer | sampling | ({"custom_generate": speculate} if args.draft else {})
 
 
 def print_report(report: Any, args: argparse.Namespace) -> None:

@@ -64,7 +64,7 @@ def write_document(path: str | os.PathLike[str], fields: dict[str, Any]) -> None
     """An interrupted write leaves any older file whole."""
     is_json = check_extension(path) == ".json"
     text = json.dumps(fields, indent=2) + "\n" if is_json else yaml.safe_dump(fields, sort_keys=False)
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     draft = target.with_name(f".plan-{secrets.token_hex(4)}")
     try:
         draft.write_text(text, encoding="utf-8")

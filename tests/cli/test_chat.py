@@ -1,11 +1,13 @@
 import io
+import json
 import signal
 
 import pytest
 import torch
-from published import fails, float_checkpoint, succeeds
-from tiny import VOCAB, load
-from transformers import AutoTokenizer
+from decoding import packed
+from published import CHAT_TEMPLATE, fails, float_checkpoint, succeeds
+from tiny import VOCAB, load, tiny_model
+from transformers import AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
 
 from hf_lowbit.cli.conversation import Conversation
 from hf_lowbit.decode.drafting import speculate
@@ -42,6 +44,14 @@ def test_a_turn_reads_only_what_is_new(tmp_path, window, template, tokens_read, 
     assert read[0] == tokens_read and chat.messages[-1]["content"] == last_answer_afresh(chat)
 
 
+def test_a_recurrent_model_reads_a_changed_chat_again(tmp_path):
+    chat = conversation(tmp_path)
+    chat.model, chat.tokenizer.chat_template = packed("lfm2"), TRIMMING
+    for text in ("w5 w6 w7", "w8 w9"):
+        chat.answer(text, **GREEDY)
+    assert chat.messages[-1]["content"] == last_answer_afresh(chat)
+
+
 def test_ctrl_c_ends_the_answer_and_the_chat_goes_on(tmp_path, capsys):
     chat, passes, handler = conversation(tmp_path), [], signal.getsignal(signal.SIGINT)
 
@@ -68,3 +78,28 @@ def test_the_command_on_a_float_and_a_packed_model(tmp_path, monkeypatch):
     assert first == after_clearing != second and printed[0] == printed[1]
     (source / "chat_template.jinja").unlink()
     assert "no chat template" in fails("chat", source)
+
+
+def test_a_template_that_prints_only_typed_parts_and_belongs_to_the_processor(tmp_path, monkeypatch):
+    folder = float_checkpoint(tmp_path)
+    vision = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+    config = LlavaConfig(vision_config=vision, text_config=tiny_model(initializer_range=0.2).config)
+    LlavaForConditionalGeneration(config).save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink()
+
+    def answers(template):
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": f"w9 {template}"}))
+        monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6\nw7\n"))
+        return [succeeds(*words, "--max-new-tokens", 4) for words in (["chat", folder], ["generate", folder, "w5 w6"])]
+
+    parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }} {% endfor %}{% endfor %}"
+    assert answers(parts) == answers(CHAT_TEMPLATE)
+    (folder / "chat_template.json").write_text('{"chat_template": "w9"}')
+    assert "leaves out the user's text" in fails("generate", folder, "w5")
+
+
+def test_a_model_that_asks_for_beams_gets_the_greedy_answer(tmp_path):
+    arguments = "generate", float_checkpoint(tmp_path, initializer_range=0.2), "w5 w6", "--max-new-tokens", 4
+    greedy = succeeds(*arguments)
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4, "num_return_sequences": 2}')
+    assert succeeds(*arguments) == greedy

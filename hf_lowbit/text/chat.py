@@ -1,0 +1,28 @@
+"""Messages of plain text, through a model's chat template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+PROBE = "lowbitprobe"
+
+
+def _content(text: str, in_parts: bool) -> Any:
+    return [{"type": "text", "text": text}] if in_parts else text
+
+
+def _takes_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Some vision-language models' templates print only typed parts, and drop a string without a word."""
+    for in_parts in (False, True):
+        turn = [{"role": "user", "content": _content(PROBE, in_parts)}]
+        if PROBE in tokenizer.apply_chat_template(turn, tokenize=False):
+            return in_parts
+    raise ValueError("the model's chat template leaves out the user's text")
+
+
+def chat_tokens(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    """The prompt for the answer that comes next."""
+    in_parts = _takes_parts(tokenizer)
+    turns = [{**message, "content": _content(message["content"], in_parts)} for message in messages]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
