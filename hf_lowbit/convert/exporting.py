@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.convert import companions
+from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.interop import compressed
 from hf_lowbit.interop.pretrained import load_model
 from hf_lowbit.publish import contents
@@ -50,11 +51,8 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
     """The packed model in the dtype that it was saved in."""
     stored = read_config(name, trust_remote_code)
     config = LowBitConfig.from_dict(stored.quantization_config)
-    codes = (
-        sorted({row["code"] for row in config.record.packed if "affine" in row.get("code", "")})
-        if config.record
-        else []
-    )
+    rows = config.record.packed if config.record else ()
+    codes = sorted({row["code"] for row in rows if "code" in row and CODES[row["code"]].is_imported})
     if form == "compressed-tensors" and codes:
         raise ValueError(
             f"{name} has layers in the {' and '.join(codes)} code, copied from another tool's checkpoint, and only "
@@ -89,16 +87,16 @@ def _save_compressed(model: PreTrainedModel, layout: compressed.ExportPlan, fold
 
 def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code: bool = False) -> Exported:
     source = companions.fetch(name)
-    if not contents.is_packed(source):
+    if not contents.is_packed(source.folder):
         raise ValueError(f"{name} is not a packed checkpoint; make one with `hf-lowbit quantize`")
-    with staged_folder(out, source, overwrite=overwrite) as folder:
+    with staged_folder(out, source.folder, overwrite=overwrite) as folder:
         existing = Card.read(Path(out, contents.CARD))
         model = _open(name, form, trust_remote_code)
         layout = compressed.lay_out(model) if form == "compressed-tensors" else compressed.ExportPlan()
         unpacked = {key.removesuffix(".weight"): reason for key, reason in layout.unpacked.items()}
         inherited = inherited_metadata([name, model.hf_quantizer.quantization_config.record.base_model])
         with writing(out):
-            companions.carry_over(source, folder)
+            source.copy_to(folder)
             description = describe(model, contents.list_files(folder), inherited, form=form, unpacked=unpacked)
             notes = []
             if form == "float":

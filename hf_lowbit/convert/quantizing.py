@@ -5,12 +5,11 @@ import gc
 import json
 import shlex
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.convert import companions
@@ -18,10 +17,10 @@ from hf_lowbit.hf.adapters import ADAPTER_CONFIG, read_settings
 from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.publish import contents
-from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata
+from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata, is_full
 from hf_lowbit.publish.card_text import Card
 from hf_lowbit.publish.output import replace_text, staged_folder, writing
-from hf_lowbit.publish.upload import Destination, upload
+from hf_lowbit.publish.upload import Destination, refuse_interrupted, upload
 from hf_lowbit.recipe.skeleton import packed_config, read_config
 from hf_lowbit.text.sizes import format_size, parse_size
 
@@ -81,10 +80,15 @@ def _float_base(adapter: Path, trust_remote_code: bool) -> tuple[str, str | None
     settings = read_settings(adapter)
     name, revision = settings["base_model_name_or_path"], settings.get("revision")
     try:
-        packed = packed_config(read_config(name, trust_remote_code, revision=revision))
+        config = read_config(name, trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot open {name}, which {adapter / ADAPTER_CONFIG} names as its base: {error}") from error
-    if packed is None:
+    if (packed := packed_config(config)) is None:
+        if getattr(config, "quantization_config", None):
+            raise ValueError(
+                f"the adapter's base {name} is another tool's quantized checkpoint. Set base_model_name_or_path in "
+                f"{adapter / ADAPTER_CONFIG} to the float model that it came from."
+            )
         return name, revision
     if packed.record is None or not contents.is_hub_id(packed.record.base_model):
         raise ValueError(
@@ -101,19 +105,24 @@ def _float_base(adapter: Path, trust_remote_code: bool) -> tuple[str, str | None
     return str(packed.record.base_model), None
 
 
-def push_folder(folder: str, to: Destination) -> Published:
-    """Uploads a packed folder as it is: its checkpoint, tokenizer, licence and card, and no other file."""
+def push_folder(folder: str, to: Destination, from_hub: Collection[str] = ()) -> Published:
+    """Uploads the checkpoint, tokenizer, licence and card, and files that came from the Hub. Others may be private."""
     path = Path(folder)
     if not contents.is_packed(path) or not contents.weight_bytes(path):
         raise ValueError(f"{folder} is not a packed checkpoint; to quantize it, name an output folder too")
     to.check()
-    extras = (*contents.LICENCE_FILES, *(["*.py"] if b'"auto_map"' in (path / contents.CONFIG).read_bytes() else []))
-    files = [n for n in contents.list_files(path) if contents.is_checkpoint_file(n) or contents.is_one_of(n, extras)]
-    files = sorted({*files, *companions.pipeline_files(path)})
+    refuse_interrupted(path)
+    has_code = b'"auto_map"' in (path / contents.CONFIG).read_bytes()
+    extras, names = (*contents.LICENCE_FILES, "custom_generate/*", *["*.py"] * has_code), contents.list_files(path)
+    files = {name for name in names if contents.is_checkpoint_file(name) or contents.is_one_of(name, extras)}
+    files.update(companions.pipeline_files(path), set(from_hub).intersection(names))
     card = Card.read(path / contents.CARD)
-    if not card.generated_text:
-        raise ValueError(f"{folder} has no generated card; load it and call `model.push_to_hub`, which makes one")
-    commit = upload(to, path, files, lambda _: card)
+    if not is_full(card):
+        raise ValueError(f"{folder} has no full card; load it and call `model.push_to_hub`, which makes one")
+    if kept := [name for name in names if name not in files and name != contents.CARD and "/." not in f"/{name}"]:
+        listed = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if len(kept) > 5 else "")
+        warnings.warn(f"Not pushed, in case they are private: {listed}. `hf upload` adds a file.", stacklevel=2)
+    commit = upload(to, path, sorted(files), lambda _: card)
     return Published(folder, contents.weight_bytes(path), url=commit.pr_url or commit.commit_url)
 
 
@@ -134,15 +143,14 @@ def quantize_to_folder(
         to.check()
         to.refuse_to_replace(None if Path(name).is_dir() else name)
     gguf = gguf_named(name)
-    sources, base = [companions.fetch(name) if gguf is None else Path(gguf.paths({})[0]).parent], name
-    if is_adapter := gguf is None and (sources[0] / ADAPTER_CONFIG).is_file():
-        if (sources[0] / contents.CONFIG).is_file() and any(sources[0].glob("model*.safetensors")):
+    given = companions.fetch(name) if gguf is None else companions.Companions(Path(gguf.paths({})[0]).parent)
+    sources, base = {name: given}, name
+    if is_adapter := gguf is None and (given.folder / ADAPTER_CONFIG).is_file():
+        if (given.folder / contents.CONFIG).is_file() and any(given.folder.glob("model*.safetensors")):
             raise ValueError(f"{name} holds both a model and an adapter; move one of them to a folder of its own")
-        if not Path(name).is_dir():
-            snapshot_download(name, revision=sources[0].name, allow_patterns=list(contents.ADAPTER_FILES))
-        config = config.merging(sources[0])
-        base, options["revision"] = _float_base(sources[0], options.get("trust_remote_code", False))
-        sources.insert(0, companions.fetch(base, options["revision"]))
+        config = config.merging(given.folder)
+        base, options["revision"] = _float_base(given.folder, options.get("trust_remote_code", False))
+        sources = {base: companions.fetch(base, options["revision"])} | sources
     options = _stored_dtype(base, config, options) | options
 
     def card_text(evaluation: Evaluation | None) -> str:
@@ -152,26 +160,28 @@ def quantize_to_folder(
         card = description.card(size, evaluation, command).over(Card.read(card_path))
         return str(card.located_at(Path(out).resolve().name))
 
-    for source in sources:
-        if source.resolve().is_relative_to(Path(out).resolve()):
+    for source in sources.values():
+        if source.folder.resolve().is_relative_to(Path(out).resolve()):
             raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
-    with staged_folder(out, sources[0], overwrite=overwrite) as folder:
-        Card.read(card_path)  # a card that cannot be kept fails now, not after the work
+    with staged_folder(out, sources[base].folder, overwrite=overwrite) as folder:
+        # Whatever can fail without the model does so now, not after the work.
+        Card.read(card_path)
         tokenizer = None if gguf is None else load_tokenizer(name)
+        with writing(out):
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                contents.scrub(folder / "tokenizer_config.json")
+            for source in sources.values():
+                # An adapter's own tokenizer replaces the base's as a whole.
+                for stale in contents.stale_files(contents.list_files(folder), source.names):
+                    (folder / stale).unlink()
+                source.copy_to(folder)
         model = load_model(base, config, **options)
         if config.bits != "auto":  # another tool's checkpoint may have kept its own
             config = config.replace(bits=model.config.quantization_config.bits)
         if is_adapter:
             model.hf_quantizer.quantization_config.record.base_model = None  # these are not that model's weights
         with writing(out):
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-                contents.scrub(folder / "tokenizer_config.json")
-            for source in sources if gguf is None else ():
-                # An adapter's own tokenizer replaces the base's as a whole.
-                for stale in contents.stale_files(contents.list_files(folder), contents.list_files(source)):
-                    (folder / stale).unlink()
-                companions.carry_over(source, folder)
             model.save_pretrained(folder, max_shard_size=shard_bytes)
             description = describe(
                 model, contents.list_files(folder), inherited_metadata([base, name, gguf and gguf.repository])
@@ -186,7 +196,8 @@ def quantize_to_folder(
         if evaluator is not None:
             result = dataclasses.replace(result, evaluation=evaluator.measure(Path(out)))
             replace_text(card_path, card_text(result.evaluation))
-        return result if to is None else dataclasses.replace(result, url=push_folder(out, to).url)
+        from_hub = [one for origin, source in sources.items() if not Path(origin).is_dir() for one in source.names]
+        return result if to is None else dataclasses.replace(result, url=push_folder(out, to, from_hub).url)
     except Exception as error:
         again = shlex.join(["hf-lowbit", "quantize", out, *to.flags()]) if to else None
         advice = f" To push it as it is: {again}" if again else ""

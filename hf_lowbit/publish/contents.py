@@ -2,14 +2,12 @@
 
 import fnmatch
 import json
-import os
 import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -34,7 +32,10 @@ PROCESSOR_FILES = (
 )
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
 PREPROCESSING_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES)
-LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+MODULES = "modules.json"
+"""sentence-transformers' list of the steps around the model. Each has a folder, and some have weights of their own."""
+PIPELINE_FILES = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+LICENCE_FILES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
 FLOAT_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 NOTICE_FILES = (notice.FILE, notice.INDEX)
 
@@ -102,16 +103,6 @@ def is_hub_id(name: object) -> bool:
     except HFValidationError:
         return False
     return not name.endswith("\n")
-
-
-def source_folder(name: str) -> Path:
-    """A folder with the model's config, card, tokenizer and licence. No weights are fetched."""
-    if os.path.isdir(name):
-        return Path(name)
-    if os.path.exists(name) or not is_hub_id(name):
-        raise ValueError(f"{name} is neither a folder nor a Hub id")
-    wanted = [CONFIG, CARD, *PREPROCESSING_FILES, *LICENCE_FILES]
-    return Path(snapshot_download(name, allow_patterns=wanted))
 
 
 def _read_json(path: Path) -> Any:

@@ -52,7 +52,7 @@ def _keep_other_files(old: Path, new: Path) -> None:
             name
             for name, path in paths.items()
             if contents.is_checkpoint_file(path)
-            or contents.is_one_of(path, contents.FLOAT_WEIGHT_FILES)
+            or contents.is_one_of(path, (*contents.FLOAT_WEIGHT_FILES, *contents.PIPELINE_FILES))
             or (new / path).is_file()
         ]
 

@@ -147,12 +147,16 @@ def _explain(cause: BaseException) -> str:
     return f"the Hub answered {said}"
 
 
+def refuse_interrupted(folder: Path) -> None:
+    if contents.read_config(folder).get(notice.POINTER, notice.INDEX) != notice.INDEX:
+        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
+
+
 def upload(
     to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None = None
 ) -> CommitInfo:
     """Commits these files of the folder with the card, and removes the files that they leave stale."""
-    if contents.read_config(folder).get(notice.POINTER, notice.INDEX) != notice.INDEX:
-        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
+    refuse_interrupted(folder)
     api = HfApi(token=to.token, library_name="hf_lowbit")
     waits = iter(RETRY_WAITS)
     while True:

@@ -1,10 +1,13 @@
 """Pushing and pulling with the real client, against a Hub on loopback."""
 
+import contextlib
 import copy
+import io
 import json
 import os
 import pickle
 import shlex
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +19,10 @@ from tiny import load, logits, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.convert import companions
+from hf_lowbit.convert.quantizing import quantize_to_folder
 from hf_lowbit.publish import upload
+from hf_lowbit.publish.upload import Destination
 
 BASE, REPO = "org/base", "user/packed"
 
@@ -78,6 +84,38 @@ def test_the_command_pushes_everything_in_one_commit(hub, tmp_path):
         assert str(tmp_path).encode() not in content and TOKEN.encode() not in content
     with pytest.raises(OSError):
         pulled(token=False, cache_dir="anonymous")
+
+
+EXTRAS = {"MODEL_LICENSE": b"terms", "labels[1].txt": b"a", "ds_config.json": b"{} // lax", "docs/use.md": b"so"}
+
+
+@on_hub
+def test_a_repository_s_other_files_go_with_the_model(hub, tmp_path):
+    other_weights = {"onnx/model.onnx": b"", "onnx/config.json": b"{}"}
+    hub.put(BASE, files_in(float_checkpoint("float")) | EXTRAS | other_weights)
+    with (
+        contextlib.redirect_stderr(io.StringIO()) as shown,
+        mock.patch.dict(os.environ, TQDM_POSITION="-1"),  # which shows bars with no terminal
+        mock.patch.object(sys.modules["huggingface_hub.utils.tqdm"], "HF_HUB_DISABLE_PROGRESS_BARS", None),
+    ):
+        companions.fetch(BASE)
+    assert not shown.getvalue()
+    succeeds("quantize", BASE, "out", "--push-to-hub", REPO)
+    assert hub.repos[REPO].files().items() >= EXTRAS.items() and not os.path.exists("out/onnx")
+
+    (companions.fetch(BASE).folder / "docs/use.md").unlink()
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), pytest.warns(match="lacks docs/use.md of"):
+        assert "labels[1].txt" in companions.fetch(BASE).names
+
+
+@on_hub
+def test_a_local_folder_s_other_files_are_named_and_not_pushed(hub, tmp_path):
+    for name in ("train.jsonl", "MODEL_LICENSE"):
+        (float_checkpoint("float") / name).write_text("mine")
+    with pytest.warns(match="Not pushed, in case they are private: train.jsonl. "):
+        quantize_to_folder("float", "out", LowBitConfig(), overwrite=False, max_shard_size="1GB", to=Destination(REPO))
+    assert files_in("out").keys() - hub.repos[REPO].files().keys() == {"train.jsonl"}
+    assert "no full card" in fails("quantize", saved(load("out"), "saved"), "--push-to-hub", REPO)
 
 
 @on_hub

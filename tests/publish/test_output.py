@@ -45,6 +45,7 @@ def test_only_overwrite_replaces_and_other_files_stay(tmp_path, command, source)
     mine = {".git/config.json": b"mine", "notes.txt": b"mine"}
     for name, content in mine.items():
         (tmp_path / "out" / name).write_bytes(content)
+    (tmp_path / "out/modules.json").write_text("[]")  # the old model's pipeline, which must not meet the new one
     with open("out/README.md", "a") as card:
         card.write("\nMy words.\n")
     before = files_in(".")
