@@ -109,8 +109,7 @@ LOWBIT_NOINLINE void dot_rows(const float* vector, Run rows, int64_t size, float
         }
         unroll<4>([&](auto r) LOWBIT_INLINE_LAMBDA { sums[4 * quad + r] = S::bits_of(held[r]); });
       });
-      const auto add = [](auto a, auto b) LOWBIT_INLINE_LAMBDA { return S::bits_of(S::add(S::from_bits(a), S::from_bits(b))); };
-      S::store_int(dots + start, sums_of_vectors<S>(sums, add));
+      S::store(dots + start, float_sums_of_vectors<S>(sums));
     }
   });
 }
@@ -303,7 +302,16 @@ void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int6
   float *values = keys + kKeyRun * size, *scores = values + kKeyRun * size, *tops = scores + kKeyRun * kWidth;
   float *totals = tops + kQueryRun, *keep = totals + kQueryRun;
   const auto lane_of = [&](int64_t query) { return query / kWidth * kWidth * size + query % kWidth; };
+  // One head of neighbouring tokens can lie a page apart, where the processor does not look ahead.
+  const auto fetch_later = [&](const lowbit_heads& heads, int64_t of_head, int64_t token) {
+    constexpr int64_t kTokensAhead = 8;
+    const int64_t item = head_item_size(heads.dtype);
+    for (int64_t byte = 0; byte < size * item; byte += kCacheLine) {
+      S::prefetch(address_after(head_at(heads, batch, of_head, token), kTokensAhead * heads.token_stride * item + byte));
+    }
+  };
   const auto widen = [&](const lowbit_heads& heads, int64_t token, float* target) {
+    fetch_later(heads, shared_head, token);
     widen_head<S>(head_at(heads, batch, shared_head, token), heads.dtype, size, target);
   };
   const float sink = sink_of<S>(task, head);
@@ -316,6 +324,7 @@ void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int6
   memset(outputs, 0, padded * size * sizeof(float));
   for (int64_t query = 0; query < padded; ++query) {
     const int64_t token = first + smaller(query, count - 1);
+    fetch_later(task.queries, head, token);
     read_query<S>(task, batch, head, token, keys);
     for (int64_t i = 0; i < size; ++i) queries[lane_of(query) + i * kWidth] = keys[i];
     spans[query] = span_of(task, batch, token);

@@ -32,6 +32,8 @@
 namespace lowbit {
 namespace {
 
+constexpr int kCacheLine = 64;
+
 template <int Value>
 struct Constant {
   static constexpr int value = Value;

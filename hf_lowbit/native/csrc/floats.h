@@ -81,6 +81,12 @@ LOWBIT_INLINE typename S::I sums_of_vectors(typename S::I* vectors, Add&& add) {
   }
 }
 
+template <class S>
+LOWBIT_INLINE typename S::F float_sums_of_vectors(typename S::I* vectors) {
+  const auto add = [](auto a, auto b) LOWBIT_INLINE_LAMBDA { return S::bits_of(S::add(S::from_bits(a), S::from_bits(b))); };
+  return S::from_bits(sums_of_vectors<S>(vectors, add));
+}
+
 template <int Distance>
 struct ButterflySigns {
   float lane[16] = {};
@@ -99,6 +105,26 @@ LOWBIT_INLINE typename S::F hadamard_of_lanes(typename S::F v) {
   }
 }
 
+// `Stages` stages of the transform in one pass, from pairs `distance` apart upwards.
+template <class S, int Stages>
+LOWBIT_INLINE void hadamard_stages(float* values, int64_t count, int64_t distance) {
+  constexpr int kCount = 1 << Stages;
+  for (float* start = values; start < values + count; start += kCount * distance) {
+    for (float* first = start; first < start + distance; first += S::kLanes) {
+      typename S::F held[kCount];
+      unroll<kCount>([&](auto i) LOWBIT_INLINE_LAMBDA { held[i] = S::load(first + i * distance); });
+      unroll<Stages * kCount>([&](auto step) LOWBIT_INLINE_LAMBDA {
+        constexpr int kLow = decltype(step)::value % kCount, kHigh = kLow ^ (1 << decltype(step)::value / kCount);
+        if constexpr (kLow < kHigh) {
+          const auto a = held[kLow], b = held[kHigh];
+          held[kLow] = S::add(a, b), held[kHigh] = S::sub(a, b);
+        }
+      });
+      unroll<kCount>([&](auto i) LOWBIT_INLINE_LAMBDA { S::store(first + i * distance, held[i]); });
+    }
+  }
+}
+
 // The orthonormal Hadamard transform of each run of `size` among `count` values. A size of 0 does nothing.
 template <class S>
 void rotate(float* values, int64_t count, int size) {
@@ -107,15 +133,9 @@ void rotate(float* values, int64_t count, int size) {
   for (int64_t i = 0; i < count; i += S::kLanes) {
     S::store(values + i, hadamard_of_lanes<S>(S::mul(S::load(values + i), norm)));
   }
-  for (int distance = S::kLanes; distance < size; distance *= 2) {
-    for (int64_t start = 0; start < count; start += 2 * distance) {
-      for (int64_t i = start; i < start + distance; i += S::kLanes) {
-        const auto a = S::load(values + i), b = S::load(values + i + distance);
-        S::store(values + i, S::add(a, b));
-        S::store(values + i + distance, S::sub(a, b));
-      }
-    }
-  }
+  int distance = S::kLanes;
+  for (; 4 * distance <= size; distance *= 4) hadamard_stages<S, 2>(values, count, distance);
+  if (distance < size) hadamard_stages<S, 1>(values, count, distance);
 }
 
 }  // namespace

@@ -22,16 +22,17 @@ struct UnpackedBlock {
   Grid<S> grids[S::kVectors];  // of the whole span, and valid in its first block
 };
 
+// Returns where the run's bytes end.
 template <class S, int Form>
-void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int count, UnpackedBlock<S, Form == 8>* run) {
+const char* unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int count, UnpackedBlock<S, Form == 8>* run) {
   constexpr int kBlockBytes = stored_bits(Form) * kWordBytes;
   const HeadReader<S> heads(matrix, Form == 8 ? 128.0f : 0.0f);
   const int64_t group_blocks = matrix.group_size / kBlock;
   const uint8_t* head = matrix.data + tile * matrix.tile_bytes + first_block / group_blocks * matrix.group_bytes;
-  for (int64_t i = 0, place = first_block % group_blocks; i < count; ++i, ++place) {
+  int64_t place = first_block % group_blocks;
+  for (int64_t i = 0; i < count; ++i, ++place) {
     if (place == group_blocks) place = 0, head += matrix.group_bytes;
     const uint8_t* words = head + matrix.head_bytes + place * kBlockBytes;
-    for (int line = 0; line <= kBlockBytes; line += kCacheLine) S::prefetch(address_after(words, kPrefetchBytes + line));
     const bool starts_span = (i & (matrix.span_blocks - 1)) == 0;
     for (int v = 0; v < S::kVectors; ++v) {
       if (starts_span) run[i].grids[v] = heads.grid(head + 2 * v * S::kLanes);
@@ -46,6 +47,7 @@ void unpack_run(const Matrix& matrix, int64_t tile, int64_t first_block, int cou
       });
     }
   }
+  return address_after(head, matrix.head_bytes + place * kBlockBytes);
 }
 
 // `Bits` is the widest of the widths that share a way to multiply: 4, 7 or 8.
@@ -95,14 +97,18 @@ void multiply_unpacked(const Product& product, int64_t tile) {
   typename S::F totals[kRunRows * S::kVectors];
   for (int64_t first_row = 0; first_row < product.rows; first_row += kRunRows) {
     const int rows = static_cast<int>(smaller<int64_t>(kRunRows, product.rows - first_row));
+    // Each panel fetches its share of the next run. All at once, the fetches would stall the unpacking.
+    const int64_t panel_lines = matrix.tile_bytes * kRunBlocks<Bits> * S::kInt8Rows / (row_blocks * rows * kCacheLine) + 1;
     memset(totals, 0, rows * S::kVectors * sizeof *totals);
     for (int64_t block = 0; block < row_blocks; block += kRunBlocks<Bits>) {
       const int count = static_cast<int>(smaller<int64_t>(kRunBlocks<Bits>, row_blocks - block));
+      const char* ahead = nullptr;
       with_constant<2, kLastForm>(matrix.form, [&](auto form) {
         constexpr int kForm = decltype(form)::value;
-        if constexpr ((kForm == 8) == (Bits == 8)) unpack_run<S, kForm>(matrix, tile, block, count, run);
+        if constexpr ((kForm == 8) == (Bits == 8)) ahead = unpack_run<S, kForm>(matrix, tile, block, count, run);
       });
       for (int row = 0; row < rows; row += S::kInt8Rows) {
+        for (int64_t line = 0; line < panel_lines; ++line, ahead = address_after(ahead, kCacheLine)) S::prefetch_far(ahead);
         const int present = smaller(S::kInt8Rows, rows - row);
         with_constant<1, S::kInt8Rows>(present, [&](auto panel_rows) {
           const auto* blocks = panels + (first_row + row) * row_blocks + block * panel_rows;

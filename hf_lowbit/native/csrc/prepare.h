@@ -6,29 +6,52 @@
 namespace lowbit {
 namespace {
 
-// Rounds one span. `stride` is the number of rows in the panel.
+// Rounds up to kLanes spans. Their peaks and sums are taken together, a span to a lane, since alone each would wait on
+// a long chain of shuffles. `stride` is the number of rows in the panel.
 template <class S, int Blocks, class Block>
-LOWBIT_INLINE void round_span(const float* values, Block* blocks, int64_t stride, float fold_origin) {
+LOWBIT_INLINE void round_batch(const float* values, int spans, Block* blocks, int64_t stride, float fold_origin) {
+  constexpr bool kMirrors = std::is_same_v<Block, MirroredBlock>;
   constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
-  auto largest = S::abs(S::load(values));
-  for (int i = 1; i < kCount; ++i) largest = S::max(largest, S::abs(S::load(values + i * S::kLanes)));
-  const float top = larger(S::first(max_of_lanes<S>(largest)), 1e-36f);
-  const auto inverse = S::splat(127.0f / top);
-  // Summed as floats, so a NaN or an infinity among the inputs reaches the output.
-  auto sum = S::splat(0.0f);
-  for (int i = 0; i < kCount; ++i) {
-    const auto codes = S::round(S::mul(S::load(values + i * S::kLanes), inverse));
-    S::store_8(blocks[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
-    sum = S::add(sum, codes);
+  const auto at = [&](int span, int i) LOWBIT_INLINE_LAMBDA { return S::load(values + (span * kCount + i) * S::kLanes); };
+  typename S::I peaks[S::kLanes], sums[S::kLanes], negated[S::kLanes];
+  for (int span = spans; span < S::kLanes; ++span) peaks[span] = sums[span] = negated[span] = S::splat_int(0);
+  for (int span = 0; span < spans; ++span) {
+    auto peak = S::abs(at(span, 0));
+    for (int i = 1; i < kCount; ++i) peak = S::max(peak, S::abs(at(span, i)));
+    peaks[span] = S::bits_of(peak);
   }
-  const float total = S::first(sum_of_lanes<S>(sum));
-  blocks->scale = top * (1.0f / 127.0f) + 0.0f * total;
-  blocks->sum = total;
-  if constexpr (S::kFoldsZero) blocks->centring = total == total ? static_cast<int32_t>(-fold_origin * total) : 0;
-  if constexpr (std::is_same_v<Block, MirroredBlock>) {
-    auto negated = S::splat_int(0);
-    for (int i = 0; i < Blocks; ++i) negated = S::add_int(negated, S::mirror(blocks[i * stride]));
-    blocks->centring = total == total ? static_cast<int32_t>(255 * S::first(sum_of_lanes<S>(S::to_float(negated))) - 128 * total) : 0;
+  const auto larger_floats = [](auto a, auto b) LOWBIT_INLINE_LAMBDA { return S::bits_of(S::max(S::from_bits(a), S::from_bits(b))); };
+  const auto top = S::max(S::from_bits(sums_of_vectors<S>(peaks, larger_floats)), S::splat(1e-36f));
+  float inverses[S::kLanes], scales[S::kLanes], totals[S::kLanes];
+  S::store(inverses, S::div(S::splat(127.0f), top));
+  for (int span = 0; span < spans; ++span) {
+    Block* first = blocks + span * Blocks * stride;
+    // Summed as floats, so a NaN or an infinity among the inputs reaches the output.
+    auto sum = S::splat(0.0f);
+    for (int i = 0; i < kCount; ++i) {
+      const auto codes = S::round(S::mul(at(span, i), S::splat(inverses[span])));
+      S::store_8(first[i / kPerBlock * stride].codes + i % kPerBlock * S::kLanes, S::to_int(codes));
+      sum = S::add(sum, codes);
+    }
+    sums[span] = S::bits_of(sum);
+  }
+  const auto total = float_sums_of_vectors<S>(sums);
+  auto centring = S::mul(total, S::splat(kMirrors ? -128.0f : -fold_origin));
+  if constexpr (kMirrors) {
+    for (int span = 0; span < spans; ++span) {
+      auto sum = S::splat_int(0);
+      for (int i = 0; i < Blocks; ++i) sum = S::add_int(sum, S::mirror(blocks[(span * Blocks + i) * stride]));
+      negated[span] = S::bits_of(S::to_float(sum));
+    }
+    centring = S::fma(float_sums_of_vectors<S>(negated), S::splat(255.0f), centring);
+  }
+  int32_t centrings[S::kLanes];
+  S::store_int(centrings, S::to_int(centring));
+  S::store(scales, S::fma(total, S::splat(0.0f), S::mul(top, S::splat(1.0f / 127.0f))));
+  S::store(totals, total);
+  for (int span = 0; span < spans; ++span) {
+    Block& first = blocks[span * Blocks * stride];
+    first.scale = scales[span], first.sum = totals[span], first.centring = centrings[span];
   }
 }
 
@@ -36,9 +59,10 @@ template <class S, class Block>
 void round_spans(const Matrix& matrix, const float* values, int64_t count, Block* blocks, int64_t stride) {
   const float fold_origin = matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;  // see Folding
   with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
-    constexpr int kSpan = decltype(span)::value;
-    for (int64_t i = 0; i < count; i += kSpan * kBlock) {
-      round_span<S, kSpan>(values + i, blocks + i / kBlock * stride, stride, fold_origin);
+    constexpr int kSpan = decltype(span)::value, kSize = kSpan * kBlock;
+    for (int64_t i = 0; i < count; i += S::kLanes * kSize) {
+      const int spans = static_cast<int>(smaller<int64_t>(S::kLanes, (count - i) / kSize));
+      round_batch<S, kSpan>(values + i, spans, blocks + i / kBlock * stride, stride, fold_origin);
     }
   });
 }

@@ -7,7 +7,6 @@
 namespace lowbit {
 namespace {
 
-constexpr int kCacheLine = 64;
 // Hardware prefetchers stop at page boundaries; this keeps about a memory latency's worth of lines in flight.
 constexpr int64_t kPrefetchBytes = 4096;
 
