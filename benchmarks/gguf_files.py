@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import llama_cpp
 import torch
+from transformers import AutoModelForCausalLM
 
 import hf_lowbit
 from hf_lowbit.bench.contenders import LlamaCppContender, TransformersContender
@@ -37,11 +38,17 @@ def fidelity(path: str, args: argparse.Namespace) -> str:
         hf_lowbit.summary(model).bytes,
         read_windows(args.text, hf_lowbit.load_tokenizer(path), args.windows),
     )
-    quality = compare(window_logits(model, windows), llama_cpp_logits(path, windows), windows)
+    ours, theirs = list(window_logits(model, windows)), list(llama_cpp_logits(path, windows))
+    folder, name = os.path.split(os.path.abspath(path))
+    unpacked = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.float32)
+    exact = list(window_logits(unpacked, windows))
+    quality = compare(ours, theirs, windows)
+    our_error, their_error = (compare(logits, exact, windows).kl_divergence for logits in (ours, theirs))
     return (
-        f"KL from llama.cpp {quality.kl_divergence:.4f} on {windows.numel()} tokens; perplexity "
-        f"{quality.perplexity:.3f}, and {quality.float_perplexity:.3f} there; {size / MIB:.0f} MiB, "
-        f"{size / os.path.getsize(path):.3f}x the file; loading peaks at {(memory.bytes - size) / MIB:+.0f} MiB"
+        f"KL from llama.cpp {quality.kl_divergence:.4f} on {windows.numel()} tokens; from the file's weights in "
+        f"float32 {our_error:.4f}, and {their_error:.4f} there; perplexity {quality.perplexity:.3f}, and "
+        f"{quality.float_perplexity:.3f} there; {size / MIB:.0f} MiB, {size / os.path.getsize(path):.3f}x the file; "
+        f"loading peaks at {(memory.bytes - size) / MIB:+.0f} MiB"
     )
 
 

@@ -1,5 +1,7 @@
 """The trellis's products against the 4-bit grid's: one row beyond the cache, and a prompt of 256.
 
+One row is also timed on a weight that stays in the cache. If that is no faster, arithmetic is the limit.
+
 python benchmarks/trellis.py
 """
 
@@ -29,19 +31,22 @@ def main() -> None:
     block = torch.ones(1 << 27)
     for instruction_set in native.instruction_sets()[:-1] or native.instruction_sets():
         native.use_instruction_set(instruction_set)
-        seconds = {}
-        for rows, count in ((1, COPIES), (256, 1)):
-            multiply = functools.partial(native.matmul, torch.randn(rows, SHAPE[1]), bias=None, int8=True)
-            timers = {
-                name: timer([functools.partial(multiply, w) for w in stacks[name][:count]], CPU) for name in KINDS
-            }
-            seconds[rows] = in_turns(timers | {"read": timer([block.sum], CPU)}, rounds)
-        bandwidth = block.nbytes / seconds[1]["read"]
+        timers = {"read": timer([block.sum], CPU)}
+        for name, stack in stacks.items():
+            cases = {"row": (1, stack), "cached": (1, stack[:1] * COPIES), "prompt": (256, stack[:1])}
+            for case, (rows, weights) in cases.items():
+                multiply = functools.partial(native.matmul, torch.randn(rows, SHAPE[1]), bias=None, int8=True)
+                timers[f"{name} {case}"] = timer([functools.partial(multiply, weight) for weight in weights], CPU)
+        seconds = in_turns(timers, rounds)
+        bandwidth = block.nbytes / seconds["read"]
         print(f"{instruction_set}, {torch.get_num_threads()} threads; torch reads {bandwidth / 1e9:.1f} GB/s")
         for name, stack in stacks.items():
-            one, many = (seconds[rows][name] / seconds[rows]["grid, 4 bits"] for rows in (1, 256))
-            share = stack[0].data.nbytes / seconds[1][name] / bandwidth
-            print(f"  {name}: {one:.2f} of the grid's time for a row ({share:.0%} of that rate), {many:.2f} for 256")
+            one, many = (seconds[f"{name} {case}"] / seconds[f"grid, 4 bits {case}"] for case in ("row", "prompt"))
+            share, cached = (stack[0].data.nbytes / seconds[f"{name} {case}"] / bandwidth for case in ("row", "cached"))
+            print(
+                f"  {name}: {one:.2f} of the grid's time for a row ({share:.0%} of that rate, and {cached:.0%} from "
+                f"the cache), {many:.2f} for 256"
+            )
 
 
 if __name__ == "__main__":
