@@ -213,3 +213,23 @@ def test_a_text_that_stops_repeating_stops_the_drafts():
             drafter.append(token)
     drafter.append(1), drafter.append(2)
     assert drafter.draft(3, costs) == []
+
+
+@pytest.mark.parametrize(
+    ("edit", "next_token"), [([99], 11), ([], 12), ([97, 98, 99], 10)], ids=["replaced", "dropped", "added"]
+)
+def test_a_copy_is_taken_up_again_after_a_short_edit(edit, next_token):
+    # The token after the edit was last seen elsewhere, where a plain lookup would go on.
+    drafter = TextDrafter([*range(30), 50, next_token, 51, *range(10)])
+    for token in edit:
+        drafter.append(token)
+    for token in (next_token, next_token + 1):
+        drafter.append(token)
+        assert drafter.draft(3, timed(0.1)) == [token + 1, token + 2, token + 3]
+
+
+def test_a_copy_is_forgotten_after_a_long_edit():
+    drafter = TextDrafter([*range(30), 50, 11, 51, *range(10)])
+    for token in (*range(90, 99), 11):
+        drafter.append(token)
+    assert drafter.draft(1, timed(0.01)) == [51]

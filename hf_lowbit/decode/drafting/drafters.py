@@ -1,5 +1,6 @@
 """Where drafts come from: the text so far, and a smaller model."""
 
+import operator
 import time
 
 import torch
@@ -11,6 +12,8 @@ from hf_lowbit.decode.drafting.payoff import HitRate, PassCosts
 INDEXED_LENGTHS = (6, 3, 2, 1)
 BELIEFS = (0.0, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.82, 0.85, 0.88, 0.92)
 """That a repetition goes on for one more token, by how long it has lasted."""
+COPY_TOKENS, EDIT_TOKENS, RESUMED_TOKENS = 4, 6, 6
+"""A repetition so long is a copy. If it goes on after an edit so short, it counts as having lasted so long."""
 
 
 class TextDrafter:
@@ -21,28 +24,42 @@ class TextDrafter:
         self._followers: dict[tuple[int, ...], int] = {}
         """Where the token is that last followed each run."""
         self._rates = [HitRate(belief) for belief in BELIEFS]
+        self._left_off = self._edit_end = 0
+        """Where the last copy's source was when it broke, and the length of text up to which it may go on."""
         for token in tokens:
             self._index(token)
-        self._match()
+        self._source, self._matched = self._looked_up()
 
     def _index(self, token: int) -> None:
         for length in INDEXED_LENGTHS:
             self._followers[tuple(self.tokens[-length:])] = len(self.tokens)
         self.tokens.append(token)
 
-    def _match(self) -> None:
+    def _looked_up(self) -> tuple[int, int]:
+        """Where the next token may be repeated from, and for how many tokens the two places agree."""
         tokens, found = self.tokens, (self._followers.get(tuple(self.tokens[-n:])) for n in INDEXED_LENGTHS)
-        self._source, self._matched = next(filter(None, found), 0), 0
-        longest = min(self._source, len(BELIEFS) - 1)
-        while self._matched < longest and tokens[self._source - 1 - self._matched] == tokens[-1 - self._matched]:
-            self._matched += 1
+        source, matched = next(filter(None, found), 0), 0
+        longest = min(source, len(BELIEFS) - 1)
+        while matched < longest and tokens[source - 1 - matched] == tokens[-1 - matched]:
+            matched += 1
+        return source, matched
 
     def append(self, token: int) -> None:
         """Every token shows whether the guess was right, drafted or not, so the rates are learnt for free."""
+        was_right = self._matched > 0 and self.tokens[self._source] == token
         if self._matched:
-            self._rates[self._matched].note(self.tokens[self._source] == token)
+            self._rates[self._matched].note(was_right)
+        if self._matched >= COPY_TOKENS and not was_right:
+            self._left_off, self._edit_end = self._source, len(self.tokens) + EDIT_TOKENS
+        rest = self.tokens[self._left_off : self._left_off + EDIT_TOKENS] if len(self.tokens) < self._edit_end else []
         self._index(token)
-        self._match()
+        guesses = [self._looked_up()]
+        if was_right:
+            guesses.insert(0, (self._source + 1, min(self._matched + 1, len(BELIEFS) - 1)))
+        if token in rest:
+            guesses.append((self._left_off + rest.index(token) + 1, RESUMED_TOKENS))
+            self._edit_end = 0
+        self._source, self._matched = max(guesses, key=operator.itemgetter(1))
 
     def draft(self, most: int, costs: PassCosts) -> list[int]:
         if not self._matched:
