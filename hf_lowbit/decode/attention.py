@@ -18,6 +18,8 @@ IMPLEMENTATION = "lowbit_sdpa"
 IGNORED_BY_SDPA = frozenset(
     {"position_ids", "use_cache", "sliding_window", "output_hidden_states", "num_items_in_batch", "return_dict"}
     | {"logits_to_keep", "cache_position"}
+    # `generate` hands these on to the model, as when it is given `stop_strings`.
+    | {"tokenizer", "assistant_tokenizer"}
     # Continuous batching gives these to its cache, and gives attention a mask.
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index"}
     | {"logits_indices", "logits_processor_args"}

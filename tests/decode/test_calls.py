@@ -33,8 +33,9 @@ def allocations(monkeypatch):
         ({"attention_mask": PADDING}, 2),
         ({"prompt_lookup_num_tokens": 3, "inputs": PROMPTS[:1]}, 1),
         ({"output_hidden_states": True}, 2),
+        ({"tokenizer": object()}, 2),
     ],
-    ids=["greedy", "beams", "padded", "lookup", "hidden states"],
+    ids=["greedy", "beams", "padded", "lookup", "hidden states", "tokenizer"],
 )
 def test_generation(fused_steps, pauses, allocations, family, options, batch):
     model, passes, options = packed(family, kv_bits=16), [], {"inputs": PROMPTS, "max_new_tokens": 12} | options

@@ -128,8 +128,14 @@ def test_other_calls_give_the_plain_result(always_drafting, options):
     [
         LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False),
         PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules="all-linear",
+            init_lora_weights=False,
+            alora_invocation_tokens=PROMPT[0, -1:].tolist(),
+        ),
     ],
-    ids=["lora", "prompt"],
+    ids=["lora", "prompt", "activated lora"],
 )
 def test_through_peft(always_drafting, adapter):
     model, settings = get_peft_model(tiny_model(), adapter).eval(), GREEDY | {"input_ids": PROMPT}

@@ -39,6 +39,8 @@ def cannot_share_a_pass(model: PreTrainedModel) -> str | None:
         return "it has recurrent layers"
     if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary angles depend on the length of the text"
+    if any(getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()):
+        return "an activated LoRA adapts a fixed number of the tokens in a pass"
     return None
 
 
