@@ -462,6 +462,17 @@ def transformers_loads_adapter() -> bool:
 
 # torch: modules
 
+SHARDS_INTEGERS = Version(torch.__version__).release >= (2, 12)
+
+
+def refuse_sharding_without_integers() -> None:
+    """Asked while the parameters are listed, which is before `fully_shard` has replaced any."""
+    if not SHARDS_INTEGERS and _is_called_by("torch", "fully_shard"):
+        raise UnsupportedVersion(
+            f"FSDP2 on a packed model needs torch 2.12, since {torch.__version__} cannot shard integers. "
+            "Upgrade torch, or use DistributedDataParallel"
+        )
+
 
 def torch_drops_frozen_parameters() -> bool:
     """Whether the state dict being made is about to lose a key for each of them, which must therefore be there."""

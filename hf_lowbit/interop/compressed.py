@@ -204,7 +204,8 @@ def take_packed_tensors(model: PreTrainedModel, layout: ExportPlan, dtype: torch
             # The conversion only picks rows, so it serves for codes and scales as it does for weights.
             code_pieces, scale_pieces = (revert_weight_conversion(model, {name: part}) for part in (codes, scales))
             for key, piece in code_pieces.items():
-                tensors |= _entries(key, piece, scale_pieces[key], grid.bits)
+                # Transformers 5.17 drops the axis of a lone group.
+                tensors |= _entries(key, piece, scale_pieces[key].reshape(len(piece), -1), grid.bits)
     for name in layout.packed:
         setattr(weights[name].module, weights[name].attribute, None)
     return tensors

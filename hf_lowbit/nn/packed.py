@@ -65,6 +65,7 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """Without `recurse` it gives the stored tensors, for that is how offloading and FSDP find what to move."""
+        compat.refuse_sharding_without_integers()
         with contextlib.nullcontext() if recurse else self._held_parameters_only():
             return iter([*super().named_parameters(prefix, recurse, remove_duplicate)])
 

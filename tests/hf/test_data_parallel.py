@@ -6,16 +6,24 @@ import sys
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 from tiny import TOKENS, relative_error, tiny_model
 from torch.distributed.fsdp import fully_shard
 
-from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit import LowBitConfig, compat, quantize
 
 
 def adapted():
     model = quantize(tiny_model(tie_word_embeddings=True), LowBitConfig(4, int8_activations=False))
     return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+def sharded():
+    model = adapted()
+    for part in (*model.base_model.model.model.layers, model):
+        fully_shard(part, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    return model
 
 
 def gradients(model, tokens):
@@ -25,10 +33,11 @@ def gradients(model, tokens):
 
 def run_rank(rank, root):
     torch.distributed.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
-    tokens, sharded = TOKENS[rank : rank + 1], adapted()
-    for part in (*sharded.base_model.model.model.layers, sharded):
-        fully_shard(part, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-    found = [gradients(model, tokens) for model in (torch.nn.parallel.DistributedDataParallel(adapted()), sharded)]
+    models = [torch.nn.parallel.DistributedDataParallel(adapted()), *([sharded()] if compat.SHARDS_INTEGERS else [])]
+    found = [gradients(model, TOKENS[rank : rank + 1]) for model in models]
+    compat.SHARDS_INTEGERS = False
+    with pytest.raises(compat.UnsupportedVersion, match=r"FSDP2 on a packed model needs torch 2\.12"):
+        sharded()
     torch.save(found, root / f"{rank}.pt")
     torch.distributed.barrier()
 

@@ -3,7 +3,7 @@ import torch
 from architectures import build
 from decoding import in_steps, packed
 from tiny import tiny_model
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.planning.workload import measure_workload
@@ -40,7 +40,8 @@ def test_kv_bytes_equal_a_real_caches(kind):
     inputs = {"input_features": torch.randn(BATCH, 80, 100)} if kind == "speech" else {"input_ids": tokens}
     inputs |= {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        cache = model(**inputs, use_cache=True).cache
+        outputs = model(**inputs, use_cache=True)
+    cache = next(value for value in outputs.values() if isinstance(value, Cache))
     found = plan(model, LowBitConfig(compute_dtype="float32", kv_bits=None), context_length=CONTEXT, batch_size=BATCH)
     assert (found.kv_cache_bytes, found.notes) == (real_cache_bytes(cache), ())
     assert found.requested.estimated_tokens_per_second > 0
