@@ -35,7 +35,10 @@ KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<layer>.+?)\.(?:base_layer\.)?"
     r"(?:(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?|(?P<added>lora_B\.)?(?P<leaf>[^.]+))"
 )
-ADVICE = "Merge it with PEFT's `merge_and_unload()`, save the result, and quantize that"
+ADVICE = (
+    "Quantize its base and load it over that. Unless it adds layers or tokens, or acts on some tokens only, you can "
+    "also merge it with PEFT's `merge_and_unload()`, save the result, and quantize that"
+)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

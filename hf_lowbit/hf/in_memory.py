@@ -50,9 +50,11 @@ def _check(model: nn.Module, assignment: Assignment) -> None:
 
 
 def _earlier_config(model: nn.Module) -> LowBitConfig | None:
-    """Of a model that is still partly packed, or of the first such model in it."""
-    quantizers = (getattr(part, "hf_quantizer", None) for _, part in transformers_models(model))
-    return next((one.quantization_config for one in quantizers if isinstance(one, LowBitQuantizer)), None)
+    """Of a model that is still partly packed, or of the only model in it: one of several speaks for no other."""
+    match [getattr(part, "hf_quantizer", None) for _, part in transformers_models(model)]:
+        case [LowBitQuantizer() as quantizer]:
+            return quantizer.quantization_config
+    return None
 
 
 def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
@@ -79,19 +81,18 @@ def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
 
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
     """Each layer that was packed when the model was loaded, as it was then."""
-    if (earlier := _earlier_config(model)) is None or earlier.record is None:
-        return assignment
-    targets, recorded = dict(assignment.targets), _recorded_schemes(model)
-    if earlier.max_size is not None and targets.keys() - recorded.keys():
+    targets, recorded, earlier = dict(assignment.targets), _recorded_schemes(model), _earlier_config(model)
+    if recorded and earlier is not None and earlier.max_size is not None and targets.keys() - recorded.keys():
         warnings.warn(
             f"This model's widths were mixed, and it was saved with float layers, which now all get {earlier.bits} "
             "bits. Pass a config with `max_size` to mix them again.",
             stacklevel=3,
         )
-    if any(scheme.rules.is_imported for name, scheme in recorded.items() if name in targets):
+    if any(scheme.rules.is_imported or scheme.code == "trellis" for n, scheme in recorded.items() if n in targets):
         warnings.warn(
-            "Layers that held another tool's codes are rounded anew in ours, so the two errors add up. To avoid that, "
-            "give them more bits, or merge the adapter into the float model with `hf-lowbit quantize ADAPTER OUT`.",
+            "Layers that held the trellis's or another tool's codes are rounded anew, so the two errors add up. To "
+            "avoid that, give them more bits, or merge the adapter into the float model with "
+            "`hf-lowbit quantize ADAPTER OUT`.",
             stacklevel=3,
         )
     for name, scheme in recorded.items():
@@ -102,8 +103,8 @@ def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignmen
 
 
 def _warn_of_lost_calibration(model: nn.Module, config: LowBitConfig) -> None:
-    record = getattr(_earlier_config(model), "record", None)
-    if record is not None and record.calibrated and config.calibration is None:
+    records = [getattr(_earlier_config(part), "record", None) for _, part in transformers_models(model)]
+    if any(record is not None and record.calibrated for record in records) and config.calibration is None:
         warnings.warn(
             "This model was calibrated, and its float layers are now packed without calibration. That rounds them "
             "anew, and can cost more than a fine-tune gained. Pass `calibration` again, or merge the adapter into "

@@ -155,3 +155,19 @@ def test_an_adapter_of_another_tool_s_checkpoint_is_told_what_to_change(tmp_path
     float_checkpoint(tmp_path / "base", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     peft.LoraConfig(base_model_name_or_path=str(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
     assert "Set base_model_name_or_path" in fails("quantize", tmp_path / "adapter", tmp_path / "out")
+
+
+def test_packing_a_merged_trellis_layer_again_warns_of_the_second_error():
+    model = quantize(tiny_model(), LowBitConfig(codebook="trellis"))
+    merged = peft.get_peft_model(model, peft.LoraConfig()).merge_and_unload()
+    with pytest.warns(UserWarning, match="trellis.*the two errors add up"):
+        quantize(merged)
+
+
+def test_an_adapter_that_adds_layers_runs_over_a_packed_base():
+    settings = peft.LoraConfig(layer_replication=[(0, 2), (1, 2)], init_lora_weights=False)
+    packed, outputs = quantize(tiny_model(), LowBitConfig(int8_activations=False)), []
+    for base in (copy.deepcopy(packed).dequantize(), packed):
+        torch.manual_seed(0)
+        outputs.append(logits(peft.get_peft_model(base, copy.deepcopy(settings)).eval()))
+    assert relative_error(*outputs) < 1e-4

@@ -11,7 +11,8 @@ from published import float_checkpoint
 from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import Trainer, TrainingArguments
 
-from hf_lowbit import quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.model.modules import packed_schemes
 
 REFUSED = "holds layers packed by hf_lowbit"
 
@@ -113,3 +114,12 @@ def test_the_saving_methods_do_not_keep_a_model_alive():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_one_model_s_settings_do_not_pass_to_another_beside_it():
+    narrow, other = quantize(tiny_model(), LowBitConfig(3)), tiny_model("qwen2")
+    before = packed_schemes(narrow)
+    narrow.model.layers[0].mlp.up_proj.unpack("weight")
+    quantize(torch.nn.ModuleList([narrow, other]))
+    assert packed_schemes(other) == packed_schemes(quantize(tiny_model("qwen2")))
+    assert packed_schemes(narrow) == before
