@@ -5,10 +5,12 @@ every other use of the cache runs Transformers' own code on floats, which the ne
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicLayer
 
 from hf_lowbit import native
@@ -226,3 +228,24 @@ def in_place(
     )
     layer.__class__ = ours
     return layer
+
+
+def join_rows(rows: Sequence[tuple[Any, int]], length: int) -> DynamicLayer:
+    """One layer of these rows of others, each padded or cut on the left. Stored heads are not rounded again."""
+
+    def fitted(states: Tensor) -> Tensor:
+        return pad(states, (0, 0, length - states.shape[-2], 0))
+
+    joined, kinds = DynamicLayer(), {layer.store.kind[1:] if type(layer) is InPlaceLayer else None for layer, _ in rows}
+    if len(kinds) > 1 or None in kinds:
+        parts = ([fitted(getattr(layer, name)[row]) for layer, row in rows] for name in ("keys", "values"))
+        joined.update(*map(torch.stack, parts))
+        return joined
+    store = Store(len(rows), *rows[0][0].store.kind[1:])
+    store.move(length)
+    store.end = length
+    for place, (layer, row) in enumerate(rows):
+        store.held()[:, place] = fitted(layer.store.held()[:, row])
+    vars(joined).update(vars(rows[0][0]), store=store)
+    joined.__class__ = InPlaceLayer
+    return joined

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from hf_lowbit import LowBitConfig, compat, quantize
 from hf_lowbit.cli.serving.engine import Engine
+from hf_lowbit.cli.serving.stops import before_stop
 
 needs_engine = pytest.mark.skipif(not compat.server_takes_an_engine(), reason="this Transformers takes no engine")
 EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}
@@ -89,12 +90,56 @@ def test_each_request_keeps_its_settings_and_its_mistakes(folder):
     assert all(isinstance(results[key], ValueError) for key in (6, 7, "empty"))
 
 
-def test_a_stop_string_ends_the_answer():
+@pytest.mark.parametrize("fields", [{}, {"sliding_window": 4}], ids=["batched", "alone"])
+def test_a_stop_string_ends_the_answer_and_is_left_out(fields):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    engine = Engine(model := packed(), tokenizer, 2)
+    engine = Engine(model := packed("mistral" if fields else "llama", **fields), tokenizer, 2)
     whole = alone(model, [5, 6], max_new_tokens=12)
-    ask(engine, 0, [5, 6], max_new_tokens=12, stop_strings=[tokenizer.decode(whole[3:5])])
-    assert drain(engine)[1] == {0: whole[:5]}
+    ask(engine, 0, [5, 6], streamed=True, max_new_tokens=12, stop_strings=tokenizer.decode(whole[3:5]))
+    ask(engine, 1, [5, 6], streamed=True, max_new_tokens=12, stop_strings=[tokenizer.decode(whole[-2:]) + "never"])
+    assert drain(engine) == ({0: whole[:3], 1: whole},) * 2
+
+
+@pytest.mark.parametrize("stop", ["girl", " young g", "irl", "ng gi", "Once", "。", "\n", "ébut", "absent"])
+def test_a_stream_is_the_text_before_the_stop_string(stop):
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    text, sent = "Once a young gnome met a young girl 天気。Début.\n\nYes, a", []
+    tokens = tokenizer.encode(text)
+    for count in range(1, len(tokens) + 1):
+        is_finished = count == len(tokens) or stop in tokenizer.decode(tokens[:count])
+        sent += before_stop(tokenizer, [stop], tokens[:count], is_finished)[len(sent) :]
+        if is_finished:
+            break
+    assert tokenizer.decode(sent) == text.partition(stop)[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_company_changes_no_logit_with_a_cache_of_8_bits(dtype):
+    model = quantize(tiny_model(hidden_size=128, initializer_range=0.2), LowBitConfig(compute_dtype=dtype, kv_bits=8))
+
+    def first_row_s_logits(others):
+        engine, seen = Engine(model, None, 4), []
+        ask(engine, 0, [5, 6, 7], max_new_tokens=12, min_new_tokens=12)
+        engine.work()
+        next(iter(engine.running)).processors.append(lambda ids, scores: seen.append(scores) or scores)
+        for index in range(1, others + 1):
+            engine.work()
+            ask(engine, index, list(range(9, 9 + 4 * index)), max_new_tokens=3)
+            engine.work()
+        drain(engine)
+        return torch.cat(seen)
+
+    assert torch.equal(first_row_s_logits(3), first_row_s_logits(0))
+
+
+def test_a_request_means_what_it_does_to_openai_s_api():
+    engine, prompt = Engine(model := packed(), None, 8), [5, 6, 7]
+    cases = [{"temperature": 2.0}, {"top_p": 0.99}, {"temperature": 2.0, "do_sample": False}, {"temperature": 0.0}, {}]
+    for index, settings in enumerate([*cases, {"sequence_bias": {(9,): 100}}]):
+        ask(engine, index, prompt, **{"max_new_tokens": 8, "seed": 1, "do_sample": None} | settings)
+    results, greedy = drain(engine)[1], alone(model, prompt, max_new_tokens=8)
+    assert [results[index] == greedy for index in range(5)] == [False, False, True, True, True]
+    assert all(len(result) == 8 for result in results.values()) and results[5] == [9] * 8
 
 
 def test_a_cancelled_request_stops_and_the_rest_go_on():

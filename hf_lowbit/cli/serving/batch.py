@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import (
     DynamicCache,
     DynamicLayer,
@@ -21,6 +20,7 @@ from transformers import (
 )
 
 from hf_lowbit import compat
+from hf_lowbit.decode.cache import join_rows
 from hf_lowbit.decode.drafting.loop import cannot_share_a_pass
 from hf_lowbit.decode.drafting.sampling import quicker
 
@@ -76,11 +76,6 @@ def _as_sequence(
     return Sequence(input_ids, quicker(logits_processor), stopping_criteria, generator)
 
 
-def _fitted(states: Tensor, length: int) -> Tensor:
-    """Keys or values, padded or cut on the left."""
-    return functional.pad(states, (0, 0, length - states.shape[2], 0))
-
-
 class Batch:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -107,14 +102,10 @@ class Batch:
 
     def _merge(self, length: int) -> None:
         merged = DynamicCache(config=self.model.config)
-        caches = list({cache for cache, _ in self.rows.values()})
-        for index in range(len(caches[0].layers)):
-            states = {cache: (cache.layers[index].keys, cache.layers[index].values) for cache in caches}
-            keys, values = (
-                torch.cat([_fitted(states[cache][part][row, None], length) for cache, row in self.rows.values()])
-                for part in range(2)
-            )
-            merged.update(keys, values, index)
+        merged.layers = [
+            join_rows([(cache.layers[index], row) for cache, row in self.rows.values()], length)
+            for index in range(len(merged.layers))
+        ]
         self.rows = {sequence: (merged, row) for row, sequence in enumerate(self.rows)}
 
     def step(self) -> None:

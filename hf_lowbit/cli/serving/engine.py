@@ -1,6 +1,7 @@
 """Runs the server's requests on the model. The messages are those of Transformers' `EngineClient`."""
 
 import dataclasses
+import functools
 import logging
 import queue
 from collections.abc import Callable
@@ -8,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, StopStringCriteria
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, StopStringCriteria
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit.cli.serving.batch import Batch, Sequence, can_batch
+from hf_lowbit.cli.serving.stops import before_stop
 
 logger = logging.getLogger("hf_lowbit")
 BATCHED_SETTINGS = frozenset(
@@ -27,6 +29,14 @@ class Request:
     is_streamed: bool
     prompt_length: int = 0
     is_cancelled: bool = False
+    shown: Callable[[list[int], bool], list[int]] = lambda tokens, is_finished: tokens
+    """What the client may see of the answer so far."""
+    sent: int = 0
+
+    def stream(self, results: queue.SimpleQueue[Any], answer: list[int], is_finished: bool = False) -> None:
+        if self.is_streamed and (new := self.shown(answer, is_finished)[self.sent :]):
+            self.sent += len(new)
+            results.put(([self.id] * len(new), new, []))
 
 
 class Cancelled(Exception):
@@ -36,16 +46,29 @@ class Cancelled(Exception):
 class _Streamer(BaseStreamer):
     def __init__(self, request: Request, results: queue.SimpleQueue[Any]) -> None:
         self.request, self.results, self.has_seen_prompt = request, results, False
+        self.answer: list[int] = []
 
     def put(self, value: Tensor) -> None:
         if self.request.is_cancelled:
             raise Cancelled
         if self.has_seen_prompt:
-            self.results.put(([self.request.id] * value.numel(), value.flatten().tolist(), []))
+            self.answer += value.flatten().tolist()
+            self.request.stream(self.results, self.answer)
         self.has_seen_prompt = True
 
     def end(self) -> None:
         pass
+
+
+def _settings(asked: dict[str, Any], defaults: GenerationConfig) -> dict[str, Any]:
+    """What a client of OpenAI's API means by them. The server has filled in the model's defaults."""
+    settings = {name: value for name, value in asked.items() if value is not None}
+    changed = {name for name, value in settings.items() if value != getattr(defaults, name, None)}
+    if changed & {"temperature", "top_p"} and "do_sample" not in changed and settings.get("temperature") != 0:
+        settings["do_sample"] = True
+    if isinstance(biases := settings.get("sequence_bias"), dict):
+        settings["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
+    return settings
 
 
 class Engine:
@@ -105,13 +128,16 @@ class Engine:
         if positions := getattr(self.model.config.get_text_config(), "max_position_embeddings", None):
             # In place, since the server reads it again to give "length" as the reason for stopping.
             asked["max_new_tokens"] = min(asked["max_new_tokens"], positions - request.prompt_length)
-        settings = {name: value for name, value in asked.items() if value is not None}
+        settings = _settings(asked, self.model.generation_config)
         is_batched = self.can_batch and settings.keys() <= BATCHED_SETTINGS
         if "seed" in settings:
             torch.manual_seed(settings.pop("seed"))
         criteria: list[Callable[..., Tensor]] = []
         if stops := settings.pop("stop_strings", self.model.generation_config.stop_strings):
-            criteria.append(StopStringCriteria(getattr(self.processor, "tokenizer", self.processor), stops))
+            tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
+            stops = [stops] if isinstance(stops, str) else stops
+            criteria.append(StopStringCriteria(tokenizer, stops))
+            request.shown = functools.partial(before_stop, tokenizer, [*filter(None, stops)])
         criteria.append(lambda ids, scores: ids.new_full((len(ids),), request.is_cancelled, dtype=torch.bool))
         settings |= {"stopping_criteria": criteria, "stop_strings": None}
         if is_batched and self.model.generation_config.num_beams in (None, 1):
@@ -121,7 +147,11 @@ class Engine:
         else:
             streamer = _Streamer(request, self.results) if request.is_streamed else None
             answer = self.model.generate(**inputs, **settings, streamer=streamer)[0, request.prompt_length :]
-            self._finish(request, answer.tolist())
+            self._answer(request, answer.tolist())
+
+    def _answer(self, request: Request, tokens: list[int]) -> None:
+        request.stream(self.results, tokens, is_finished=True)
+        self._finish(request, request.shown(tokens, True))
 
     def _step(self) -> None:
         try:
@@ -133,12 +163,15 @@ class Engine:
 
     def _report(self, sequences: list[Sequence]) -> None:
         """Sends the newest token of each, and ends those that are finished."""
-        if streamed := [one for one in sequences if self.running[one].is_streamed and one.error is None]:
-            self.results.put(
-                ([self.running[one].id for one in streamed], [int(one.ids[0, -1]) for one in streamed], [])
-            )
         for sequence in sequences:
-            if sequence.is_finished:
-                self.batch.remove(sequence)
-                request = self.running.pop(sequence)
-                self._finish(request, sequence.error or sequence.ids[0, request.prompt_length :].tolist())
+            request = self.running[sequence]
+            answer = sequence.ids[0, request.prompt_length :].tolist()
+            if not sequence.is_finished:
+                request.stream(self.results, answer)
+                continue
+            self.batch.remove(sequence)
+            del self.running[sequence]
+            if sequence.error is None:
+                self._answer(request, answer)
+            else:
+                self._finish(request, sequence.error)
