@@ -1,6 +1,7 @@
 """What was said in each clip of a folder."""
 
 import csv
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,14 +60,14 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
 
 
 def _without_suffix(name: str) -> str:
-    path = Path(name.replace("\\", "/"))
+    path = Path(unicodedata.normalize("NFC", name).replace("\\", "/"))
     return (path.with_suffix("") if path.suffix.lower() in AUDIO_SUFFIXES else path).as_posix()
 
 
 def _from_table(table: Path, clips: list[Path]) -> dict[Path, str]:
     by_name: dict[str, list[Path]] = {}
     for clip in clips:
-        for name in {clip.stem, _without_suffix(str(clip.relative_to(table.parent)))}:
+        for name in {_without_suffix(clip.name), _without_suffix(str(clip.relative_to(table.parent)))}:
             by_name.setdefault(name, []).append(clip)
     texts: dict[Path, str] = {}
     for number, name, text in _rows(table):
@@ -84,7 +85,8 @@ def read_references(folder: str | Path) -> dict[Path, str]:
     files = {path.name.lower(): path for path in sorted(Path(folder).glob("*")) if path.is_file()}
     table = next((files[name] for name in TABLES if name in files), None)
     if table is None:
-        texts = {clip: read_text(beside) for clip in clips if (beside := clip.with_suffix(".txt")).is_file()}
+        beside = {path.with_suffix(""): path for path in sorted(Path(folder).rglob("*.[tT][xX][tT]"))}
+        texts = {clip: read_text(path) for clip in clips if (path := beside.get(clip.with_suffix("")))}
     else:
         try:
             texts = _from_table(table, clips)

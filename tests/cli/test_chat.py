@@ -103,3 +103,13 @@ def test_a_model_that_asks_for_beams_gets_the_greedy_answer(tmp_path):
     greedy = succeeds(*arguments)
     (tmp_path / "generation_config.json").write_text('{"num_beams": 4, "num_return_sequences": 2}')
     assert succeeds(*arguments) == greedy
+
+
+def test_piped_bytes_are_read_as_a_file_s_are(tmp_path, monkeypatch):
+    def pipe(raw):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(raw), "utf-8", "surrogateescape"))
+
+    pipe(b"\xef\xbb\xbf/exit\r\nw5\r\n")
+    assert not succeeds("chat", folder := float_checkpoint(tmp_path))
+    pipe(b"Caf\xe9\n")
+    assert "utf-8" in fails("chat", folder)

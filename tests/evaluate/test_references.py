@@ -61,3 +61,11 @@ def test_a_table_that_does_not_fit_its_folder_is_refused(folder, table, message)
     (folder / "transcripts.csv").write_text(table)
     with pytest.raises(ValueError, match=message):
         texts(folder)
+
+
+def test_names_match_however_the_system_spells_them(tmp_path):
+    (clip := tmp_path / "cafe\u0301.WAV").touch()
+    clip.with_suffix(".TXT").write_text("beside")
+    assert read_references(tmp_path) == {clip: "beside"}
+    (tmp_path / "transcripts.csv").write_text("id,text\ncaf\xe9,listed\n", encoding="utf-8")
+    assert read_references(tmp_path) == {clip: "listed"}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ def _typed_lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` editing and history)
         print("Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.", file=sys.stderr)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
     with contextlib.suppress(EOFError):
         while (line := input("\n> " if at_terminal else "").strip()) != "/exit":
             if line:
