@@ -249,7 +249,9 @@ class Batch(SplitProduct):
         width = round_up(scheme.padded_in, BATCH_BLOCKS * BLOCK)
         self.transform = Transform(weight, rows, width, FLOAT16_PEAK_EXPONENT)
         constants = rows, constants_of(weight), tile, outputs, BATCH_BLOCKS
-        self.launch = Launch(products.batch, (self.programs, 1), *constants)
+        # A stage holds each plane of all its outputs in shared memory, and many GPUs give a program only 99 KiB.
+        stages = {"num_stages": 2} if scheme.bits in (5, 6, 7) and tile == 16 else {}
+        self.launch = Launch(products.batch, (self.programs, 1), *constants, **stages)
 
     def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         stream = self.stream()

@@ -83,6 +83,10 @@ def test_every_kernel_compiles(target, dtype):
         assert decode["instructions_a_weight"] <= 3 and batch["instructions_a_weight"] <= 4
 
 
+def test_a_head_of_6_bits_fits_the_shared_memory_of_a_desktop_gpu():
+    assert "batch" in names(compile_and_check("sm_89", [layer([("batch", 16)], 6, group=64)]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_width_and_layout_compiles(target):

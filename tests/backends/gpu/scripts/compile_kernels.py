@@ -27,7 +27,7 @@ from hf_lowbit.formats.weight import PackedWeight  # noqa: E402
 
 def report(kernel, grid, product):
     code, (registers, spilled) = kernel.asm.get("ptx") or kernel.asm["amdgcn"], described_gpu.resources(kernel)
-    is_counted = kernel.name in ("decode", "batch") and "ptx" in kernel.asm
+    is_counted = kernel.name in ("decode", "batch") and kernel.metadata.target.arch in (80, 90)
     return {
         "kernel": kernel.name,
         "grid": grid,
