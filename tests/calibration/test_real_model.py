@@ -33,10 +33,7 @@ def test_self_calibration_removes_a_quarter_of_the_error_at_least(measure):
     assert measure(calibration="self")[0] < 0.75 * measure()[0]
 
 
-MISSED = pytest.mark.xfail(strict=True, reason="without calibration, mixing removes 14% of the error on this text")
-
-
-@pytest.mark.parametrize(("bits", "calibration"), [(3, None), pytest.param(4, None, marks=MISSED), (4, "self")])
+@pytest.mark.parametrize(("bits", "calibration"), [(3, None), (4, None), (4, "self")])
 def test_mixed_widths_beat_uniform_ones_of_the_same_size(measure, bits, calibration):
     uniform, size = measure(bits=bits, calibration=calibration)
     assert measure(max_size=size, calibration=calibration)[0] < 0.85 * uniform
