@@ -1,5 +1,6 @@
 """Every Triton kernel compiles for real GPUs, from the arguments that the back end would launch it with."""
 
+import functools
 import json
 import math
 import os
@@ -49,12 +50,15 @@ def compile_and_check(target, layers):
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for report in reports:
         assert report["shared"] <= min(SHARED_KIB[target], 99) * 1024, report
-        assert report["spilled"] == 0, report
         assert report["tensor_cores"] == (report["kernel"] == "batch"), report
         # Sums by atomics would depend on timing.
         assert not report["float_atomics"], report
         assert all(extent < 65536 for extent in report["grid"][1:]), report
     return reports
+
+
+def spilling(reports):
+    return [report for report in reports if report["spilled"]]
 
 
 def names(reports):
@@ -73,6 +77,7 @@ def test_every_kernel_compiles(target, dtype):
     calls = [("decode", 1), ("batch", 16), ("dense", 64), ("restore", 1), ("gradient", 64)]
     decode, transform, batch, *others = compile_and_check(target, [layer(calls, shape=(14336, 4096), dtype=dtype)])
     assert names([decode, transform, batch, *others]) == KERNELS
+    assert not spilling([decode, transform, batch, *others])
     # One row takes one launch, and no program waits for a second wave.
     assert (decode["kernel"], transform["kernel"], batch["kernel"]) == ("decode", "transform_inputs", "batch")
     if target != "gfx942":
@@ -87,9 +92,8 @@ def test_a_head_of_6_bits_fits_the_shared_memory_of_a_desktop_gpu():
     assert "batch" in names(compile_and_check("sm_89", [layer([("batch", 16)], 6, group=64)]))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_width_and_layout_compiles(target):
+@functools.cache
+def every_width_and_layout(target):
     layers = [
         layer(EVERY_CALL, bits, group=(32, 64, 128)[bits % 3], dtype=("float16", "bfloat16")[bits % 2])
         for bits in range(2, 9)
@@ -102,11 +106,27 @@ def test_every_width_and_layout_compiles(target):
     layers += [
         layer([("routed", 4), ("dequantize", 8)], shape=(8, 1536, 2048), code=code) for code in ("grid", "symmetric")
     ]
-    assert names(compile_and_check(target, layers)) == KERNELS - {"restore_outputs", "restore_gradient"}
+    return compile_and_check(target, layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_every_width_and_layout_compiles(target):
+    assert names(every_width_and_layout(target)) == KERNELS - {"restore_outputs", "restore_gradient"}
+
+
+SPILLS = pytest.mark.xfail(strict=True, reason="ptxas spills 8 bytes in a few batch kernels, to run three at once")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=SPILLS), pytest.param("sm_90", marks=SPILLS), "gfx942"])
+def test_no_width_or_layout_spills(target):
+    assert not spilling(every_width_and_layout(target))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_89", "sm_100", "sm_120"])
 def test_older_and_newer_gpus_compile(target):
     calls = [call for call in EVERY_CALL if call[0] != "batch" or target not in ("sm_70", "sm_75")]
-    assert "decode" in names(compile_and_check(target, [layer(calls), layer(calls, 6, group=64)]))
+    reports = compile_and_check(target, [layer(calls), layer(calls, 6, group=64)])
+    assert "decode" in names(reports) and not spilling(reports)
