@@ -23,7 +23,8 @@ imported_by_transformers = set(sys.modules)
 import hf_lowbit
 
 assert hf_lowbit.__file__.startswith(sys.argv[2]) and files("hf_lowbit").joinpath("py.typed").is_file()
-assert not {"bitblas", "optimum", "jiwer", "soundfile", "matplotlib", "llama_cpp"} & (sys.modules.keys() - imported_by_transformers)
+imported_by_us = sys.modules.keys() - imported_by_transformers
+assert not {"bitblas", "optimum", "jiwer", "soundfile", "matplotlib", "llama_cpp"} & imported_by_us
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=hf_lowbit.LowBitConfig(bits=4))
 assert {layer.backend for layer in hf_lowbit.summary(model).layers} == {"cpu"}
 assert hf_lowbit.native.library._library_path().is_relative_to(sys.argv[2])
