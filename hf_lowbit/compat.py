@@ -8,7 +8,6 @@ import functools
 import importlib
 import inspect
 import operator
-import socket
 import types
 from collections.abc import Callable, Iterable, Mapping
 from queue import SimpleQueue
@@ -394,29 +393,46 @@ def server_takes_an_engine() -> bool:
     return run is not None and "engine_connection" in inspect.signature(run).parameters
 
 
-def run_stock_server(name: str, **options: Any) -> None:
-    """`transformers serve`, which loads the model itself."""
-    _serve_command()(name, **options)
+def stock_server_app(name: str, **options: Any) -> tuple[Any, PreTrainedModel, Any]:
+    """The ASGI application of an older `transformers serve`, and the model and processor that it loaded itself."""
+    if "non_blocking" not in inspect.signature(_serve_command()).parameters:
+        raise _lacks("transformers", "Serve(non_blocking=...)", "serving")
+
+    class Unstarted(_serve_command()):  # type: ignore[misc]
+        def start_server(self) -> None:
+            pass
+
+    command = Unstarted(name, non_blocking=True, **options)
+    models = command._model_manager
+    model, processor = models.load_model_and_processor(models.process_model_name(name))
+    return command.server.config.app, model, processor
 
 
-def run_server(
+def server_app(
     name: str,
     model: PreTrainedModel,
     processor: PreTrainedTokenizerBase | ProcessorMixin,
-    listener: socket.socket,
     put_request: Callable[[tuple[Any, ...]], None],
     results: SimpleQueue[Any],
-) -> None:
-    """The HTTP side of `transformers serve` alone, as each process of its `--api-server-count` runs it."""
+) -> Any:
+    """The ASGI application of `transformers serve` alone, as each process of its `--api-server-count` runs it."""
 
-    class ServeOurEngine(_serve_command()):  # type: ignore[misc]
-        def run(self) -> None:
-            self.loader = types.SimpleNamespace(
-                load_config=lambda name: (model.config, model.generation_config), load_processor=lambda name: processor
-            )
-            super().run(listener, engine_connection=(types.SimpleNamespace(put=put_request), results, 0))
+    def part(module: str, member: str) -> Any:
+        return _find(f"transformers.cli.serving.{module}", member)
 
-    ServeOurEngine(name)
+    loader = types.SimpleNamespace(
+        load_config=lambda name: (model.config, model.generation_config), load_processor=lambda name: processor
+    )
+    state, connection = part("utils", "GenerationState")(), (types.SimpleNamespace(put=put_request), results, 0)
+    models = part("model_manager", "ModelManager")(loader, state, force_model=name, engine_connection=connection)
+    return part("server", "build_server")(
+        models,
+        part("chat_completion", "ChatCompletionHandler")(models, state),
+        completion_handler=part("completion", "CompletionHandler")(models, state),
+        response_handler=part("response", "ResponseHandler")(models, state),
+        transcription_handler=part("transcription", "TranscriptionHandler")(models),
+        systemone_handler=part("systemone", "SystemOneHandler")(models, state),
+    )
 
 
 # accelerate

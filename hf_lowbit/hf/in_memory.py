@@ -26,6 +26,7 @@ from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import DEFAULT_BITS, fit
 from hf_lowbit.planning.peak import WORKING_BYTES
+from hf_lowbit.publish import lineage
 from hf_lowbit.publish.refusals import guard_saving
 from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded
 from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
@@ -185,6 +186,7 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         for _, part in transformers_models(model):
             if not hasattr(part, "hf_quantizer"):
                 _own_config(part)
+            lineage.review(part)
         cast = Cast(model, config.compute_dtype)
         # The others first, since a size budget counts their bytes. A cast before packing would round twice.
         targets = assign(model, config, DEFAULT_BITS, loaded=True, warn=False).targets.values()

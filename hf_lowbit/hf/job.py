@@ -25,6 +25,7 @@ from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too
 from hf_lowbit.model import checkpoint, modules, notice
 from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.fitting import fit
+from hf_lowbit.publish import lineage
 from hf_lowbit.publish.saving import attach_publishing, note_origin
 from hf_lowbit.recipe.assignment import Assignment
 from hf_lowbit.recipe.heads import untie_own_head
@@ -166,6 +167,8 @@ class LoadJob:
             ensure_headroom(model, self.device_map)
         if self.calibration is not None:
             self.calibrated = self.calibration.run(model, self._float_weights(model))
+        if not self.pre_quantized:
+            lineage.mark(model, self.adapter is not None)
         return self.finish(model)
 
     def finish(self, model: PreTrainedModel) -> Outcome:
@@ -181,6 +184,7 @@ class LoadJob:
         accelerate_on_cpu(model, config)
         if not self.pre_quantized:
             note_origin(model, config.record, self.source_files)
+        lineage.remember(model)
         attach_publishing(model, config.record)
         on_disk = "disk" in getattr(model, "hf_device_map", {}).values()
         folders = {Path(file).parent.resolve() for file in self.source_files if on_disk}

@@ -16,6 +16,7 @@ from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
 from hf_lowbit.model import checkpoint, modules
 from hf_lowbit.pickles import PickledByName
+from hf_lowbit.publish import lineage
 from hf_lowbit.publish.saving import detach_publishing
 from hf_lowbit.recipe.weights import find_weights
 
@@ -106,6 +107,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         if compat.has_adapter(model):
             return None, {}
         modules.refuse_sharded(model, "save")
+        lineage.review(model)
         weights = find_weights(model)
         tensors = checkpoint.tensors_to_save(model, weights)
         config = checkpoint.recorded(model, self.quantization_config, weights, checkpoint.stored_count(model, tensors))
@@ -117,6 +119,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         modules.unpack_all(model, dtype)
         self.remove_quantization_config(model)
         detach_publishing(model)
+        lineage.forget(model)
         remove_acceleration(model)
         for module in model.modules():
             compat.forget_quantized(getattr(module, "config", module))
