@@ -3,7 +3,6 @@
 import fnmatch
 import json
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,20 +23,27 @@ TOKENIZER_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "*vocab.json", "vocab-*.json", "merges.txt"),
     *("*piece*.model", "spm*.model", "*.spm", "*.tiktoken", "tiktoken.model", "bpe.codes", "dict.txt"),
     *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
-    "tokenization_*.py",
 )
 PROCESSOR_FILES = (
-    *("*processor_config.json", "audio_tokenizer_config.json", "alphabet.json", "language_model/*", "*_tokenizer/*"),
-    *("*processing_*.py", "feature_extraction_*.py"),
+    *("*processor_config.json", "audio_tokenizer_config.json", "alphabet.json"),
+    *(f"language_model/{name}" for name in ("attrs.json", "unigrams.txt", "*.arpa", "*.bin", "*.binary")),
+    *(f"*_tokenizer/{name}" for name in (CONFIG, "*.safetensors", "*processor_config.json", *TOKENIZER_FILES)),
+    *(f"*_tokenizer/{name}" for name in ("chat_template.jinja", "chat_template.json")),
 )
-TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 PREPROCESSING_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES)
 MODULES = "modules.json"
 """sentence-transformers' list of the steps around the model. Each has a folder, and some have weights of their own."""
 PIPELINE_FILES = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
 LICENCE_FILES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
-FLOAT_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 NOTICE_FILES = (notice.FILE, notice.INDEX)
+MODEL_WEIGHTS = re.compile(r"(?:model|pytorch_model)(?:\.(.+?))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
+"""Its group is the variant."""
+LICENCE = re.compile(
+    r"(?!.*(?i:key))(?:[A-Z\d_.-]*(?:LICEN[CS]E|NOTICE|COPYING|USE_POLICY)(?:[\w-]|\.[A-Z\d])*|(?i:licen[cs]e|notice))"
+    r"(?i:\.(?:md|txt|rst|pdf|html))?"
+)
+"""Takes `MODEL_LICENSE` and `LICENSE-2.0.txt`, and neither `license.key` nor `license_plates.txt`."""
 
 
 def is_one_of(name: str, patterns: Iterable[str]) -> bool:
@@ -53,10 +59,21 @@ def is_weight_file(name: str, variant: str | None = None) -> bool:
     )
 
 
+def is_model_weights(name: str) -> bool:
+    """Of any variant, as safetensors or pickled."""
+    return bool(MODEL_WEIGHTS.fullmatch(name))
+
+
 def other_weight_files(names: Iterable[str], variant: str | None) -> list[str]:
     """The weights of every variant but this one, where `None` is the default."""
-    pattern = re.compile(r"(?:model|pytorch_model)(?:\.(.+?))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
-    return sorted(name for name in names if (found := pattern.fullmatch(name)) and found[1] != (variant or None))
+    return sorted(name for name in names if (found := MODEL_WEIGHTS.fullmatch(name)) and found[1] != (variant or None))
+
+
+def is_step_file(name: str) -> bool:
+    """Whether a step of a sentence-transformers pipeline reads it, given that it is in or under the step's folder."""
+    name = name.rpartition("/")[2]
+    patterns = (CONFIG, "*_config.json", "*.index.json", notice.FILE, *PREPROCESSING_FILES)
+    return is_model_weights(name) or is_one_of(name, patterns)
 
 
 def is_checkpoint_file(name: str) -> bool:
@@ -77,21 +94,23 @@ def stale_files(present: Iterable[str], written: Iterable[str], variant: str | N
     )
 
 
+def stale_pipeline(present: Iterable[str], written: Iterable[str]) -> list[str]:
+    """The steps that sentence-transformers would run around the new model, though they were the old one's."""
+    present = set(present)
+    return sorted(
+        name
+        for name in present - set(written)
+        if is_one_of(name, PIPELINE_FILES)
+        or (MODULES in present and re.match(r"\d\d?_[A-Z]\w*/", name) and is_step_file(name))
+    )
+
+
 def list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def weight_bytes(folder: Path, variant: str | None = None) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors") if is_weight_file(path.name, variant))
-
-
-def warn_of_adapter(folder: Path) -> None:
-    if (folder / ADAPTER_FILES[0]).exists():
-        warnings.warn(
-            f"{folder} also holds a PEFT adapter, which `from_pretrained` will load on top of the new weights. "
-            f"Move {ADAPTER_FILES[0]} away if it does not belong to them.",
-            stacklevel=2,
-        )
 
 
 def is_hub_id(name: object) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hf_lowbit.model import notice
 from hf_lowbit.publish import contents
-from hf_lowbit.publish.output import link, locked, replace_text, seal, writing
+from hf_lowbit.publish.output import limit_mode, link, locked, replace_text, seal, writing
 
 WORKSPACE = ".saving.partial"
 DETOUR = "detour.safetensors.index.json"
@@ -43,6 +43,8 @@ def _detour(stage: Path, folder: Path, variant: str | None) -> None:
 def _commit(stage: Path, folder: Path, variant: str | None) -> None:
     seal(stage)
     names = contents.list_files(stage)
+    for name in names:
+        limit_mode(stage / name, folder / name)
     # An adapter comes without config.json, and replaces no model.
     is_model = contents.CONFIG in names
     replaces = is_model and (folder / contents.CONFIG).exists()

@@ -11,10 +11,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from hf_lowbit.publish import contents
+from hf_lowbit.model import notice
+from hf_lowbit.publish import contents, occupants
+from hf_lowbit.publish.card import is_full
+from hf_lowbit.publish.card_text import Card, is_generated
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux
 RENAME_SWAP = 2  # macOS
+
+
+def _is_export(folder: Path) -> bool:
+    """Whether `export` wrote these weights: it writes the card last, and any later save leaves newer ones."""
+    card = folder / contents.CARD
+    if not (card.is_file() and is_generated(card) and is_full(Card.read(card))) or contents.is_packed(folder):
+        return False
+    return all(
+        contents.is_weight_file(name) and (folder / name).stat().st_mtime_ns <= card.stat().st_mtime_ns
+        for name in occupants.foreign_weights(folder)
+    )
 
 
 def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
@@ -28,6 +42,9 @@ def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
     if Path.cwd().is_relative_to(out) or os.path.ismount(out):
         raise ValueError(f"{out} is the working directory or a mount point, so it cannot be replaced; name a subfolder")
+    occupants.refuse_adapter(out)
+    if not _is_export(out):
+        occupants.refuse_foreign_weights(out)
     if any(out.iterdir()) and not overwrite:
         raise ValueError(f"{out} exists already; pass --overwrite to replace the checkpoint in it")
     if variants := contents.other_weight_files(os.listdir(out), None):
@@ -43,17 +60,25 @@ def link(source: str | Path, target: str | Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
+def limit_mode(path: Path, like: Path) -> None:
+    """Lets no one else at a new file or folder who was kept from the one that it copies or replaces."""
+    if like.exists():
+        path.chmod(path.stat().st_mode & (like.stat().st_mode | 0o700))
+
+
 def _keep_other_files(old: Path, new: Path) -> None:
     """Whatever else the user keeps beside a checkpoint, such as notes or `.git`, stays beside the new one."""
+    written = contents.list_files(new)
+    stale = set(contents.stale_pipeline(contents.list_files(old), written))
+    for name in written:
+        limit_mode(new / name, old / name)
 
     def replaced(folder: str, names: list[str]) -> list[str]:
         paths = {name: Path(folder, name).relative_to(old).as_posix() for name in names}
         return [
             name
             for name, path in paths.items()
-            if contents.is_checkpoint_file(path)
-            or contents.is_one_of(path, (*contents.FLOAT_WEIGHT_FILES, *contents.PIPELINE_FILES))
-            or (new / path).is_file()
+            if contents.is_checkpoint_file(path) or path in stale or (new / path).is_file()
         ]
 
     shutil.copytree(old, new, symlinks=True, ignore=replaced, copy_function=link, dirs_exist_ok=True)
@@ -69,7 +94,8 @@ def seal(folder: Path) -> None:
     """Readies newly written files to be renamed into place."""
     for name in contents.list_files(folder):
         # safetensors writes for the owner alone, and a server often runs as someone else.
-        (folder / name).chmod(folder.stat().st_mode & 0o666)
+        if "/" not in name and name.endswith((".safetensors", notice.FILE)):
+            (folder / name).chmod(folder.stat().st_mode & 0o666)
         _flush(folder / name)
 
 
@@ -158,7 +184,6 @@ def staged_folder(out: str | os.PathLike[str], source: Path, *, overwrite: bool)
             if not _exchange(new, out):
                 out.rename(work / "old")
                 new.rename(out)
-    contents.warn_of_adapter(out)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -166,6 +191,7 @@ def replace_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_text(text, encoding="utf-8", newline="")
+        limit_mode(partial, path)
         _flush(partial)
         partial.replace(path)
     finally:

@@ -17,12 +17,12 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.model import notice
 from hf_lowbit.nn import PackedModule, WeakMethod
 from hf_lowbit.pickles import pickled_by_name
-from hf_lowbit.publish import contents
+from hf_lowbit.publish import contents, lineage, occupants
 
 SAVING_METHODS = ("save_pretrained", "push_to_hub")
 LOADER_OF = dict.fromkeys(SAVING_METHODS, "from_pretrained") | {"save": "load"}
 """Methods that write files, each with the class method that builds a float model and reads them into it."""
-INCIDENTAL_FIELDS = ("transformers_version", "dtype", "use_cache")
+INCIDENTAL_FIELDS = ("transformers_version", "dtype", "use_cache", lineage.TUNED)
 """Of config.json: they have no say in which weights it describes."""
 
 
@@ -175,6 +175,12 @@ def refuse_other_config(
         )
 
 
+def shared_config(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """config.json for several variants. It says whether they are tuned only if that is the same for all."""
+    is_common = old.get(lineage.TUNED) == new.get(lineage.TUNED)
+    return notice.config_text({key: value for key, value in new.items() if is_common or key != lineage.TUNED}, None)
+
+
 def check_save(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> None:
     """Called before anything is written."""
     if folder.is_file():
@@ -188,5 +194,7 @@ def check_save(model: PreTrainedModel, folder: Path, options: dict[str, Any]) ->
         return
     if folder.resolve() in model.hf_quantizer.offload_folders:
         raise ValueError(f"cannot save to {folder}: layers offloaded to disk are read from it. Save to another folder.")
+    occupants.refuse_adapter(folder)
+    occupants.refuse_foreign_weights(folder)
     if options.get("state_dict") is not None:
         _refuse_other_state(model, options["state_dict"])

@@ -4,13 +4,15 @@ Transformers gives a quantizer no say in the card, and writes over an earlier sa
 on the instance; the model's class stays as it is.
 """
 
+import contextlib
+import copy
 import dataclasses
 import inspect
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from hf_lowbit.formats.record import Record
 from hf_lowbit.model import notice
 from hf_lowbit.nn import WeakMethod
 from hf_lowbit.pickles import pickled_by_name
-from hf_lowbit.publish import contents, refusals
+from hf_lowbit.publish import contents, lineage, refusals
 from hf_lowbit.publish.card import SHORT_CARD, SOURCE_BYTES, describe, inherited_metadata, is_full
 from hf_lowbit.publish.card_text import Card, is_generated
 from hf_lowbit.publish.in_place import staged_files
@@ -63,19 +65,45 @@ def detach_publishing(model: PreTrainedModel) -> None:
     refusals.release_saving(model)
 
 
+@contextlib.contextmanager
+def lenient_generation_config(model: PreTrainedModel) -> Iterator[None]:
+    """Around a stock save, which refuses settings that load and run, such as a `temperature` without `do_sample`.
+
+    They are saved as they are, since they take effect in a call that samples.
+    """
+    own = getattr(model, "generation_config", None)
+    if own is None:
+        yield
+        return
+
+    def validate(settings: Any, strict: bool = False, **options: Any) -> None:
+        type(own).validate(settings, **options)
+
+    model.generation_config = copy.copy(own)
+    model.generation_config.__class__ = type(type(own).__name__, (type(own),), {"validate": validate})
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
 def _save(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
     """Saves all or nothing, and returns the names of the new files: none on a rank that does not write."""
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         type(model).save_pretrained(model, folder, **options)
         return []
     variant = options.get("variant")
-    with staged_files(folder, variant) as stage:
+    with staged_files(folder, variant) as stage, lenient_generation_config(model):
         type(model).save_pretrained(model, stage, **options)
         if not compat.has_adapter(model):
             _finish_checkpoint(stage, folder, variant)
-        files = contents.list_files(stage)
-    if contents.CONFIG in files:
-        contents.warn_of_adapter(folder)
+        return contents.list_files(stage)
+
+
+def _save_to_keep(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
+    files = _save(model, folder, **options)
+    if contents.CONFIG in files and not options.get("variant"):
+        lineage.note_saved(model, folder)
     return files
 
 
@@ -83,7 +111,9 @@ def _finish_checkpoint(stage: Path, folder: Path, variant: str | None) -> None:
     for name in contents.list_files(stage):
         contents.scrub(stage / name)
     if others := contents.other_weight_files(os.listdir(folder), variant):
-        refusals.refuse_other_config(folder, others, contents.read_config(folder), contents.read_config(stage), variant)
+        old, new = contents.read_config(folder), contents.read_config(stage)
+        refusals.refuse_other_config(folder, others, old, new, variant)
+        (stage / contents.CONFIG).write_text(refusals.shared_config(old, new), encoding="utf-8")
     else:
         notice.write(stage / contents.CONFIG)
 
@@ -100,13 +130,18 @@ def _leave_card(model: PreTrainedModel, folder: Path, token: str | bool | None, 
         warnings.warn(f"The model is saved, but {path} is not up to date: {error}", stacklevel=2)
 
 
+def _origins(model: PreTrainedModel) -> list[str | None]:
+    """The folders and repositories that it came from, nearest first."""
+    # A name that is neither a folder nor in the cache may be a local path, and is not sent to the Hub.
+    name, base_model = str(model.config.name_or_path), model.hf_quantizer.quantization_config.record.base_model
+    return [name if os.path.isdir(name) else _base_model(name, []), base_model]
+
+
 def _write_card(
     model: PreTrainedModel, folder: Path, tags: Iterable[str], token: str | bool | None, variant: str | None
 ) -> CardMaker:
     """Brings the folder's card up to date, and returns a maker of the same card for a repository."""
-    # A name that is neither a folder nor in the cache may be a local path, and is not sent to the Hub.
-    name, base_model = str(model.config.name_or_path), model.hf_quantizer.quantization_config.record.base_model
-    inherited = inherited_metadata([name if os.path.isdir(name) else _base_model(name, []), base_model], token)
+    inherited = inherited_metadata(_origins(model), token)
     local, size = Card.read(folder / contents.CARD), contents.weight_bytes(folder, variant)
     tags = [*(model.model_tags or ()), *tags]
 
@@ -127,10 +162,11 @@ def save_pretrained(model: PreTrainedModel, save_directory: str | os.PathLike[st
     # Ranks that share a model wait for each other inside the stock method, and then expect the files to be there.
     is_left_to_transformers = options.get("push_to_hub") or getattr(model.config, "distributed_config", None)
     if compat.has_adapter(model) and is_left_to_transformers:
-        type(model).save_pretrained(model, save_directory, *args, **kwargs)
+        with lenient_generation_config(model):
+            type(model).save_pretrained(model, save_directory, *args, **kwargs)
         return
     if not options.pop("push_to_hub", False):
-        if contents.CONFIG in _save(model, folder, **options):
+        if contents.CONFIG in _save_to_keep(model, folder, **options):
             _leave_card(model, folder, options.get("token"), variant)
         return
     settings: dict[str, Any] = {
@@ -140,9 +176,10 @@ def save_pretrained(model: PreTrainedModel, save_directory: str | os.PathLike[st
     to, tags = Destination(**settings), _as_list(options.pop("tags", None))
     if unknown := options.keys() - positional:
         raise TypeError(f"save_pretrained got options that it cannot apply to a push: {', '.join(sorted(unknown))}")
-    if files := _save(model, folder, **options):
+    if files := _save_to_keep(model, folder, **options):
         to.check()
-        upload(to, folder, files, _write_card(model, folder, tags, to.token, variant), variant)
+        make_card = _write_card(model, folder, tags, to.token, variant)
+        upload(to, folder, files, make_card, variant, [str(folder), *_origins(model)])
 
 
 def _as_list(tags: str | Iterable[str] | None) -> list[str]:
@@ -166,5 +203,6 @@ def push_to_hub(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         if files := _save(model, folder, max_shard_size=max_shard_size or "50GB"):
-            return upload(to, folder, files, _write_card(model, folder, _as_list(tags), to.token, None))
+            make_card = _write_card(model, folder, _as_list(tags), to.token, None)
+            return upload(to, folder, files, make_card, None, _origins(model))
     return None  # another rank uploads

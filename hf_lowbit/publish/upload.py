@@ -82,15 +82,27 @@ def _read_remote(api: HfApi, repo_id: str, revision: str | None, present: list[s
         return card, contents.read_config(Path(temporary))
 
 
-def _refuse_foreign(repo_id: str, config: dict[str, Any]) -> None:
+def _refuse_foreign(repo_id: str, config: dict[str, Any], present: list[str]) -> None:
     """A model that was loaded from a local copy does not know which repository it came from."""
-    if config and not contents.describes_packed(config):
+    if (config or any(map(contents.is_model_weights, present))) and not contents.describes_packed(config):
         kind = "another tool's quantized" if config.get("quantization_config") else "a float"
         raise ValueError(f"{repo_id} holds {kind} model, which this would replace; push elsewhere or to a branch")
 
 
+def _has_pipeline(api: HfApi, origin: str) -> bool:
+    if Path(origin).is_dir():
+        return Path(origin, contents.MODULES).is_file()
+    return api.file_exists(origin, contents.MODULES)
+
+
 def _prepare(
-    api: HfApi, to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None
+    api: HfApi,
+    to: Destination,
+    folder: Path,
+    files: Sequence[str],
+    make_card: CardMaker,
+    variant: str | None,
+    origins: Sequence[str | None],
 ) -> tuple[str, str | None, list[CommitOperationAdd | CommitOperationDelete]]:
     """The repository's full name, the commit to build on, and the changes."""
     repo_id = api.create_repo(to.repo_id, private=to.private, exist_ok=True).repo_id
@@ -101,18 +113,22 @@ def _prepare(
     head = api.model_info(repo_id, revision=to.revision).sha
     present = api.list_repo_files(repo_id, revision=to.revision)
     stale = contents.stale_files(present, files, variant)
+    steps = [] if variant else contents.stale_pipeline(present, files)
+    # A model that is pushed without its own pipeline still needs the pooling that is there.
+    if steps and not any(_has_pipeline(api, origin) for origin in origins if origin):
+        stale = sorted({*stale, *steps})
     card = make_card(sorted({*present, *files} - {*stale})).located_at(repo_id, to.branch)
     to.refuse_to_replace(card.generated_metadata.get("base_model"), repo_id)
     existing, old_config = _read_remote(api, repo_id, to.revision, present)
     if to.goes_to_main:
-        _refuse_foreign(repo_id, old_config)
+        _refuse_foreign(repo_id, old_config, present)
     sources: dict[str, Path | bytes] = {name: folder / name for name in files}
     if others := contents.other_weight_files(present, variant):
         config = contents.read_config(folder)
         # A branch starts with the float model's files, whose own variants it does not promise to keep.
         if variant or contents.describes_packed(old_config):
             refusals.refuse_other_config(repo_id, others, old_config, config, variant)
-        sources[contents.CONFIG] = notice.config_text(config, None).encode()
+        sources[contents.CONFIG] = refusals.shared_config(old_config, config).encode()
     if existing.own_text and card.own_text and card.own_text != existing.own_text:
         warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
     additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
@@ -153,16 +169,24 @@ def refuse_interrupted(folder: Path) -> None:
 
 
 def upload(
-    to: Destination, folder: Path, files: Sequence[str], make_card: CardMaker, variant: str | None = None
+    to: Destination,
+    folder: Path,
+    files: Sequence[str],
+    make_card: CardMaker,
+    variant: str | None = None,
+    origins: Sequence[str | None] = (),
 ) -> CommitInfo:
-    """Commits these files of the folder with the card, and removes the files that they leave stale."""
+    """Commits these files of the folder with the card, and removes the files that they leave stale.
+
+    `origins` are where a model came from, if it is pushed without the files that were around it there.
+    """
     refuse_interrupted(folder)
     api = HfApi(token=to.token, library_name="hf_lowbit")
     waits = iter(RETRY_WAITS)
     while True:
         transferring = committing = False
         try:
-            repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant)
+            repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant, origins)
             transferring = True
             additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
             api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)

@@ -20,9 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.convert import companions
-from hf_lowbit.convert.quantizing import quantize_to_folder
 from hf_lowbit.publish import upload
-from hf_lowbit.publish.upload import Destination
 
 BASE, REPO = "org/base", "user/packed"
 
@@ -86,13 +84,19 @@ def test_the_command_pushes_everything_in_one_commit(hub, tmp_path):
         pulled(token=False, cache_dir="anonymous")
 
 
-EXTRAS = {"MODEL_LICENSE": b"terms", "labels[1].txt": b"a", "ds_config.json": b"{} // lax", "docs/use.md": b"so"}
+EXTRAS = {
+    "MODEL_LICENSE": b"terms",
+    "additional_chat_templates/use[1].jinja": b"a",
+    "words.py": b"",
+    "code.py": b"from .words import w",
+}
+EXTRAS |= {"processor_config.json": b'{"auto_map": {"AutoProcessor": "code.Processor"}}'}
 
 
 @on_hub
-def test_a_repository_s_other_files_go_with_the_model(hub, tmp_path):
-    other_weights = {"onnx/model.onnx": b"", "onnx/config.json": b"{}"}
-    hub.put(BASE, files_in(float_checkpoint("float")) | EXTRAS | other_weights)
+def test_a_repository_s_files_that_loading_reads_go_with_the_model(hub, tmp_path):
+    unread = {"onnx/model.onnx": b"", "onnx/config.json": b"{}", "train.py": b""}
+    hub.put(BASE, files_in(float_checkpoint("float")) | EXTRAS | unread)
     with (
         contextlib.redirect_stderr(io.StringIO()) as shown,
         mock.patch.dict(os.environ, TQDM_POSITION="-1"),  # which shows bars with no terminal
@@ -101,20 +105,26 @@ def test_a_repository_s_other_files_go_with_the_model(hub, tmp_path):
         companions.fetch(BASE)
     assert not shown.getvalue()
     succeeds("quantize", BASE, "out", "--push-to-hub", REPO)
-    assert hub.repos[REPO].files().items() >= EXTRAS.items() and not os.path.exists("out/onnx")
+    assert hub.repos[REPO].files().items() >= EXTRAS.items() and not unread.keys() & files_in("out").keys()
 
-    (companions.fetch(BASE).folder / "docs/use.md").unlink()
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), pytest.warns(match="lacks docs/use.md of"):
-        assert "labels[1].txt" in companions.fetch(BASE).names
+    (companions.fetch(BASE).folder / "MODEL_LICENSE").unlink()
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        error = fails("quantize", BASE, "offline")
+        assert "lacks MODEL_LICENSE of" in error and not os.path.exists("offline")
+        succeeds("quantize", error.partition("or give ")[2].partition(" in place")[0], "offline")
+    assert metadata(Path("offline/README.md").read_text())["base_model"] == BASE
 
 
 @on_hub
 def test_a_local_folder_s_other_files_are_named_and_not_pushed(hub, tmp_path):
     for name in ("train.jsonl", "MODEL_LICENSE"):
         (float_checkpoint("float") / name).write_text("mine")
-    with pytest.warns(match="Not pushed, in case they are private: train.jsonl. "):
-        quantize_to_folder("float", "out", LowBitConfig(), overwrite=False, max_shard_size="1GB", to=Destination(REPO))
-    assert files_in("out").keys() - hub.repos[REPO].files().keys() == {"train.jsonl"}
+    assert "train.jsonl" in succeeds("quantize", "float", "out", "--push-to-hub", REPO)
+    assert hub.repos[REPO].files().keys() == {*files_in("out"), ".gitattributes"} - {"train.jsonl"}
+    for name in ("notes.txt", "preprocessing_data.py", "license.key"):
+        Path("out", name).write_text("mine")
+    assert "license.key, notes.txt, preprocessing_data.py" in succeeds("quantize", "out", "--push-to-hub", REPO)
+    assert [name for name, content in hub.repos[REPO].files().items() if content == b"mine"] == ["MODEL_LICENSE"]
     assert "no full card" in fails("quantize", saved(load("out"), "saved"), "--push-to-hub", REPO)
 
 
@@ -137,6 +147,26 @@ def test_an_old_chat_template_does_not_outlive_its_tokenizer(hub, tmp_path):
     (float_checkpoint("float") / "chat_template.jinja").unlink()
     succeeds("quantize", "float", "out", "--push-to-hub", REPO)
     assert AutoTokenizer.from_pretrained(REPO).chat_template is None
+
+
+@on_hub
+def test_an_old_pipeline_goes_unless_it_is_the_model_s_own(hub, tmp_path):
+    steps = {"modules.json": b'[{"path": "1_Pooling"}]', "1_Pooling/config.json": b"{}"}
+    model = packed(hub)
+    for push in (lambda: model.push_to_hub(REPO), lambda: succeeds("quantize", BASE, "out", "--push-to-hub", REPO)):
+        hub.put(REPO, steps | {"1_Pooling/notes.txt": b"mine"})
+        push()
+        assert not steps.keys() & hub.repos[REPO].files().keys() and "1_Pooling/notes.txt" in hub.repos[REPO].files()
+    hub.put(BASE, steps)
+    model.push_to_hub(BASE, revision="4-bit")
+    assert hub.repos[BASE].files("4-bit").items() >= steps.items()
+
+
+@on_hub
+def test_weights_without_a_config_are_not_pushed_over(hub, tmp_path):
+    hub.put(REPO, {"model.safetensors": b"mine"})
+    with pytest.raises(ValueError, match="holds a float model"):
+        packed(hub).push_to_hub(REPO)
 
 
 @on_hub

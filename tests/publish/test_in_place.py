@@ -1,6 +1,7 @@
 """`save_pretrained` leaves the old model or the new one, and the folder's other files."""
 
 import contextlib
+import json
 import os
 import resource
 import shutil
@@ -99,10 +100,39 @@ def test_the_working_directory_on_a_file_system_without_links(tmp_path, monkeypa
     def unsupported(*arguments, **options):
         raise OSError("no links here")
 
-    monkeypatch.chdir(saved(tiny_model(), tmp_path))
+    monkeypatch.chdir(saved(packed(8), tmp_path))
     monkeypatch.setattr(os, "link", unsupported)
     (model := packed()).save_pretrained(".")
     assert torch.equal(logits_in("."), logits(model))
+
+
+def test_a_save_widens_no_mode(tmp_path):
+    for path in saved(packed(), tmp_path).iterdir():
+        path.chmod(0o600)
+    packed(8).save_pretrained(tmp_path)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_generation_settings_that_only_a_strict_check_minds_are_saved(tmp_path):
+    model = packed()
+    own = model.generation_config
+    settings = {"temperature": 0.6, "top_k": 5, "early_stopping": True, "pad_token_id": -1, "output_scores": True}
+    vars(own).update(settings)
+    model.save_pretrained(tmp_path)
+    assert vars(AutoModelForCausalLM.from_pretrained(tmp_path).generation_config).items() >= settings.items()
+    assert model.generation_config is own
+    own.max_new_tokens = -1  # which would not load
+    with pytest.raises(ValueError, match="max_new_tokens"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_stale_shard_index_is_not_read_and_goes_with_the_next_save(tmp_path):
+    model, index = packed(), tmp_path / "model.safetensors.index.json"
+    model.save_pretrained(tmp_path)
+    index.write_text(json.dumps({"metadata": {}, "weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}))
+    assert torch.equal(logits_in(tmp_path), logits(model))
+    model.save_pretrained(tmp_path)
+    assert not index.exists()
 
 
 def test_a_short_card_names_the_plugin_and_replaces_no_one_s_words(tmp_path):

@@ -1,5 +1,6 @@
 """`quantize` and `export` lose nothing: not their input, not the old output, not the user's own files."""
 
+import json
 import os
 import resource
 import shutil
@@ -10,7 +11,7 @@ import sys
 import pytest
 import torch
 from published import fails, files_in, float_checkpoint, succeeds
-from tiny import load, logits
+from tiny import load, logits, tiny_model
 
 from hf_lowbit.publish import output
 
@@ -146,8 +147,64 @@ def test_two_writers_do_not_share_an_output(tmp_path):
     assert files_in("new") == {"first": b"whole"}
 
 
-def test_an_adapter_in_the_output_is_kept_and_pointed_out(tmp_path):
+@COMMANDS
+def test_an_adapter_in_the_output_is_not_left_to_load_on_top(tmp_path, command, source):
     (tmp_path / "out/adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="also holds a PEFT adapter"):
-        succeeds("quantize", "float", "out", "--overwrite")
-    assert (tmp_path / "out/adapter_config.json").exists()
+    before = files_in(".")
+    assert "holds a PEFT adapter" in fails(*command, source, "out", "--overwrite") and files_in(".") == before
+
+
+@COMMANDS
+def test_overwrite_replaces_an_export_and_no_other_float_model(command, source):
+    shutil.copytree("float", "other")
+    succeeds("export", "--format", "float", "packed", "tuned")
+    shutil.copytree("tuned", "exported")
+    tiny_model().save_pretrained("tuned")
+    before = files_in(".")
+    for out in ("other", "tuned"):
+        assert "holds a float model" in fails(*command, source, out, "--overwrite")
+    assert files_in(".") == before
+    succeeds(*command, source, "exported", "--overwrite")
+
+
+PRIVATE = (
+    *("train.jsonl", "id_ed25519", ".env", "data/people.csv", "license.key", "license_plates.txt", "LICENSE_KEY"),
+    *("preprocessing_data.py", "train.py", "training_args.bin", "ds_config.json", "1_Pooling/notes.txt"),
+    *("text_tokenizer/corpus.txt", "custom_generate/secrets.py"),
+)
+READ_BY_LOADING = {
+    "NOTICE": "",
+    "LICENSE-2.0.txt": "",
+    "modules.json": '[{"path": "", "type": "step.Step"}, {"path": "1_Pooling", "type": "elsewhere.Pooling"}]',
+    "step.py": "",
+    "1_Pooling/config.json": "{}",
+    "preprocessor_config.json": '{"auto_map": {"AutoProcessor": "reading.Reader"}}',
+    "reading.py": "from .words import Words\n",
+    "words.py": "VOCAB_FILES_NAMES = {'vocab_file': 'words_v2.txt'}\nDATA = {'train': 'train.jsonl'}\n",
+    "words_v2.txt": "",
+}
+
+
+@COMMANDS
+def test_only_what_loading_reads_travels_and_no_mode_is_widened(tmp_path, command, source):
+    succeeds(*command, source, "bare")
+    for name, text in (dict.fromkeys(PRIVATE, "mine") | READ_BY_LOADING).items():
+        (path := tmp_path / source / name).parent.mkdir(mode=0o700, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o600)
+    report = json.loads(succeeds(*command, source, "new", "--json"))
+    assert files_in("new").keys() == files_in("bare").keys() | READ_BY_LOADING.keys()
+    assert sorted(report["left_out"]) == sorted(PRIVATE)
+    assert not any(os.stat(f"new/{name}").st_mode & 0o077 for name in (*READ_BY_LOADING, "1_Pooling"))
+    for name in os.listdir("bare"):
+        os.chmod(f"bare/{name}", 0o600)
+    assert "data/people.csv" in succeeds(*command, source, "bare", "--overwrite")
+    assert not any(os.stat(f"bare/{name}").st_mode & 0o077 for name in files_in("bare"))
+
+
+@COMMANDS
+def test_generation_settings_that_only_a_strict_check_minds_are_kept(tmp_path, command, source):
+    settings = {"temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0, "output_scores": True}
+    (tmp_path / source / "generation_config.json").write_text(json.dumps(settings))
+    succeeds(*command, source, "new")
+    assert json.loads(files_in("new")["generation_config.json"]).items() >= settings.items()
