@@ -11,6 +11,7 @@ The makers need different versions of Transformers, so each is run in an environ
     fp8             the conversion steps of transformers 5.27.1, whose `from_pretrained` runs them only on a GPU
     mxfp4           mlx 0.32.5 and transformers 5.27.1; see `mxfp4`
     gguf            llama-cpp-python 0.3.38 and sentencepiece, with LLAMA_CPP set to vendor/llama.cpp of its source
+    gguf_keys       llama-cpp-python 0.3.38 and gguf; `gguf` runs it too
 
 Each folder has an `expected.safetensors`: the maker's own dequantization of each quantized weight, in float16 and under
 its name in a float checkpoint. Beside each GGUF file are llama.cpp's logits and tokens.
@@ -355,10 +356,27 @@ def gguf():
         model.eval(tokens)
         logits = torch.tensor(model.scores[: len(tokens)]).half()
         save_file({"tokens": torch.tensor(tokens), "logits": logits}, folder / f"{name}.safetensors")
+    gguf_keys()
+
+
+def gguf_keys():
+    sys.path.insert(0, str(FIXTURES.parents[1]))
+    import llama_cpp
+    from gguf_variants import TOKENS, VARIANTS, variant
+
+    # The binding's own defaults would hide whatever llama.cpp takes from the file.
+    unset = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), -1.0)
+    last_logits = {}
+    for name in VARIANTS:
+        file = variant(WORK / f"{name}.gguf", name)
+        model = llama_cpp.Llama(str(file), n_ctx=64, logits_all=True, verbose=False, **unset)
+        model.eval(TOKENS)
+        last_logits[name] = torch.tensor(model.scores[len(TOKENS) - 4 : len(TOKENS)]).half()
+    save_file(last_logits, FIXTURES / "gguf" / "variants.safetensors")
 
 
 if __name__ == "__main__":
-    makers = (gptqmodel, autoawq, llmcompressor, compressed, mlx, bitsandbytes, fp8, mxfp4, gguf)
+    makers = (gptqmodel, autoawq, llmcompressor, compressed, mlx, bitsandbytes, fp8, mxfp4, gguf, gguf_keys)
     os.chdir(WORK)  # some makers leave logs
     {maker.__name__: maker for maker in makers}[sys.argv[1]]()
     shutil.rmtree(WORK)

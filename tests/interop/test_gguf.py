@@ -1,12 +1,15 @@
 """Files from llama.cpp's converter and quantizer, against its logits and tokens and the gguf package's weights."""
 
+import math
 import re
 import shutil
+import struct
 
 import gguf
 import pytest
 import torch
 from foreign import GGUF, needs_gguf_tokenizer, opened, reasons
+from gguf_variants import TOKENS, VARIANTS, YARN, variant, with_fields
 from safetensors.torch import load_file
 from tiny import logits, relative_error
 
@@ -60,26 +63,15 @@ def test_rotary_scaling_is_read():
     assert gemma.rope_parameters["full_attention"] == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8}
 
 
-def with_fields(path, changes):
-    """The Llama file with these keys set, or dropped for `None`."""
-    reader, writer = gguf.GGUFReader(GGUF / "llama-Q4_0.gguf"), gguf.GGUFWriter(path, "llama")
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")) and key not in changes:
-            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
-    for key, value in changes.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        if tensor.name != "rope_freqs.weight":
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
-    return path
+def source_of(path):
+    return gguf_named(str(path)).read({})
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_key_means_what_it_does_to_llama_cpp(tmp_path, name):
+    model = opened(variant(tmp_path / "a.gguf", name), LowBitConfig(modules_to_not_convert=["*"]))
+    expected = load_file(GGUF / "variants.safetensors")[name]
+    assert relative_error(logits(model, torch.tensor([TOKENS]))[0, -len(expected) :], expected) < 0.005
 
 
 @pytest.mark.parametrize(
@@ -88,26 +80,100 @@ def with_fields(path, changes):
         ({"scale_linear": 4.0}, {"rope_type": "linear", "factor": 4}),
         ({"scaling.factor": 4.0}, {"rope_type": "linear", "factor": 4}),
         ({"scaling.type": "linear", "scaling.factor": 0.0}, {"rope_type": "default"}),
-        (
-            {
-                "scaling.type": "yarn",
-                "scaling.factor": 2.0,
-                "scaling.yarn_attn_factor": 1.0,
-                "scaling.yarn_beta_fast": 16.0,
-            },
-            {"rope_type": "yarn", "factor": 2, "attention_factor": 1, "beta_fast": 16},
-        ),
+        ({"scaling.type": "none", "scaling.factor": 4.0}, {"rope_type": "default"}),
     ],
 )
 def test_each_way_to_state_a_rotary_scaling(tmp_path, fields, expected):
-    fields = {f"llama.rope.{key}": value for key, value in fields.items()}
-    assert opened(with_fields(tmp_path / "a.gguf", fields)).config.rope_parameters.items() >= expected.items()
+    file = with_fields(tmp_path / "a.gguf", {f"rope.{key}": value for key, value in fields.items()})
+    assert source_of(file).config.rope_parameters.items() >= expected.items()
 
 
-def test_an_unknown_rotary_setting_is_refused(tmp_path):
-    fields = {"llama.rope.scaling.factor": 2.0, "llama.rope.scaling.attn_factor": 0.5}
-    with pytest.raises(ValueError, match=r"rope\.scaling\.attn_factor"):
-        opened(with_fields(tmp_path / "a.gguf", fields))
+@pytest.mark.parametrize(
+    ("source", "key", "value", "others"),
+    [
+        *(
+            ("llama-Q4_0", key, value, {})
+            for key in ("rope.freq_base", "attention.layer_norm_rms_epsilon")
+            for value in (0.0, -1.0, math.nan, math.inf, "1")
+        ),
+        ("llama-Q4_0", "rope.scaling.factor", -2.0, {}),
+        ("llama-Q4_0", "rope.scaling.factor", math.nan, YARN),
+        ("llama-Q4_0", "rope.scaling.type", "longrope", {}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.5, {}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.5, {"rope.scaling.factor": 2.0}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.0, YARN),
+        ("llama-Q4_0", "rope.dimension_count", 16, {}),
+        ("llama-Q4_0", "attention.causal", False, {}),
+        ("llama-Q4_0", "attention.head_count", [2, 4], {}),
+        ("llama-Q4_0", "attention.head_count_kv", 3, {}),
+        ("llama-Q4_0", "context_length", 0, {}),
+        ("llama-Q4_0", "nextn_predict_layers", 1, {}),
+        ("llama-Q4_0", "general.alignment", 24, {}),
+        ("llama-Q4_0", "prism.hadamard", None, {"prism.hadamard.version": 1}),
+        ("llama-Q4_0", "tokenizer.ggml.eos_token_id", 320, {}),
+        ("llama-Q4_0", "tokenizer.ggml.tokens", ["a"] * 321, {}),
+        ("llama-Q4_K_M", "rope.scaling.factor", 2.0, {}),
+        ("mixtral-Q5_0", "expert_used_count", 0, {}),
+        ("mixtral-Q5_0", "expert_used_count", 3, {}),
+        ("qwen3moe-Q8_0", "expert_group_count", 2, {}),
+        ("gemma3-F16", "rope.freq_base_swa", 0.0, {}),
+        ("gemma3-F16", "rope.dimension_count_swa", 16, {}),
+        ("gemma3-F16", "rope.scaling.attn_factor", 0.5, YARN),
+        ("gemma3-F16", "final_logit_softcapping", math.nan, {}),
+        ("gemma3-F16", "attention.sliding_window_pattern", [True], {}),
+    ],
+)
+def test_a_key_that_is_damaged_or_cannot_be_followed_is_named(tmp_path, source, key, value, others):
+    with pytest.raises(ValueError, match=re.escape(key)):
+        source_of(with_fields(tmp_path / "a.gguf", others | {key: value}, source))
+
+
+def with_marks(path, marks, template, fields=(), tensors=None):
+    """The marks, with their types, are the tokens from 300 on."""
+    with (GGUF / "llama-Q4_0.gguf").open("rb") as file:
+        own = read_header(file, "")[0]
+    tokens, types = (list(own[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    tokens[2] = "<stop>"
+    tokens[300 : 300 + len(marks)], types[300 : 300 + len(marks)] = marks, map(int, marks.values())
+    changes = {f"tokenizer.ggml.{key}": value for key, value in dict(fields, tokens=tokens, token_type=types).items()}
+    return with_fields(path, changes | {"tokenizer.chat_template": template}, tensors=tensors)
+
+
+CONTROL, USER_DEFINED = gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED
+EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("marks", "template", "fields", "expected"),
+    [
+        ({"<|end|>": USER_DEFINED}, None, {}, [300]),
+        ({"<a>": CONTROL, "<b>": CONTROL}, None, {"eom_token_id": 301, "eot_token_id": 2**32 - 1}, [301]),
+        ({"<a>": CONTROL, "<b>": CONTROL}, EACH % "{{ bos_token + '<a>' + m.content }}\n<b>", {}, [301]),
+        ({"<user>": CONTROL, "<assistant>": CONTROL}, EACH % "<{{ m.role }}>{{ m.content }}", {}, [300]),
+        ({"<|end|>": CONTROL, "<|return|>": CONTROL, "<|call|>": CONTROL}, None, {}, [301, 302]),
+        ({"</s>": CONTROL}, None, {}, [300]),
+        ({"</s>": USER_DEFINED}, None, {}, []),
+        ({"<|im_end|>": CONTROL}, "{{ raise_exception('a system message is needed') }}", {}, [300]),
+    ],
+)
+def test_the_tokens_that_end_a_turn(tmp_path, marks, template, fields, expected):
+    file = with_marks(tmp_path / "a.gguf", marks, template, fields)
+    assert source_of(file).generation_config.eos_token_id == [2, *expected]
+
+
+@pytest.mark.parametrize("mark", ["<|end|>", "<over>"])
+def test_generate_stops_at_the_end_of_the_turn_and_does_so_once_saved(tmp_path, mark):
+    def say_the_mark(floats):
+        """A suppressed token would come first, and then the mark."""
+        for name, values in floats.items():
+            values[:] = name.endswith(("norm.weight", "embd.weight"))
+        floats["token_embd.weight"][[300, 301]] *= [[2], [3]]
+
+    template, fields = EACH % f"{{{{ m.content }}}}{mark}", {"suppress_tokens": [301]}
+    model = opened(with_marks(tmp_path / "a.gguf", {mark: CONTROL}, template, fields, say_the_mark))
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, opened(tmp_path / "saved")):
+        assert each.generate(torch.tensor([[1, 270]]), max_new_tokens=4).tolist() == [[1, 270, 300]]
 
 
 @needs_gguf_tokenizer
@@ -197,7 +263,9 @@ def count(key, value):
         ({"length": -100}, "truncated: it ends before blk.0"),
         ({"old": b"llama", "new": b"lemur"}, "architecture is 'lemur'"),
         ({"old": b"\x14\0\0\0\0\0\0\0general.arch", "new": b"\xff" * 8 + b"general.arch"}, "truncated or damaged"),
-        ({"old": b"llama.block_count", "new": b"llama.other_count"}, "lacks 'block_count'"),
+        ({"old": b"llama.block_count", "new": b"llama.other_count"}, "lacks 'llama.block_count'"),
+        ({"old": b"ggml.bos_token_id", "new": b"ggml.eos_token_id"}, "lists 'tokenizer.ggml.eos_token_id' twice"),
+        ({"old": b"attn_k.weight", "new": b"attn_v.weight"}, "lists 'blk.0.attn_v.weight' twice"),
         ({"old": b"ffn_up.weight", "new": b"ffn_xy.weight"}, "ffn_xy.weight is not one that a llama"),
         ({"old": count("block_count", 1), "new": count("block_count", 2)}, "lacks the tensor model.layers.1"),
         ({"old": count("block_count", 1), "new": count("block_count", 2**31)}, "above the limit"),
@@ -207,6 +275,49 @@ def count(key, value):
 def test_a_bad_file_is_refused_by_its_cause(tmp_path, damage, message):
     with pytest.raises(ValueError, match=message):
         opened(damaged(tmp_path, **damage))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "shift", "message"),
+    [
+        ("blk.0.ffn_up.weight", "Q4_0", -32, "blk.0.ffn_up.weight has the offset"),
+        ("blk.0.ffn_up.weight", "Q4_0", 2, "blk.0.ffn_up.weight has the offset"),
+        ("blk.0.attn_q.weight", "Q4_1", 0, "would follow blk.0.attn_q.weight"),
+        ("blk.0.attn_norm.weight", "F16", 0, "would follow blk.0.attn_norm.weight"),
+        ("blk.0.attn_norm.weight", "I32", 0, "blk.0.attn_norm.weight has type I32"),
+    ],
+)
+def test_a_tensor_in_the_wrong_place_or_of_the_wrong_type_is_named(tmp_path, name, kind, shift, message):
+    tensor = next(tensor for tensor in gguf.GGUFReader(file_of("llama-Q4_0")).tensors if tensor.name == name)
+    *start, _, offset = tensor.field.parts
+    start, offset = b"".join(part.tobytes() for part in start), int(offset[0])
+    old = start + struct.pack("<IQ", tensor.tensor_type, offset)
+    with pytest.raises(ValueError, match=message):
+        opened(damaged(tmp_path, old, start + struct.pack("<IQ", gguf.GGMLQuantizationType[kind], offset + shift)))
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "named"),
+    [
+        ("llama-Q4_0", "blk.0.attn_norm.weight", "input_layernorm"),
+        ("qwen2-IQ4_NL", "blk.0.attn_q.weight", "q_proj"),
+        ("gemma3-F16", "blk.0.attn_q.weight", "q_proj"),
+    ],
+)
+def test_weights_that_are_not_numbers_are_named(tmp_path, source, name, named):
+    tensor = next(tensor for tensor in gguf.GGUFReader(file_of(source)).tensors if tensor.name == name)
+    data = bytearray(file_of(source).read_bytes())
+    data[tensor.data_offset : tensor.data_offset + 4] = b"\xff" * 4
+    (tmp_path / "a.gguf").write_bytes(data)
+    with pytest.raises(ValueError, match=f"{named}.*NaN"):
+        opened(tmp_path / "a.gguf")
+
+
+def test_a_part_in_another_s_place_is_refused(tmp_path):
+    first, second = sorted(GGUF.glob("mistral*.gguf"))
+    shutil.copy(first, tmp_path)
+    with pytest.raises(ValueError, match="named as its part 2 is part 1"):
+        opened(shutil.copy(first, tmp_path / second.name))
 
 
 def test_a_split_file_needs_every_part(tmp_path):

@@ -1,9 +1,12 @@
 """Each safetensors format, against the dequantization of the tool that wrote the files."""
 
+import json
+import math
+
 import pytest
 import torch
-from foreign import FIXTURES, TOKENS, makers_model, opened, reasons
-from safetensors.torch import load_file
+from foreign import FIXTURES, TOKENS, altered, makers_model, opened, reasons
+from safetensors.torch import load_file, save_file
 from tiny import logits, relative_error
 
 from hf_lowbit import summary
@@ -90,3 +93,36 @@ def test_only_groups_too_small_for_our_codes_are_rounded_again():
     for key, value in model.dequantize().state_dict().items():
         if "down_proj" not in key:
             assert_equal_to_float16_rounding(value, expected[key])
+
+
+def without(suffix):
+    return lambda tensors: tensors.pop(next(key for key in tensors if key.endswith(suffix)))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("awq", {"rms_norm_eps": -1.0}, "rms_norm_eps = -1"),
+        ("mlx", {"rms_norm_eps": math.nan}, "rms_norm_eps = nan"),
+        ("fp8", {"rope_parameters": {"rope_type": "default", "rope_theta": 0.0}}, "rope_theta = 0"),
+        ("awq", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 0.0}}, "factor = 0"),
+        ("gptq-symmetric", {"settings": {"rotation": "hadamard"}}, "it has a rotation"),
+        ("compressed-act-order", {"tensors": without("g_idx")}, "lacks the tensor .*weight_g_idx"),
+        ("gptq-symmetric", {"settings": {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}}, "layout 'gptq',"),
+    ],
+)
+def test_what_would_give_wrong_logits_is_named(tmp_path, name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        opened(altered(name, tmp_path / "bad", **changes))
+
+
+def test_shards_may_repeat_a_tensor_but_not_disagree(tmp_path):
+    folder, key = altered("awq", tmp_path / "shards"), "model.norm.weight"
+    tensors = load_file((folder / "model.safetensors").rename(folder / "a.safetensors"))
+    files = dict.fromkeys(tensors, "a.safetensors") | {key: "b.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    save_file({key: tensors[key]}, folder / "b.safetensors")
+    assert torch.equal(logits(opened(folder), TOKENS), logits(opened("awq"), TOKENS))
+    save_file({key: -tensors[key]}, folder / "b.safetensors")
+    with pytest.raises(ValueError, match=f"different values of {key}"):
+        opened(folder)

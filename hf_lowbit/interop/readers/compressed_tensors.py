@@ -33,8 +33,9 @@ class CompressedTensors(Reader):
             raise ValueError("it has a transform_config, whose rotations of the activations cannot be run")
         setting(settings.get("sparsity_config") or {}, "format", ["dense"], "dense")
         self.grids: list[tuple[int, int]] = []
+        self.needed: list[set[str]] = []
+        """For each grid, the tensors without which its codes would mean something else."""
         self.blocks: list[list[int]] = []
-        self.zero_points: set[bool] = set()
         for group in (settings.get("config_groups") or {}).values():
             if weights := group.get("weights"):
                 setting(group, "format", FORMATS, settings.get("format"))
@@ -42,7 +43,7 @@ class CompressedTensors(Reader):
         if not self.grids and not self.blocks:
             raise ValueError("its config_groups describe no quantized weights")
         self.bits, self.group_size = self.grids[0] if self.grids else (8, None)
-        self.symmetric = self.zero_points == {False}
+        self.symmetric = bool(self.grids) and not any("zero_point" in needed for needed in self.needed)
 
     def _declare(self, weights: Mapping[str, Any]) -> None:
         is_float = setting(weights, "type", ("int", "float"), "int") == "float"
@@ -52,7 +53,9 @@ class CompressedTensors(Reader):
         size = group_size_in(weights) if strategy == "group" else -1
         if not is_float:
             self.grids.append((bits, size))
-            self.zero_points.add(not weights.get("symmetric", True))
+            is_reordered = size > 0 and weights.get("actorder") in (True, "group", "dynamic")
+            needs = {"zero_point": not weights.get("symmetric", True), "g_idx": is_reordered}
+            self.needed.append({suffix for suffix, is_needed in needs.items() if is_needed})
         else:
             self.blocks.append([1, size] if strategy in strategies[:2] else block_shape(weights, "block_structure"))
 
@@ -77,11 +80,13 @@ class CompressedTensors(Reader):
         scales = tensors.take(f"{name}_scale", FLOATS, outputs, None)
         stored = stream.shape[1] if is_packed else words(inputs, 8)
         bits, group_size = agreeing(name, self.grids, inputs, stored, scales.shape[1])
+        fitting = [(bits, group_size), *[(bits, -1)] * (group_size == inputs)]
+        needed = set.intersection(*(n for grid, n in zip(self.grids, self.needed, strict=True) if grid in fitting))
         zeros, groups, middle = None, None, 2 ** (bits - 1)
-        if (key := f"{name}_zero_point") in tensors or False not in self.zero_points:
+        if (key := f"{name}_zero_point") in tensors or "zero_point" in needed:
             is_plain = key in tensors and tensors.left[key].dtype == "I8"
             zeros = tensors.take(key, ["I8", "I32"], outputs if is_plain else words(outputs, bits), scales.shape[1])
-        if (key := f"{name}_g_idx") in tensors:
+        if (key := f"{name}_g_idx") in tensors or "g_idx" in needed:
             groups = checked_groups(key, tensors.take(key, INTEGERS, inputs), group_size)
 
         def read(rows: slice) -> Codes:

@@ -1,6 +1,9 @@
 """Another tool's safetensors checkpoint, in a folder or on the Hub: its reader, its files and its tensors."""
 
 import json
+import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,16 @@ READERS: dict[str, type[Reader]] = {
     "bitsandbytes": Bitsandbytes,
 }
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+POSITIVE_FIELD = re.compile(r"(norm_eps(ilon)?|\brope_theta|\brope_parameters\.(\w+\.)?factor)$")
+
+
+def _check_constants(fields: Mapping[str, Any], prefix: str = "") -> None:
+    """No tensor's shape vouches for these, and Transformers computes with whatever they are."""
+    for key, value in fields.items():
+        if isinstance(value, Mapping):
+            _check_constants(value, f"{prefix}{key}.")
+        elif type(value) in (int, float) and not 0 < value < math.inf and POSITIVE_FIELD.search(f"{prefix}{key}"):
+            raise ValueError(f"its config.json has {prefix}{key} = {value}, where a positive number is expected")
 
 
 def take_reader(name: str, config: PreTrainedConfig) -> Reader | None:
@@ -72,6 +85,7 @@ def weight_files(name: str, hub: dict[str, Any]) -> dict[str, Path | None]:
 def read_folder(name: str, config: PreTrainedConfig, reader: Reader, hub: dict[str, Any]) -> Source:
     paths = weight_files(name, hub)
     with reading(name):
+        _check_constants(config.to_dict())
         if absent := [file for file, path in paths.items() if path is None]:
             raise ValueError(f"it has no {absent[0]}")
         files = [str(path) for path in paths.values()]

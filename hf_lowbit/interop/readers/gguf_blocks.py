@@ -43,23 +43,48 @@ def _codes(kind: str, blocks: Tensor) -> Tensor:
     return codes.flatten(1)
 
 
-def matrices(name: str, stored: Stored, row_order: Tensor | None = None) -> list[Matrix]:
-    """One for each expert, or just one. A vector is a column."""
+def _length(name: str, stored: Stored) -> int:
+    """In bytes."""
     if stored.type_id not in gguf.GGML_QUANT_SIZES:
         raise ValueError(f"{name} has type {stored.type_id}, which the gguf package does not know")
     quant = gguf.GGMLQuantizationType(stored.type_id)
+    weights, size = gguf.GGML_QUANT_SIZES[quant]
+    columns = stored.shape[-1] if len(stored.shape) > 1 else 1
+    if len(stored.shape) not in (1, 2, 3) or 0 in stored.shape or columns % weights:
+        raise ValueError(f"{name} has a shape that {quant.name} cannot have: {list(stored.shape)}")
+    return math.prod(stored.shape) // weights * size
+
+
+def check_layout(tensors: dict[str, Stored]) -> None:
+    """Of one file. As llama.cpp demands, each follows the last with only padding between, so a wrong size shows too."""
+    expected, previous = 0, "the header"
+    for name, stored in tensors.items():
+        file, end = Path(stored.path).name, stored.offset + _length(name, stored)
+        if stored.offset != expected:
+            raise ValueError(
+                f"{file} is damaged: {name} has the offset {stored.offset:,}, where {expected:,} would follow "
+                f"{previous}. Download or convert it again."
+            )
+        if stored.data_start + end > stored.file_bytes:
+            raise ValueError(f"{file} is truncated: it ends before {name} does. Download or convert it again.")
+        expected, previous = end + -end % stored.alignment, name
+
+
+def matrices(name: str, stored: Stored, row_order: Tensor | None = None) -> list[Matrix]:
+    """Of a tensor that has passed `check_layout`: one for each expert, or just one. A vector is a column."""
+    quant, start = gguf.GGMLQuantizationType(stored.type_id), stored.data_start + stored.offset
     (weights, size), kind = gguf.GGML_QUANT_SIZES[quant], quant.name
     shape = (*stored.shape, 1) if len(stored.shape) == 1 else stored.shape
-    if len(shape) not in (2, 3) or 0 in shape or shape[-1] % weights:
-        raise ValueError(f"{name} has a shape that {kind} cannot have: {list(stored.shape)}")
-    length, (rows, columns) = math.prod(shape) // weights * size, shape[-2:]
-    if stored.start + length > stored.file_bytes:
-        raise ValueError(f"{Path(stored.path).name} is truncated: it ends before {name} does")
+    rows, columns = shape[-2:]
+    try:
+        gguf.dequantize(np.zeros((1, size), np.uint8), quant)
+    except NotImplementedError:
+        raise ValueError(f"{name} has type {kind}, which the gguf package cannot read as weights") from None
 
     def matrix(expert: int) -> Matrix:
         def blocks(wanted: slice) -> Tensor:
             layout = (rows, columns // weights, size)
-            mapped = np.memmap(stored.path, np.uint8, "c", stored.start + expert * math.prod(layout), layout)
+            mapped = np.memmap(stored.path, np.uint8, "c", start + expert * math.prod(layout), layout)
             return torch.from_numpy(mapped)[wanted if row_order is None else row_order[wanted]]
 
         def floats(wanted: slice) -> Tensor:

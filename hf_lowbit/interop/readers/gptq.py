@@ -30,12 +30,15 @@ class Gptq(Reader):
             raise ValueError("its checkpoint_format and its format disagree")
         setting(settings, "pack_dtype", ["int32"], "int32")
         setting(settings, "is_marlin_format", [False], False)
+        if settings.get("rotation"):
+            raise ValueError("it has a rotation, whose Hadamard transform of the activations cannot be run")
         self.stores_zero_less_one, self.symmetric = "gptq_v2" not in layouts, settings.get("sym", True)
         self.bits, self.group_size = setting(settings, "bits", WIDTHS), group_size_in(settings)
         self.is_reordered = bool(settings.get("desc_act"))
         # The shapes show which of the per-module rules applied.
         rules: list[Mapping[str, Any]] = [{}, *(rule for rule in (settings.get("dynamic") or {}).values() if rule)]
         self.declared = [(setting(r, "bits", WIDTHS, self.bits), group_size_in(r, self.group_size)) for r in rules]
+        self.is_all_symmetric = all(rule.get("sym", settings.get("sym")) for rule in rules)
 
     def entries(self, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
         for name in tensors.before(".qweight"):
@@ -65,6 +68,13 @@ class Gptq(Reader):
         def read(rows: slice) -> Codes:
             return Codes(unpack_bits(codes[:, rows].T, bits)[:, :inputs], scales[:, rows].T, zeros(rows))
 
-        symmetric = bool((zeros(slice(0, outputs)) == 2 ** (bits - 1)).all())
+        lowest, highest = (int(zero) - 2 ** (bits - 1) for zero in zeros(slice(0, outputs)).aminmax())
+        symmetric = lowest == highest == 0
+        if self.is_all_symmetric and lowest == highest == (1 if self.stores_zero_less_one else -1):
+            layout = "gptq_v2" if self.stores_zero_less_one else "gptq"
+            raise ValueError(
+                f"{name}.qzeros are all one step from the middle, though its config says sym. They are in the layout "
+                f"{layout!r}, so say that as the checkpoint_format, and any format, in its config.json"
+            )
         groups = None if groups is None else checked_groups(f"{name}.g_idx", groups, group_size)
         return CodedMatrix(self.title, (outputs, inputs), bits, group_size, read, symmetric, groups)

@@ -34,8 +34,15 @@ class Tensors:
     """Each is handed out once, mapped and unread, so that what no reader took is known."""
 
     def __init__(self, files: list[str]) -> None:
-        self.left = read_headers(files)
+        listed = [stored for file in files for stored in read_headers([file]).values()]
+        self.left = {stored.key: stored for stored in listed}
         self._files = {file: safe_open(file, "pt") for file in files}
+        for file, key, _, _ in listed:
+            if (other := self.left[key].file) != file and not self._bytes(file, key).equal(self._bytes(other, key)):
+                raise ValueError(f"{file} and {other} hold different values of {key}, so they are not of one save")
+
+    def _bytes(self, file: str, key: str) -> Tensor:
+        return self._files[file].get_tensor(key).flatten().view(torch.uint8)
 
     def __contains__(self, key: str) -> bool:
         return key in self.left
