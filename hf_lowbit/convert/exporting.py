@@ -1,6 +1,7 @@
 """`hf-lowbit export`: a packed checkpoint as one that needs no plugin."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from hf_lowbit.convert import companions
 from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.interop import compressed
 from hf_lowbit.interop.pretrained import load_model
-from hf_lowbit.publish import contents
+from hf_lowbit.publish import contents, lineage
 from hf_lowbit.publish.card import describe, inherited_metadata
 from hf_lowbit.publish.card_text import Card
 from hf_lowbit.publish.output import replace_text, staged_folder, writing
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.publish.saving import lenient_generation_config
+from hf_lowbit.recipe.skeleton import packed_config, read_config
 from hf_lowbit.text.sizes import format_size
 
 FORMATS = ("compressed-tensors", "float")
@@ -34,6 +36,7 @@ class Exported:
     vllm_obstacles: list[str]
     vllm_notes: list[str]
     """Which of its kernels the export rules out."""
+    left_out: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -44,7 +47,23 @@ class Exported:
             first, *rest = (name for name, why in self.unpacked.items() if why == reason)
             lines.append(f"in float: {first}{f' and {len(rest)} more' if rest else ''}, as {reason}")
         lines += [f"vLLM will not load this: {obstacle}" for obstacle in self.vllm_obstacles]
-        return "\n".join(lines + [f"in vLLM: {note}" for note in self.vllm_notes])
+        lines += [f"in vLLM: {note}" for note in self.vllm_notes]
+        return "\n".join(lines + companions.report(self.left_out))
+
+
+def how_to_pack_again(name: str, stored: Any, *flags: str) -> str:
+    """Advice that leads back to the float model only where no tuning is lost on the way."""
+    config, tuned = packed_config(stored), lineage.is_tuned(stored)
+    record = config.record if config else None
+    source = record.base_model if record and contents.is_hub_id(record.base_model) else "MODEL"
+    from_source = shlex.join(["hf-lowbit", "quantize", str(source), "OUT", *flags])
+    if tuned is False:
+        return f"Start from the float model, with `{from_source}`."
+    to_float = shlex.join(["hf-lowbit", "export", name, "FLOAT", "--format", "float"])
+    again = shlex.join(["hf-lowbit", "quantize", "FLOAT", "OUT", "--bits", "8", *flags])
+    state = "It was tuned. To keep that" if tuned else "It does not say whether it was tuned. To keep any tuning"
+    advice = f"{state}, run `{to_float}` and then `{again}`. Fewer bits add a second rounding error."
+    return advice if tuned else f"{advice} If you know that it never was, start from its float model."
 
 
 def _open(name: str, form: str, trust_remote_code: bool) -> Any:
@@ -59,11 +78,9 @@ def _open(name: str, form: str, trust_remote_code: bool) -> Any:
             "symmetric codes are exported as compressed-tensors. Serve that checkpoint, or use --format float."
         )
     if form == "compressed-tensors" and not config.portable:
-        base = config.record.base_model if config.record else None
         raise ValueError(
             f"{name} is not portable: its layers scale and rotate their inputs, which compressed-tensors cannot "
-            f"express. Make one from the float model with `hf-lowbit quantize {base or 'MODEL'} OUT --portable` or "
-            "`LowBitConfig(portable=True)`, or export this one with --format float."
+            f"express, so it exports only with --format float. {how_to_pack_again(name, stored, '--portable')}"
         )
     dtype = stored.dtype if stored.dtype in COMPUTE_DTYPES.values() else torch.float32
     run = LowBitConfig(compute_dtype=dtype)
@@ -99,12 +116,13 @@ def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code
             source.copy_to(folder)
             description = describe(model, contents.list_files(folder), inherited, form=form, unpacked=unpacked)
             notes = []
-            if form == "float":
-                model.dequantize().save_pretrained(folder, max_shard_size=SHARD_SIZE)
-            else:
-                notes = _save_compressed(model, layout, folder)
+            with lenient_generation_config(model):
+                if form == "float":
+                    model.dequantize().save_pretrained(folder, max_shard_size=SHARD_SIZE)
+                else:
+                    notes = _save_compressed(model, layout, folder)
             contents.scrub(folder / contents.CONFIG)
             size = contents.weight_bytes(folder)
             card = description.card(size).over(existing).located_at(Path(out).resolve().name)
             replace_text(folder / contents.CARD, str(card))
-    return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout), notes)
+    return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout), notes, source.left)

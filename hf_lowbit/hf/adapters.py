@@ -1,4 +1,4 @@
-"""Merges a saved LoRA adapter into float weights one at a time, as they are read."""
+"""Merges a saved LoRA adapter into weights one at a time."""
 
 import collections
 import json
@@ -18,6 +18,7 @@ from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.nn import is_conv1d
 from hf_lowbit.recipe.assignment import name_in_model
 from hf_lowbit.recipe.packing import weight_named
+from hf_lowbit.recipe.weights import find_weights
 from hf_lowbit.text.files import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -54,7 +55,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
         if (value and key not in UNDERSTOOD) or (key == "init_lora_weights" and value not in STARTS_FROM_THE_BASE):
             raise ValueError(f"cannot merge a LoRA adapter with {key}={value!r:.60}. {ADVICE}")
     if not base or not isinstance(base, str):
-        raise ValueError(f"{folder / ADAPTER_CONFIG} names no base model; set its base_model_name_or_path")
+        raise ValueError(
+            f"{folder / ADAPTER_CONFIG} names no base model. Save the model that it was trained on, and set "
+            "base_model_name_or_path to that folder."
+        )
     return settings
 
 
@@ -68,7 +72,7 @@ def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 
 class Adapter:
-    """Made for a model on the meta device, before anything is decided about its weights."""
+    """Made for a loaded model, or for one on the meta device before anything is decided about its weights."""
 
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         self.settings, self.model = read_settings(folder), model
@@ -76,6 +80,9 @@ class Adapter:
         """What changes each tensor of the model, by that tensor's name."""
         self.scales: dict[str, float] = {}
         known = model.state_dict()
+        for name, weight in find_weights(model).items():
+            if weight.is_packed:
+                known[name] = torch.empty(weight.tensor.shape, device="meta")
         with torch.device("cpu"):
             tensors = _read_tensors(folder)
         for key, tensor in tensors.items():
@@ -90,7 +97,7 @@ class Adapter:
             if part == "A":
                 self.scales[name] = self._scale(found["layer"], rank=len(tensor))
         for name, parts in self.parts.items():
-            self._check(name, parts, known[name])
+            self._check(name, parts, known[name].to("meta"))
         self.pending = set(self.parts)
         self.untied = self._untie()
 

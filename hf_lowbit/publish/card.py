@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit.model.modules import packed_schemes
 from hf_lowbit.model.summary import LayerSummary, summary
-from hf_lowbit.publish import contents
+from hf_lowbit.publish import contents, lineage
 from hf_lowbit.publish.card_text import Card, split_header
 from hf_lowbit.text.files import read_text
 from hf_lowbit.text.sizes import format_size
@@ -211,8 +211,11 @@ def describe(
     width = "".join(f"{bits}-bit" for bits, _ in widths.most_common(1))
     form_tags = {"packed": ["lowbit", "quantized", width], "compressed-tensors": [form, "quantized", width]}
     metadata = {"library_name": "transformers", **inherited}
+    tuned = lineage.is_tuned(model.config)
     if base_model:
-        metadata |= {"base_model": base_model, "base_model_relation": "quantized"}
+        metadata["base_model"] = base_model
+    if base_model and tuned is not None:
+        metadata["base_model_relation"] = "finetune" if tuned else "quantized"
     for head, tasks in TASKS_OF_HEAD.items():
         if _loader_name(model)[0].endswith(head) and metadata.get("pipeline_tag") not in tasks:
             metadata["pipeline_tag"] = tasks[0]
@@ -226,10 +229,16 @@ def describe(
     if converted_from:  # how the other tool rounded is not ours to say
         calibration = f"The weights were converted from the {plain(converted_from)} checkpoint."
     codes = sorted({scheme.code for scheme in packed_schemes(model).values()})
+    title, origin = architecture, f"A {architecture}"
+    if base_model:
+        title, link = plain(base_model.split("/")[-1]), f"[{plain(base_model)}](https://huggingface.co/{base_model})"
+        origin = {False: link, True: f"A fine-tune of {link}", None: f"A model derived from {link}"}[tuned]
+    elif tuned:
+        origin = f"A fine-tuned {architecture}"
     fields = {
         "form": form,
-        "title": f"{plain(base_model.split('/')[-1]) if base_model else architecture}, {width or 'float'}",
-        "origin": f"[{plain(base_model)}](https://huggingface.co/{base_model})" if base_model else f"A {architecture}",
+        "title": f"{title}{', fine-tuned' if tuned else ''}, {width or 'float'}",
+        "origin": origin,
         # A repository of GGUF files has no tokenizer that loads by its name alone.
         "snippet": _snippet(model, form, files, None if str(converted_from).startswith("GGUF") else base_model),
         "verb": "converted" if converted_from else "quantized",

@@ -59,8 +59,8 @@ def _float_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: parameter.detach()
         for name, parameter in model.named_parameters()
-        if type(parameter.data) is Tensor and parameter.is_floating_point() and parameter.numel()
-        if not parameter.is_meta
+        if parameter.is_floating_point() and parameter.numel() and not parameter.is_meta
+        if type(parameter.data) is Tensor
     }
 
 

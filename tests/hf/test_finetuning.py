@@ -13,7 +13,6 @@ from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.convert.quantizing import quantize_to_folder
 from hf_lowbit.model.modules import packed_schemes
 
 peft = pytest.importorskip("peft")
@@ -77,17 +76,6 @@ def test_packing_again_gives_each_layer_what_it_had(tmp_path, source):
         assert after[name].bits == scheme.bits and (after[name] == scheme or scheme.code == "affine")
 
 
-def test_an_adapter_of_a_packed_base_goes_into_its_source_with_a_warning(tmp_path, monkeypatch):
-    model = load(saved(tiny_model(), tmp_path / "float"))
-    model.hf_quantizer.quantization_config.record.base_model = "float"
-    model = peft.get_peft_model(load(saved(model, tmp_path / "packed")), peft.LoraConfig(target_modules=["q_proj"]))
-    monkeypatch.chdir(tmp_path)
-    with pytest.warns(UserWarning, match="merged into float.*earlier fine-tune"):
-        quantize_to_folder(
-            str(saved(model, tmp_path / "adapter")), "out", LowBitConfig(), overwrite=False, max_shard_size="1GB"
-        )
-
-
 @pytest.mark.parametrize("own", ["preprocessor_config.json", "tokenizer*"])
 def test_an_adapter_s_files_replace_only_their_own_kind(tmp_path, own):
     base = Path(float_checkpoint(tmp_path / "float"))
@@ -149,12 +137,6 @@ def test_other_adapters_are_refused_by_name(tmp_path, key, value):
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(settings))
     assert str(value) in fails("quantize", tmp_path / "adapter", tmp_path / "out")
-
-
-def test_an_adapter_of_another_tool_s_checkpoint_is_told_what_to_change(tmp_path):
-    float_checkpoint(tmp_path / "base", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
-    peft.LoraConfig(base_model_name_or_path=str(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
-    assert "Set base_model_name_or_path" in fails("quantize", tmp_path / "adapter", tmp_path / "out")
 
 
 def test_packing_a_merged_trellis_layer_again_warns_of_the_second_error():
