@@ -18,10 +18,15 @@ from hf_lowbit_cli.arguments import (
 )
 
 
+def _text(argument: str) -> str:
+    """`"$(cat FILE)"` brings the file's byte-order mark and line endings along."""
+    return argument.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\r")
+
+
 def _generate(parser: argparse.ArgumentParser) -> None:
     """Stream a model's answer to a prompt, then print its size and speed."""
     add_model_arguments(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
+    parser.add_argument("prompt", metavar="PROMPT", type=_text, help="the text, or - to read standard input")
     parser.add_argument("--image", action="append", metavar="FILE", help="for a vision-language model; may be repeated")
     add_decoding_arguments(parser, max_new_tokens=256)
     parser.add_argument("--no-chat", action="store_true", help="continue the text without the chat template")
@@ -33,7 +38,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 def _chat(parser: argparse.ArgumentParser) -> None:
     """Chat with a model in the terminal."""
     add_model_arguments(parser)
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--system", metavar="TEXT", type=_text, help="the system prompt")
     add_decoding_arguments(parser, max_new_tokens=1024)
 
 
@@ -43,6 +48,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s, which only this machine can reach)")
     parser.add_argument("--port", type=port_number, default=8000, help="(default: 8000; 0 takes any free one)")
     parser.add_argument("--batch-size", type=positive_integer, default=16, help="requests at a time (default: 16)")
+    parser.add_argument("--fetch-media", action="store_true", help="fetch the http(s) URLs that clients send as media")
 
 
 def _quantize(parser: argparse.ArgumentParser) -> None:

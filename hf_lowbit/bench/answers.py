@@ -8,7 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_lowbit.bench.generation import timed_generate, with_graphs
+from hf_lowbit.bench.settings import prepare_to_answer
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit.text.stops import AnswerStream
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ def answer(
     **settings: Any,
 ) -> Answer:
     """The settings are `generate`'s."""
+    prepare_to_answer(model, tokenizer)
+    settings["stop_strings"] = None
     images = {
         name: one.to(model.device, model.dtype if one.is_floating_point() else None)
         for name, one in inputs.items()
@@ -49,9 +53,12 @@ def answer(
         short = min(settings["max_new_tokens"], 4)
         timed_generate(model, inputs["input_ids"], **images, **settings | {"max_new_tokens": short})
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
-    new, timing = timed_generate(model, inputs["input_ids"], streamer, **images, **settings)
+    said = AnswerStream(tokenizer, model.generation_config.stop_strings, streamer)
+    new, timing = timed_generate(
+        model, inputs["input_ids"], said, stopping_criteria=[said.is_stopped], **images, **settings
+    )
     label = "hf_lowbit" if getattr(model, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
-    text = tokenizer.decode(new, skip_special_tokens=True)
+    text = tokenizer.decode(said.tokens, skip_special_tokens=True)
     return Answer(
         label, text, model.get_memory_footprint(), len(new), timing.decode_rate, "custom_generate" in settings
     )

@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from hf_lowbit.bench.generation import Timing, timed_generate, with_graphs
+from hf_lowbit.bench.settings import decode_plainly
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.interop.pretrained import load_config, load_model
 from hf_lowbit.recipe.architectures import model_class
@@ -41,7 +42,8 @@ class TransformersContender:
 
     def load(self, context_length: int) -> int:
         self.model = load_model(self.name, self.config, **self.options)
-        self.settings = with_graphs(self.model, {}, context_length)
+        decode_plainly(self.model)
+        self.settings = with_graphs(self.model, {"num_beams": 1, "stop_strings": None}, context_length)
         return self.model.get_memory_footprint()
 
     def generate(self, prompt: list[int], new_tokens: int) -> Timing:

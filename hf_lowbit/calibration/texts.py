@@ -68,8 +68,14 @@ def _parses(text: str, kind: type) -> bool:
 
 
 def _json_texts(content: str, path: str) -> list[str]:
-    if _parses(content, list):
-        return [_text_of(item, f"item {number} of {path}") for number, item in enumerate(json.loads(content), 1)]
+    first_line = content.strip().partition("\n")[0].strip()
+    if first_line.startswith("[") or first_line == "{":
+        try:
+            whole = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        items = whole if isinstance(whole, list) else [whole]
+        return [_text_of(item, f"item {number} of {path}") for number, item in enumerate(items, 1)]
     texts = []
     for number, line in enumerate(content.split("\n"), 1):
         if line.strip():

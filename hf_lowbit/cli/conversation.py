@@ -12,7 +12,9 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase,
 
 from hf_lowbit import compat
 from hf_lowbit.bench.generation import with_graphs
+from hf_lowbit.bench.settings import prepare_to_answer
 from hf_lowbit.text.chat import chat_tokens
+from hf_lowbit.text.stops import AnswerStream
 
 
 class ContextFull(ValueError):
@@ -38,6 +40,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 class Conversation:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, system: str | None = None) -> None:
+        prepare_to_answer(model, tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         self.cache: DynamicCache | None = None
@@ -72,19 +75,21 @@ class Conversation:
         def is_interrupted(ids: Tensor, scores: object, **unused: object) -> Tensor:
             return ids.new_full((len(ids),), interrupted.is_set(), dtype=torch.bool)
 
+        printer = TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        answer = AnswerStream(self.tokenizer, self.model.generation_config.stop_strings, printer)
         with _deferred_interrupt() as interrupted:
             output = self.model.generate(
                 tokens,
                 attention_mask=torch.ones_like(tokens),
                 max_new_tokens=max_new_tokens,
-                streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
-                stopping_criteria=[is_interrupted],
+                streamer=answer,
+                stopping_criteria=[is_interrupted, answer.is_stopped],
+                stop_strings=None,
                 return_dict_in_generate=True,
                 **settings,
             )
         sequence = output.sequences[0].tolist()
         if type(cache := output.get(compat.CACHE_ARGUMENT)) is DynamicCache:
             self.cache, self.cached = cache, sequence[:-1]
-        new = sequence if self.model.config.is_encoder_decoder else sequence[len(prompt) :]
-        said = self.tokenizer.decode(new, skip_special_tokens=True)
+        said = self.tokenizer.decode(answer.tokens, skip_special_tokens=True)
         self.messages = [*messages, {"role": "assistant", "content": said}]

@@ -6,15 +6,13 @@ import os
 import sys
 from typing import Any
 
-from transformers import AutoProcessor, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.decode.drafting import speculate
 from hf_lowbit.interop import pretrained
-from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.planning.plan_file import read_plan
-from hf_lowbit.recipe.skeleton import read_config
 
 
 def config_from(args: argparse.Namespace) -> LowBitConfig:
@@ -51,16 +49,20 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     config = pretrained.load_config(args.model, args.trust_remote_code)  # first, for its clearer errors
     tokenizer = pretrained.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     if not tokenizer.chat_template and hasattr(config, "vision_config"):
-        tokenizer.chat_template = ProcessorMixin.get_processor_dict(args.model)[0].get("chat_template")
+        tokenizer.chat_template = ProcessorMixin.get_processor_dict(tokenizer.name_or_path)[0].get("chat_template")
     return tokenizer
 
 
 def load_processor(args: argparse.Namespace) -> ProcessorMixin | PreTrainedTokenizerBase:
     """The tokenizer, for a model that takes only text."""
-    if gguf_named(args.model) is not None:
-        return load_tokenizer(args)
-    read_config(args.model, args.trust_remote_code)
-    return AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    return pretrained.load_processor(args.model, args.trust_remote_code)
+
+
+def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
+    """With the processor's chat template, if it has none of its own."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
+    return tokenizer
 
 
 def decoding_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.publish.card import CONVERTED_FROM
+from hf_lowbit.publish.lineage import is_tuned
 from hf_lowbit.text.files import read_text
 
 DEFAULT_WINDOWS = 8
@@ -91,6 +92,10 @@ def float_model_name(name: str, given: str | None, trust_remote_code: bool = Fal
     config = load_config(given or name, trust_remote_code)
     if not (packed := getattr(config, "quantization_config", None)):
         return given or name
+    if not given and is_tuned(config):
+        raise ValueError(
+            f"{name} was tuned, so its source is another model; name the one to compare with in --float-model"
+        )
     # The base of a converted checkpoint is another tool's, and is not in float either.
     if given or hasattr(config, CONVERTED_FROM) or not (base_model := dict(packed).get("base_model")):
         raise ValueError(f"{given or name} is already quantized; name the model to compare with in --float-model")

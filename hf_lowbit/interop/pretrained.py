@@ -1,12 +1,13 @@
 """Opens any model by name: a float one, ours, or another tool's checkpoint."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file, has_file
 
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.interop.job import Request, float_state_dict
@@ -15,11 +16,18 @@ from hf_lowbit.interop.readers.folders import read_folder, take_reader
 from hf_lowbit.interop.readers.gguf_tokenizer import read_tokenizer
 from hf_lowbit.interop.source import Source
 from hf_lowbit.machine.hardware import gpu_count
+from hf_lowbit.publish.contents import is_hub_id
 from hf_lowbit.recipe.architectures import model_class
 from hf_lowbit.recipe.families import checked_name
 from hf_lowbit.recipe.skeleton import build, packed_config, read_config
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+logger = logging.getLogger("hf_lowbit")
 
 
 def load(name: str | os.PathLike[str], config: LowBitConfig | None = None, **options: Any) -> PreTrainedModel:
@@ -102,11 +110,63 @@ def load_config(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
     return source.config
 
 
+def tokenizer_source(name: str, with_processor: bool = False, trust_remote_code: bool = False, **hub: Any) -> str:
+    """Where a model's tokenizer is: with the model, or with the source that a packed one records."""
+    where = {key: hub[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in hub}
+
+    def holds(files: tuple[str, ...]) -> bool:
+        return any(has_file(name, Path(hub.get("subfolder", ""), file).as_posix(), **where) for file in files)
+
+    if not os.path.isdir(name) and packed_config(read_config(name, trust_remote_code, **hub)) is None:
+        return name
+    if holds(TOKENIZER_FILES) and (not with_processor or holds(PROCESSOR_FILES)):
+        return name
+    # Transformers would make up a tokenizer that knows no words, or ask for a package that cannot help.
+    packed = packed_config(read_config(name, trust_remote_code, **hub))
+    if packed is not None and packed.record is not None and is_hub_id(packed.record.base_model):
+        return str(packed.record.base_model)
+    raise ValueError(_lacks_tokenizer(name, with_processor, "and records no model on the Hub that it came from"))
+
+
+def _lacks_tokenizer(name: str, with_processor: bool, reason: str) -> str:
+    part, folder = "Processor" if with_processor else "Tokenizer", name if os.path.isdir(name) else "A_COPY_OF_IT"
+    return (
+        f"{name} has no {part.lower()}, {reason}. Save the original model's beside it: "
+        f"Auto{part}.from_pretrained(ORIGINAL).save_pretrained({folder!r})"
+    )
+
+
+def _from_model_or_source(auto: Any, name: str, with_processor: bool, hub: dict[str, Any], **options: Any) -> Any:
+    source = tokenizer_source(name, with_processor, options.get("trust_remote_code", False), **hub)
+    if source == name:
+        return auto.from_pretrained(name, **hub, **options)
+    hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+    try:
+        loaded = auto.from_pretrained(source, **hub, **options)
+    except (OSError, ValueError) as error:
+        raise ValueError(_lacks_tokenizer(name, with_processor, f"and that of {source} does not load")) from error
+    part = "processor" if with_processor else "tokenizer"
+    logger.warning("hf_lowbit: %s has no %s, so that of its source, %s, is used.", name, part, source)
+    return loaded
+
+
+def load_processor(name: str, trust_remote_code: bool = False) -> Any:
+    """The tokenizer, for a model that takes only text."""
+    if gguf_named(name) is not None:
+        return load_tokenizer(name, trust_remote_code=trust_remote_code)
+    config = read_config(name, trust_remote_code)
+    takes_media = any(hasattr(config, key) for key in ("vision_config", "audio_config", "num_mel_bins", "conv_dim"))
+    return _from_model_or_source(AutoProcessor, name, takes_media, {}, trust_remote_code=trust_remote_code)
+
+
 def load_tokenizer(
     name: str | os.PathLike[str], gguf_file: str | None = None, **options: Any
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer and chat template of anything that `load` opens. `options` go to `from_pretrained`."""
+    """The tokenizer and chat template of anything that `load` opens. `options` go to `from_pretrained`.
+
+    A packed checkpoint that has none gets that of the Hub model that it records as its source.
+    """
     name, hub = checked_name(name), {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     if (gguf := gguf_named(name, gguf_file, hub.get("subfolder", ""))) is None:
-        return AutoTokenizer.from_pretrained(name, **hub, **options)
+        return _from_model_or_source(AutoTokenizer, name, False, hub, **options)
     return read_tokenizer(Path(gguf.read(hub).files[0]), options)

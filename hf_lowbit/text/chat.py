@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 PROBE = "lowbitprobe"
+ANSWER_PROBE = "lowbitanswer"
 
 
 def _content(text: str, in_parts: bool) -> Any:
@@ -26,3 +28,19 @@ def chat_tokens(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[s
     in_parts = _takes_parts(tokenizer)
     turns = [{**message, "content": _content(message["content"], in_parts)} for message in messages]
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+
+
+def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The control token that the chat template puts after the last answer."""
+    if not tokenizer.chat_template:
+        return None
+    try:
+        in_parts = _takes_parts(tokenizer)
+        said = {"user": PROBE, "assistant": ANSWER_PROBE}
+        turns = [{"role": role, "content": _content(text, in_parts)} for role, text in said.items()]
+        chat = tokenizer.apply_chat_template(turns, tokenize=False)
+    except (TemplateError, TypeError, ValueError):  # some templates take only a question, or only an image
+        return None
+    after = str(chat).partition(ANSWER_PROBE)[2].lstrip()
+    marks = [(mark, token) for mark, token in tokenizer.get_added_vocab().items() if mark and after.startswith(mark)]
+    return max(marks)[1] if marks else None

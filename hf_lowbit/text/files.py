@@ -6,11 +6,15 @@ from pathlib import Path
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """UTF-8, or what a byte-order mark names, with every line ending as a newline."""
     try:
         raw = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes, path: object) -> str:
+    """UTF-8, or what a byte-order mark names, with every line ending as a newline."""
     # The library names a byte order only where it guessed, for want of a mark.
     encoding = json.detect_encoding(raw)
     try:

@@ -50,6 +50,8 @@ def test_the_usual_json_forms(tmp_path, name, content):
         ("a.txt", "café".encode("latin-1"), "not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-16 without a mark"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"line 3 of .*a\.jsonl is not JSON"),
+        ("a.json", '\n[\n"a",\n"b",\n"c",]', r"a\.json is not valid JSON: .*line 5"),
+        ("a.json", '{\n"text": "a"\n"id": 1\n}', r"a\.json is not valid JSON: .*line 3"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"line 2 of .* has the fields \['body'\]"),
         ("a.jsonl", '{"prompt": "a", "reply": "b c"}', r"line 1 of .* text in 'reply'"),
         ("a.json", "[1]", "item 1 of"),

@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import json
 import os
 import re
 import signal
@@ -16,7 +17,8 @@ from transformers import AutoTokenizer
 
 from hf_lowbit import LowBitConfig, compat, quantize
 from hf_lowbit.cli.serving.engine import Engine
-from hf_lowbit.cli.serving.stops import before_stop
+from hf_lowbit.cli.serving.requests import generation_settings
+from hf_lowbit.text.stops import AnswerStream
 
 needs_engine = pytest.mark.skipif(not compat.server_takes_an_engine(), reason="this Transformers takes no engine")
 EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}
@@ -103,14 +105,15 @@ def test_a_stop_string_ends_the_answer_and_is_left_out(fields):
 @pytest.mark.parametrize("stop", ["girl", " young g", "irl", "ng gi", "Once", "。", "\n", "ébut", "absent"])
 def test_a_stream_is_the_text_before_the_stop_string(stop):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    text, sent = "Once a young gnome met a young girl 天気。Début.\n\nYes, a", []
-    tokens = tokenizer.encode(text)
-    for count in range(1, len(tokens) + 1):
-        is_finished = count == len(tokens) or stop in tokenizer.decode(tokens[:count])
-        sent += before_stop(tokenizer, [stop], tokens[:count], is_finished)[len(sent) :]
-        if is_finished:
-            break
-    assert tokenizer.decode(sent) == text.partition(stop)[0]
+    text, stream = "Once a young gnome met a young girl 天気。Début.\n\nYes, a", AnswerStream(tokenizer, stop)
+    stream.put(torch.tensor([tokenizer.encode(f"A prompt with {stop}")]))
+    for count, token in enumerate(tokens := tokenizer.encode(text), 1):
+        stream.put(torch.tensor([token]))
+        assert bool(stream.is_stopped(torch.zeros(1, 1))) == (stop in tokenizer.decode(tokens[:count]))
+    early = tokenizer.decode(stream.tokens)
+    stream.end()
+    assert tokenizer.decode(stream.tokens) == text.partition(stop)[0]
+    assert len(text.partition(stop)[0]) - len(early) < len(" young")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -134,8 +137,9 @@ def test_company_changes_no_logit_with_a_cache_of_8_bits(dtype):
 
 def test_a_request_means_what_it_does_to_openai_s_api():
     engine, prompt = Engine(model := packed(), None, 8), [5, 6, 7]
-    cases = [{"temperature": 2.0}, {"top_p": 0.99}, {"temperature": 2.0, "do_sample": False}, {"temperature": 0.0}, {}]
-    for index, settings in enumerate([*cases, {"sequence_bias": {(9,): 100}}]):
+    unsampled = {"temperature": 2.0, "generation_config": json.dumps({"do_sample": False})}
+    cases = [{"temperature": 2.0}, {"top_p": 0.99}, unsampled, {"temperature": 0.0}, {}]
+    for index, settings in enumerate([*map(generation_settings, cases), {"sequence_bias": {(9,): 100}}]):
         ask(engine, index, prompt, **{"max_new_tokens": 8, "seed": 1, "do_sample": None} | settings)
     results, greedy = drain(engine)[1], alone(model, prompt, max_new_tokens=8)
     assert [results[index] == greedy for index in range(5)] == [False, False, True, True, True]
@@ -150,7 +154,7 @@ def test_a_cancelled_request_stops_and_the_rest_go_on():
     engine.put(("cancel", 0))
     engine.put(("cancel", 2))
     streams = drain(engine)[0]
-    assert len(streams[0]) == 3 and streams[1] == alone(model, [6], max_new_tokens=12) and 2 not in streams
+    assert len(streams[0]) == 2 and streams[1] == alone(model, [6], max_new_tokens=12) and 2 not in streams
 
 
 def test_a_failed_pass_ends_its_requests_and_not_the_engine():

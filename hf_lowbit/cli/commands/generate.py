@@ -15,6 +15,7 @@ from hf_lowbit.cli import options
 from hf_lowbit.compat import load_image
 from hf_lowbit.evaluate.quality import float_model_name
 from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.text.files import decode_text
 
 
 def _with_images(args: argparse.Namespace, prompt: str) -> Mapping[str, Tensor]:
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     compared = args.compare or args.float_model
     float_name = float_model_name(args.model, args.float_model, args.trust_remote_code) if compared else None
     tokenizer, settings = options.load_tokenizer(args), options.decoding_options(args)
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    prompt = decode_text(sys.stdin.buffer.read(), "standard input") if args.prompt == "-" else args.prompt
     if args.image:
         inputs = _with_images(args, prompt)
     else:

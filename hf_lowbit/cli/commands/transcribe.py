@@ -3,8 +3,6 @@
 import argparse
 import json
 
-from transformers import AutoProcessor
-
 from hf_lowbit.cli import options
 from hf_lowbit.evaluate.transcription import Transcriber, audio_files
 from hf_lowbit.interop.pretrained import load_model
@@ -12,8 +10,8 @@ from hf_lowbit.interop.pretrained import load_model
 
 def run(args: argparse.Namespace) -> None:
     files = [file for path in args.audio for file in audio_files(path)]
+    processor = options.load_processor(args)
     model = load_model(args.model, options.config_from(args), **options.loading_options(args))
-    processor = AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     transcripts = Transcriber(
         model,
         processor,

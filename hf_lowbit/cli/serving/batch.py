@@ -18,11 +18,11 @@ from transformers import (
     PreTrainedModel,
     StoppingCriteriaList,
 )
+from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import compat
 from hf_lowbit.decode.cache import join_rows
 from hf_lowbit.decode.drafting.loop import cannot_share_a_pass
-from hf_lowbit.decode.drafting.sampling import quicker
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,20 +31,19 @@ class Sequence:
     """The prompt and the answer so far, as `[1, length]`. The cache holds all but the last."""
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
-    generator: torch.Generator | None
-    """Its own, so that a seed gives the same answer in any company. `None` is greedy."""
+    streamer: BaseStreamer
     is_finished: bool = False
     error: Exception | None = None
 
     def pick(self, logits: Tensor) -> None:
         try:
             scores = self.processors(self.ids, logits[None].to(self.ids.device, torch.float32, copy=True))
-            if self.generator is None:
-                token = scores.argmax(-1, keepdim=True)
-            else:
-                token = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)
+            token = scores.argmax(-1, keepdim=True)
             self.ids = torch.cat([self.ids, token], dim=1)
+            self.streamer.put(token[0].cpu())
             self.is_finished = bool(self.criteria(self.ids, None))
+            if self.is_finished:
+                self.streamer.end()
         except Exception as error:  # one request's settings must not end the others
             self.error, self.is_finished = error, True
 
@@ -61,19 +60,16 @@ def can_batch(model: PreTrainedModel) -> bool:
     )
 
 
-def _as_sequence(
+def _prepared(
     model: PreTrainedModel,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
     **model_kwargs: Any,
-) -> Sequence:
+) -> tuple[LogitsProcessorList, StoppingCriteriaList]:
     """In place of `generate`'s loop, so that every setting means what it does there."""
-    generator = None
-    if generation_config.do_sample:
-        generator = torch.Generator(input_ids.device).manual_seed(int(torch.randint(2**62, ())))
-    return Sequence(input_ids, quicker(logits_processor), stopping_criteria, generator)
+    return logits_processor, stopping_criteria
 
 
 class Batch:
@@ -88,10 +84,12 @@ class Batch:
         inputs[compat.CACHE_ARGUMENT] = cache
         return self.model(input_ids=tokens, use_cache=True, logits_to_keep=1, **inputs).logits[:, -1]
 
-    def add(self, prompt: Tensor, **settings: Any) -> Sequence:
-        """Reads the prompt and picks the first token. The settings are `generate`'s."""
+    def add(self, prompt: Tensor, streamer: BaseStreamer, **settings: Any) -> Sequence:
+        """Reads the prompt and picks the first token. The settings are those of a greedy `generate`."""
         mask = torch.ones_like(prompt)
-        sequence = self.model.generate(prompt, attention_mask=mask, custom_generate=_as_sequence, **settings)
+        processors, criteria = self.model.generate(prompt, attention_mask=mask, custom_generate=_prepared, **settings)
+        sequence = Sequence(prompt, processors, criteria, streamer)
+        streamer.put(prompt.cpu())
         cache = DynamicCache(config=self.model.config)
         sequence.pick(self._logits(prompt, cache)[0])
         self.rows[sequence] = cache, 0

@@ -1,0 +1,52 @@
+"""An answer's tokens as text, one at a time, up to a stop string."""
+
+from collections.abc import Iterable
+
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+
+class Detokenizer:
+    """Give it the answer alone, so that a stop string cannot begin in the prompt.
+
+    A special token has no text, and stops the answer only if it is a whole stop string.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Iterable[str] = ()) -> None:
+        self.backend, self.stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+        self.stops = [stop for stop in stops if stop]
+        self.stop_tokens = {token for mark, token in tokenizer.get_added_vocab().items() if mark in self.stops}
+        self.tokens: list[int] = []
+        self.text = ""
+        """Of every token so far, short of an unfinished character."""
+        self.released = 0
+        """How much of `text` has been returned."""
+        self.is_stopped = False
+
+    def push(self, token: int) -> str:
+        """The text that this token settles. What may begin a stop string is held back."""
+        if self.is_stopped:
+            return ""
+        if token in self.stop_tokens:
+            rest, self.is_stopped = self.finish(), True
+            return rest
+        self.tokens.append(token)
+        self.text += self.stream.step(self.backend, token) or ""
+        held = self.text[self.released :]
+        begun = (
+            size for stop in self.stops for size in range(min(len(stop), len(held) + 1)) if held.endswith(stop[:size])
+        )
+        return self._release(len(self.text) - max(begun, default=0))
+
+    def finish(self) -> str:
+        """What was held back, once no token will follow."""
+        if self.is_stopped:
+            return ""
+        self.text = self.backend.decode(self.tokens, skip_special_tokens=True)
+        return self._release(len(self.text))
+
+    def _release(self, end: int) -> str:
+        start = self.released
+        found = [index for stop in self.stops if (index := self.text.find(stop, start)) >= 0]
+        self.is_stopped, self.released = bool(found), min(found, default=end)
+        return self.text[start : self.released]
