@@ -6,6 +6,7 @@ from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.interop.dry_run import plan
 from hf_lowbit.interop.pretrained import load, load_tokenizer
+from hf_lowbit.machine.threads import heed_core_quota
 from hf_lowbit.model.summary import summary
 from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
 from hf_lowbit.planning.report import Plan
@@ -25,3 +26,5 @@ __all__ = [
     "speculate",
     "summary",
 ]
+
+heed_core_quota()

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -14,6 +13,7 @@ from transformers.quantizers import register_quantization_config
 from hf_lowbit.backends import BACKEND_NAMES, RunOptions
 from hf_lowbit.formats.record import RECORD_FIELDS, Record
 from hf_lowbit.formats.scheme import GROUP_SIZES, WHOLE_ROW, WIDTHS
+from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.text.sizes import parse_size
 from hf_lowbit.text.spelling import nearest_name
@@ -32,6 +32,17 @@ WEIGHT_FIELDS = (
 )
 RUN_FIELDS = ("compute_dtype", "backend", "int8_activations", "kv_bits")
 COMPUTE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DEFAULT_BITS = 4
+
+
+class _Unstated:
+    """Tells a config that leaves the width open from one that asks for the default."""
+
+    def __repr__(self) -> str:
+        return str(DEFAULT_BITS)
+
+
+_UNSTATED: Any = _Unstated()
 
 
 def _one_of(field: str, value: Any, allowed: Iterable[Any]) -> None:
@@ -85,8 +96,8 @@ class LowBitConfig(PickledByName, MetalConfig):
         int8_activations: On a CPU, round activations to int8 for speed. `False` is strictly weight-only.
         kv_bits: 8 or 16 for the KV cache, or `None` for the compute dtype. `"auto"` is 8 where activations are int8.
 
-    The last four describe a run. A checkpoint does not store them, and they are the only ones that count when a
-    packed checkpoint is loaded.
+    The last four describe a run. A checkpoint does not store them. Any other that is set must agree with a packed
+    checkpoint. A packed model's own config packs its float source as before, layer for layer.
     """
 
     # Also for a pickle from before these fields.
@@ -94,10 +105,15 @@ class LowBitConfig(PickledByName, MetalConfig):
     kv_bits: int | str | None = "auto"
     _adapter_folder: Path | None = None
     """A LoRA adapter to merge while loading. `from_pretrained` hands a quantizer nothing but its config."""
+    _states_bits: bool = False
+    _is_edited: bool = False
+    """Since it got its record."""
+    _layers: dict[str, dict[str, Any]] | None = None
+    record: Record | None = None
 
     def __init__(
         self,
-        bits: int | str = 4,
+        bits: int | str = _UNSTATED,
         *,
         group_size: int | str = "auto",
         embedding_bits: int | str | None = "auto",
@@ -116,7 +132,8 @@ class LowBitConfig(PickledByName, MetalConfig):
         self.quant_method = unknown.pop("quant_method", QUANT_METHOD)
         for field in unknown:
             _refuse_field(field)
-        self.bits = bits
+        self.bits: int | str = DEFAULT_BITS if bits is _UNSTATED else bits
+        self._states_bits = bits is not _UNSTATED
         self.group_size = group_size
         self.embedding_bits = embedding_bits
         self.modules_to_not_convert = modules_to_not_convert
@@ -129,7 +146,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         self.backend = backend
         self.int8_activations = int8_activations
         self.kv_bits = kv_bits
-        self.record: Record | None = None
+        self.record = None
         self.post_init()
 
     def post_init(self) -> None:
@@ -164,25 +181,79 @@ class LowBitConfig(PickledByName, MetalConfig):
 
     def __setattr__(self, field: str, value: Any) -> None:
         if field == "requested":
-            self._warn_of_ignored(value)
-        elif field in (*WEIGHT_FIELDS, *RUN_FIELDS, "quant_method", "record") or field.startswith("_"):
-            super().__setattr__(field, value)
-        else:
+            return self._refuse_other_weights(value)
+        if field not in (*WEIGHT_FIELDS, *RUN_FIELDS, "quant_method", "record") and not field.startswith("_"):
             _refuse_field(field)
+        if field == "bits":
+            self._states_bits = True
+        if field == "record":
+            self._is_edited, self._layers = False, None
+        elif field in WEIGHT_FIELDS and field != "calibration" and value != getattr(self, field, value):
+            self._is_edited, self._layers = True, None
+        super().__setattr__(field, value)
 
-    def _warn_of_ignored(self, requested: "LowBitConfig") -> None:
+    @property
+    def stated(self) -> dict[str, Any]:
+        """What it asks of the weights. Empty for a config that only describes a run."""
         default = LowBitConfig()
-        # Version 1 has no other code than the grid, and does not name it.
-        is_all_grid = self.record is not None and self.record.to_dict()["format_version"] == 1
-        requested = requested.replace(codebook="auto") if is_all_grid and requested.codebook == "grid" else requested
-        ignored = [
-            f"{field}={getattr(requested, field)!r:.40}"
+        return {
+            field: getattr(self, field)
             for field in WEIGHT_FIELDS
-            if getattr(requested, field) not in (getattr(default, field), getattr(self, field))
-        ]
-        if ignored:
-            message = f"The checkpoint is already packed at {self.bits} bits, so {', '.join(ignored)} has no effect."
-            warnings.warn(f"{message} Start from the float model to change it.", stacklevel=3)
+            if getattr(self, field) != getattr(default, field) or (field == "bits" and self._states_bits)
+        }
+
+    def embedding_width(self, bits: int) -> int | None:
+        # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
+        return (6 if bits <= 5 else 8) if isinstance(self.embedding_bits, str) else self.embedding_bits
+
+    def _meets(self, field: str, requested: "LowBitConfig", record: Record) -> bool:
+        """Whether this checkpoint is what the request's field asks for, in whatever words it was stored."""
+        value, has_trellis = getattr(requested, field), any(row.get("code") == "trellis" for row in record.packed)
+        match field:
+            case "bits" if value == "auto" or requested.max_size is not None:
+                return True
+            case "embedding_bits" if isinstance(self.bits, int) and self.max_size is None:
+                return bool(value == self.embedding_width(self.bits))
+            case "max_size" if self.max_size is not None:
+                return parse_size(self.max_size) <= parse_size(value)
+            case "max_size":
+                return requested.bits == "auto" and self.bits == max(WIDTHS)
+            case "calibration":
+                return record.calibrated or value == self.calibration
+            case "codebook":
+                return not has_trellis if value == "grid" else has_trellis or self.bits not in Trellis.widths
+        return bool(value == getattr(self, field))
+
+    def _refuse_other_weights(self, requested: "LowBitConfig") -> None:
+        if (record := self.record) is None:
+            return
+        unmet = {field: value for field, value in requested.stated.items() if not self._meets(field, requested, record)}
+        if unmet:
+            asked = ", ".join(f"{field}={value!r:.40}" for field, value in unmet.items())
+            raise ValueError(
+                f"the checkpoint is already packed at {self.bits} bits, and not with {asked}. Leave that out to open "
+                "it as it is. To change it, start from the float model, or from `hf-lowbit export --format float`."
+            )
+
+    def as_request(self) -> Self:
+        """A copy for packing a float model. That of a packed model keeps what each layer got, unless it was edited."""
+        request = self.replace()
+        if self.record is not None:
+            request.record = None
+            if not self._is_edited:
+                if self.record.calibrated and self.calibration is None:
+                    raise ValueError(
+                        "this config is that of a model calibrated on inputs that a checkpoint does not store, so it "
+                        "cannot give that model again. Open the packed checkpoint, set the config's `calibration` to "
+                        "those inputs, or make a new LowBitConfig."
+                    )
+                request._layers = self.record.settings(self.bits, self.group_size)
+        return request
+
+    @property
+    def repeated_layers(self) -> dict[str, dict[str, Any]]:
+        """`Record.settings` of the packed model whose config this was."""
+        return self._layers or {}
 
     def get(self, field: str, default: Any = None) -> Any:
         """Transformers reads a model's own config as the dict that it was in config.json."""
@@ -202,7 +273,8 @@ class LowBitConfig(PickledByName, MetalConfig):
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
         changed = copy.copy(self)
-        changed.__dict__.update(changes)
+        for field, value in changes.items():
+            setattr(changed, field, value)
         changed.post_init()
         return changed
 
@@ -214,8 +286,8 @@ class LowBitConfig(PickledByName, MetalConfig):
         return self._adapter_folder
 
     def get_loading_attributes(self) -> dict[str, Any]:
-        """What Transformers sets on a packed checkpoint's config. `requested` lets that warn of the other fields."""
-        return self.run_settings | {"requested": self}
+        """What Transformers sets on a packed checkpoint's config. `requested` lets that check the other fields."""
+        return {"requested": self} | self.run_settings
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"quant_method": QUANT_METHOD} | {field: getattr(self, field) for field in WEIGHT_FIELDS}
@@ -238,8 +310,10 @@ class LowBitConfig(PickledByName, MetalConfig):
         # The version goes first: a newer format may well have fields that this release does not know.
         record = Record.from_dict(stored) if stored else None
         unused = {key: value for key, value in kwargs.items() if key not in WEIGHT_FIELDS + RUN_FIELDS}
-        config = cls(**fields | {key: value for key, value in kwargs.items() if key not in unused})
+        changes = {key: value for key, value in kwargs.items() if key not in unused}
+        config = cls(**fields | changes)
         config.record = record
+        config._is_edited = any(key in WEIGHT_FIELDS and key != "calibration" for key in changes)
         return (config, unused) if return_unused_kwargs else config
 
     def __eq__(self, other: object) -> bool:

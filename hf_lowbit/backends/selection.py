@@ -102,6 +102,12 @@ def choose(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: 
     if gpu and backend is REFERENCE and (obstacle := TRITON.obstacle(gpu)) is not None:
         advice = f" To mend that: {obstacle.remedy}" if obstacle.remedy else ""
         _warn_once("slow", f"hf_lowbit runs its slow reference back end on {gpu.name}: {obstacle.problem}.{advice}")
+    elif gpu is None and device.type not in ("cpu", "meta"):
+        _warn_once(
+            device.type,
+            f"hf_lowbit has no kernels for {device.type}, so its slow reference back end runs there. "
+            'The CPU has them: use `model.cpu()`, or `device="cpu"` wherever the model was moved.',
+        )
     return Choice(backend, "; ".join(refusals) or "fastest")
 
 

@@ -83,15 +83,10 @@ def ensure_headroom(model: PreTrainedModel, device_map: DeviceMap) -> None:
     try:
         top, unchecked = largest_activation(model), None
     except Exception as error:
-        top, unchecked = 0.0, error
+        top, unchecked = math.inf, error
     if (top := largest_on_any_rank(model, top)) > LARGEST_SAFE:
         dtype = wider_than_float16(this_machine(gpus_used(device_map)))
         _widen(model, dtype)
         reach = "overflow" if math.isinf(top) else f"reach {top:.0f} of the 65504 that fit in"
+        reach = reach if unchecked is None else f"could not be checked ({unchecked}) and may overflow"
         logger.warning("hf_lowbit: this model's activations %s float16, so it runs in %s.", reach, dtype_name(dtype))
-    elif unchecked is not None:
-        logger.warning(
-            "hf_lowbit: chose float16, and could not check this model's range in it (%s). "
-            "If outputs are NaN, set compute_dtype.",
-            unchecked,
-        )

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from hf_lowbit.calibration.source import FloatWeights
-from hf_lowbit.config import QUANT_METHOD, LowBitConfig
+from hf_lowbit.config import DEFAULT_BITS, QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.hf.casting import Cast, transformers_models
@@ -24,12 +24,15 @@ from hf_lowbit.methods.data_free import largest_magnitude
 from hf_lowbit.model import modules
 from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.capacity import capacity_for
-from hf_lowbit.planning.fitting import DEFAULT_BITS, fit
+from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.peak import WORKING_BYTES
 from hf_lowbit.publish import lineage
 from hf_lowbit.publish.refusals import guard_saving
-from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded
+from hf_lowbit.recipe.allocation import allocate
+from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
 from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
+from hf_lowbit.recipe.weights import find_weights
+from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,14 +64,18 @@ def _earlier_config(model: nn.Module) -> LowBitConfig | None:
 def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
     """Packing a partly packed model again keeps the settings that the caller leaves open."""
     if (earlier := _earlier_config(model)) is None:
-        return config or LowBitConfig()
+        return (config or LowBitConfig()).as_request()
     if config is None:
         # The commonest group size may be the trellis's, which is far too large for a grid.
         has_trellis = earlier.record and any(row.get("code") == "trellis" for row in earlier.record.packed)
         group_size = "auto" if has_trellis else earlier.group_size
-        return earlier.replace(calibration=None, max_size=None, compute_dtype="auto", group_size=group_size)
+        return earlier.replace(record=None, max_size=None, compute_dtype="auto", group_size=group_size)
+    return config.as_request().replace(**_run_settings(config, earlier))
+
+
+def _run_settings(config: LowBitConfig, earlier: LowBitConfig) -> dict[str, Any]:
     left_open = [field for field in ("backend", "int8_activations", "kv_bits") if getattr(config, field) == "auto"]
-    return config.replace(**{field: getattr(earlier, field) for field in left_open})
+    return config.run_settings | {field: getattr(earlier, field) for field in left_open}
 
 
 def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
@@ -82,13 +89,7 @@ def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
 
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
     """Each layer that was packed when the model was loaded, as it was then."""
-    targets, recorded, earlier = dict(assignment.targets), _recorded_schemes(model), _earlier_config(model)
-    if recorded and earlier is not None and earlier.max_size is not None and targets.keys() - recorded.keys():
-        warnings.warn(
-            f"This model's widths were mixed, and it was saved with float layers, which now all get {earlier.bits} "
-            "bits. Pass a config with `max_size` to mix them again.",
-            stacklevel=3,
-        )
+    targets, recorded, earlier = assignment.targets, _recorded_schemes(model), _earlier_config(model)
     if any(scheme.rules.is_imported or scheme.code == "trellis" for n, scheme in recorded.items() if n in targets):
         warnings.warn(
             "Layers that held the trellis's or another tool's codes are rounded anew, so the two errors add up. To "
@@ -96,22 +97,45 @@ def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignmen
             "`hf-lowbit quantize ADAPTER OUT`.",
             stacklevel=3,
         )
-    for name, scheme in recorded.items():
-        if name in targets:
-            scheme = Scheme.for_shape(scheme.shape, scheme.bits) if scheme.rules.is_imported else scheme
-            targets[name] = targets[name]._replace(scheme=scheme)
-    return dataclasses.replace(assignment, targets=targets)
+    assignment = with_schemes(assignment, recorded)
+    if earlier is None or earlier.max_size is None or not targets.keys() - recorded.keys():
+        return assignment
+    # A model that was saved with float layers no longer lists their widths, so they share what its size leaves.
+    return allocate(model, earlier.replace(group_size="auto"), assignment, parse_size(earlier.max_size))
 
 
-def _warn_of_lost_calibration(model: nn.Module, config: LowBitConfig) -> None:
-    records = [getattr(_earlier_config(part), "record", None) for _, part in transformers_models(model)]
-    if any(record is not None and record.calibrated for record in records) and config.calibration is None:
-        warnings.warn(
-            "This model was calibrated, and its float layers are now packed without calibration. That rounds them "
-            "anew, and can cost more than a fine-tune gained. Pass `calibration` again, or merge the adapter into "
-            "the float model with `hf-lowbit quantize ADAPTER OUT --calibration self`.",
-            stacklevel=3,
+def _parts_packed_anew(model: nn.Module, assignment: Assignment) -> list[PreTrainedModel]:
+    changed = {weight_named(model, name).module for target in assignment.targets.values() for name in target.names}
+    return [part for _, part in transformers_models(model) if not changed.isdisjoint(part.modules())]
+
+
+def _refuse_lost_calibration(parts: list[PreTrainedModel]) -> None:
+    """For a call that has no config, and so asks for the model as it was."""
+    if any(getattr(getattr(_earlier_config(part), "record", None), "calibrated", False) for part in parts):
+        raise ValueError(
+            "this model was calibrated, and packing its float layers without that can cost more than a fine-tune "
+            "gained. Pass a LowBitConfig with `calibration`, or one with more `bits` to do without."
         )
+
+
+def _labels(part: PreTrainedModel, config: LowBitConfig) -> LowBitConfig:
+    """The config, less whatever would be untrue of the part's layers that are packed already."""
+    held = {name: weight for name, weight in find_weights(part).items() if weight.is_packed}
+    if not held:
+        return config
+
+    def is_true(pattern: str) -> bool:
+        return not any(matches(name, pattern) for name in held)
+
+    tables = {weight.packed.scheme.bits for weight in held.values() if isinstance(weight.module, nn.Embedding)}
+    return config.replace(
+        bits="auto",  # the record then takes the commonest
+        group_size="auto",
+        embedding_bits=max(tables) if tables else config.embedding_bits,
+        modules_to_not_convert=list(filter(is_true, config.modules_to_not_convert or ())) or None,
+        overrides={key: value for key, value in (config.overrides or {}).items() if is_true(key)} or None,
+        codebook="auto",
+    )
 
 
 def _leave_other_quantizer(model: nn.Module) -> None:
@@ -179,7 +203,8 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
     if not isinstance(model, nn.Module) or not isinstance(config, LowBitConfig | None):
         raise TypeError(f"quantize takes a model and a LowBitConfig, not {type(model).__name__} and {config!r}")
     modules.refuse_adapters(model)
-    is_as_before, config = config is None, _continuing(model, config).replace(record=None)
+    is_as_before, config = config is None, _continuing(model, config)
+    keeps_labels = is_as_before and _earlier_config(model) is not None
     job = LoadJob(config)
     with restored_on_error(model.modules()):
         _leave_other_quantizer(model)
@@ -194,7 +219,10 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         assignment = fit(model, config, None, loaded=True)
         assignment = _with_earlier_schemes(model, assignment) if is_as_before else assignment
         _check(model, assignment)
-        _warn_of_lost_calibration(model, config)
+        parts = _parts_packed_anew(model, assignment)
+        if is_as_before and config.calibration is None:
+            _refuse_lost_calibration(parts)
+        labels = {part: config if keeps_labels else _labels(part, config) for part in parts}
         job.accept(model, assignment)
         if job.calibration is not None or _has_room_for_both(model, assignment):
             source = _float_weights(model, assignment)
@@ -203,7 +231,7 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
             if job.calibration is not None:
                 choose_backends(model, config)
                 job.calibrated = job.calibration.run(model, source)
-            _finish(model, job)
+            _finish(model, job, labels)
             return model
     try:
         _pack(model, assignment, config)
@@ -212,21 +240,25 @@ def quantize(model: Model, config: LowBitConfig | None = None) -> Model:
         raise
     finally:
         cast.apply()
-        _finish(model, job)
+        _finish(model, job, labels)
     return model
 
 
-def _finish(model: nn.Module, job: LoadJob) -> None:
+def _finish(model: nn.Module, job: LoadJob, labels: dict[PreTrainedModel, LowBitConfig]) -> None:
     """What `from_pretrained` does for a quantizer, so that each Transformers model in this one saves as packed."""
     try:
-        for _, part in transformers_models(model):
-            if modules.packed_schemes(part):
-                quantizer = LowBitQuantizer(job.config, pre_quantized=False)
-                vars(part).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=QUANT_METHOD)
-                modules.adapt_to_packed_layers(part)
-                quantizer.end_job(job.finish(part))
         if not isinstance(model, PreTrainedModel):
             prepare_backends(model, job.config)
             stop_threads_before_forks()
+        for _, part in transformers_models(model):
+            if part not in labels and (earlier := _earlier_config(part)) is not None:
+                config = earlier.replace(**_run_settings(job.config, earlier))
+                part.hf_quantizer.quantization_config = LoadJob(config, pre_quantized=True).finish(part).config
+            elif modules.packed_schemes(part):
+                config = labels.get(part) or _labels(part, job.config)
+                quantizer = LowBitQuantizer(config, pre_quantized=False)
+                vars(part).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=QUANT_METHOD)
+                modules.adapt_to_packed_layers(part)
+                quantizer.end_job(dataclasses.replace(job, config=config).finish(part))
     finally:
         guard_saving(model)

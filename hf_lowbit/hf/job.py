@@ -22,6 +22,7 @@ from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
+from hf_lowbit.hf.staying import stay_on_cpu, without_mps
 from hf_lowbit.model import checkpoint, modules, notice
 from hf_lowbit.model.devices import choose_backends, prepare_backends
 from hf_lowbit.planning.fitting import fit
@@ -138,7 +139,7 @@ class LoadJob:
 
     def limit_memory(self, max_memory: MaxMemory) -> MaxMemory:
         """`max_memory` is known only now, so automatic widths are settled again."""
-        max_memory = within_container(max_memory)
+        max_memory = within_container(without_mps(max_memory))
         if self.chooses_bits and self.model is not None:
             assignment = self.assign(self.model, max_memory)
             self.accept(self.model, assignment)
@@ -182,6 +183,7 @@ class LoadJob:
         prepare_backends(model, config)
         stop_threads_before_forks()
         accelerate_on_cpu(model, config)
+        stay_on_cpu(model)
         if not self.pre_quantized:
             note_origin(model, config.record, self.source_files)
         lineage.remember(model)

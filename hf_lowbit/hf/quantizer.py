@@ -14,6 +14,7 @@ from hf_lowbit.decode import remove_acceleration
 from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
+from hf_lowbit.hf.staying import stop_staying
 from hf_lowbit.model import checkpoint, modules
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.publish import lineage
@@ -32,8 +33,8 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
     def __init__(self, quantization_config: LowBitConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         # A copy, so that the caller can use the same config for another model.
-        record = quantization_config.record if self.pre_quantized else None
-        self.quantization_config = quantization_config.replace(record=record).merging(None)
+        config = quantization_config if self.pre_quantized else quantization_config.as_request()
+        self.quantization_config = config.merging(None)
         self.notes: dict[str, str] = {}
         """Remarks on single weights, by name, for `summary`."""
         self.offload_folders: set[Path] = set()
@@ -121,6 +122,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         detach_publishing(model)
         lineage.forget(model)
         remove_acceleration(model)
+        stop_staying(model)
         for module in model.modules():
             compat.forget_quantized(getattr(module, "config", module))
         return model if dtype is None else model.to(dtype)

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_lowbit import decode
-from hf_lowbit.config import LowBitConfig
+from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.machine import containers, hardware
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
@@ -36,7 +36,9 @@ def _width_that_fits(model: PreTrainedModel, config: LowBitConfig, capacity: Cap
     if not fitting:
         return "No width fits. "
     bits = max(with_cache, default=min(fitting))
-    return f"bits={bits} would fit, in {format_size(fitting[bits])}{'' if with_cache else ', with a short context'}. "
+    context = "" if with_cache else ", with a short context"
+    cost = ", at a large cost in quality" if bits < DEFAULT_BITS else ""
+    return f"bits={bits} would fit, in {format_size(fitting[bits])}{context}{cost}. "
 
 
 def refuse_too_large(
@@ -58,7 +60,7 @@ def refuse_too_large(
         raise ValueError(
             f"{model.config.name_or_path} does not fit: loading it takes {format_size(needed * capacity.share)}, and "
             f"{capacity.place} has {format_size(capacity.free)} free. {narrower}{OFFLOAD_ADVICE}. "
-            "`hf-lowbit plan` compares the widths."
+            "`hf-lowbit plan` compares the widths, and finds a mix of them that fits."
         )
 
 

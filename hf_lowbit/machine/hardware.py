@@ -55,8 +55,12 @@ class Hardware(PickledByName):
         return "; ".join(parts)
 
 
+def allowed_processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = allowed_processors()
     return min(allowed, psutil.cpu_count(logical=False) or allowed, containers.core_quota() or allowed)
 
 

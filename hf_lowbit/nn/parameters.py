@@ -164,6 +164,7 @@ class ParameterTable(dict[str, Any]):
             with torch.inference_mode(tensor.is_inference()):
                 found = shown[key] = ColumnBytes(tensor.detach().view(torch.int8), False)
             found.source = tensor
+        self.shown[key] = found  # for the compiler, which cannot follow a tie
         return found
 
     def items(self) -> Any:

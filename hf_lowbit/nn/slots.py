@@ -89,6 +89,9 @@ class SlotHolder(nn.Module):
         held: dict[str, Any] = self._parameters
         scheme, _, _, layout = self.slots[name]
         columns = None if (kind := scheme.rules.columns) is None else held[name + kind.suffix]
+        if kind is not None and torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+            # A strict export finds each tensor's name among what `parameters()` showed it before tracing.
+            columns = getattr(held, "shown", {}).get(name + kind.suffix, columns)
         data = held[name + DATA_SUFFIX]
         if layout != STORED and data.ndim == 2 + bool(scheme.experts) and data.shape == scheme.data_shape:
             layout = STORED  # put here from a state dict, as offloading does

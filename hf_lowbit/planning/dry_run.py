@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_lowbit import decode
-from hf_lowbit.config import LowBitConfig
+from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.machine.described import on_device, resolve_hardware
 from hf_lowbit.machine.hardware import Hardware
@@ -82,18 +82,30 @@ class _Setting:
         assignment = fitting.assignment_for(self.model, config, warn=warn)
         return self.option(config, assignment if self.revise is None else self.revise(assignment, config))
 
+    def widest(self, config: LowBitConfig) -> LowBitConfig | None:
+        """What `bits="auto"` takes."""
+        run_bytes = self.workload.bytes_for(self.batch_size)
+        budget = fitting.weight_budget(self.model, config, total_room(self.hardware), run_bytes, self.on_gpu)
+        return fitting.widest_within(self.model, config, budget)
+
+    def largest_mix(self, config: LowBitConfig) -> tuple[LowBitConfig, Option] | None:
+        """`widest` leaves room to load any checkpoint, and this one may need no more than its cache does."""
+        beside_cache = total_room(self.hardware) - self.workload.bytes_for(self.batch_size)
+        for mix in (fitting.widest_within(self.model, config, beside_cache), self.widest(config)):
+            if mix is not None and (option := self.option_for(mix, warn=False)).fits and option.mixed:
+                return mix, option
+        return None
+
     def recommend(self, config: LowBitConfig, option: Option, reason: str) -> Recommendation:
         return Recommendation(config, option, option.largest_batch if option.fits else self.batch_size, reason)
 
 
 def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Option], Recommendation]:
-    model, reason = setting.model, "as asked, and it fits"
+    reason = "as asked, and it fits"
     if config.bits == "auto":
-        run_bytes = setting.workload.bytes_for(setting.batch_size)
-        budget = fitting.weight_budget(model, config, total_room(setting.hardware), run_bytes, setting.on_gpu)
-        widest = fitting.widest_within(model, config, budget)
-        config, reason = widest or config.replace(bits=fitting.DEFAULT_BITS), "the most bits that fit with the cache"
-    elif config.bits == fitting.DEFAULT_BITS and config.max_size is None:
+        widest = setting.widest(config)
+        config, reason = widest or config.replace(bits=DEFAULT_BITS), "the most bits that fit with the cache"
+    elif config.bits == DEFAULT_BITS and config.max_size is None:
         reason = "it fits, and is the default: more bits are more exact but slower, and fewer lose much"
     requested = setting.option_for(config, warn=True)
     uniform = {bits: config.replace(bits=bits, max_size=None) for bits in reversed(WIDTHS)}
@@ -102,7 +114,11 @@ def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, li
     if not requested.fits and (fitting_option := next((option for option in options if option.fits), None)):
         reason = f"the most bits that fit; {requested.label} would not"
         advice = setting.recommend(uniform[fitting_option.bits or 0], fitting_option, reason)
-    options += [] if requested in options else [requested]
+    # Below the default width each bit costs so much that the room between two widths is worth filling.
+    is_narrow = not advice.option.fits or (advice.option.bits or 0) < DEFAULT_BITS
+    if not requested.fits and is_narrow and (mix := setting.largest_mix(config)) is not None:
+        advice = setting.recommend(*mix, f"widths are mixed to fill the room; {requested.label} would not fit")
+    options += [option for option in dict.fromkeys((requested, advice.option)) if option not in options]
     return requested, sorted(options, key=lambda option: -option.weight_bytes), advice
 
 
@@ -110,6 +126,13 @@ def _as_packed(setting: _Setting, config: LowBitConfig) -> tuple[Option, list[Op
     option = setting.option(config, assign_recorded(setting.model, config, same_architecture=False))
     run_only = LowBitConfig(config.bits, **config.run_settings)
     return option, [option], setting.recommend(run_only, option, "the checkpoint is packed already")
+
+
+def _quality_note(bits: int, config: LowBitConfig) -> str:
+    if config.calibration is not None:
+        return f"under {DEFAULT_BITS} bits a model loses quality even when calibrated; `hf-lowbit eval` measures it"
+    loss = "2 bits without calibration ruins most models" if bits == min(WIDTHS) else "3 bits lose much quality"
+    return f"{loss}; add calibration='self' (--calibration self), or take a smaller model at {DEFAULT_BITS} bits"
 
 
 def _notes(
@@ -124,8 +147,8 @@ def _notes(
         notes.append(f"the model's config gives it only {longest:,} positions")
     if workload.caveat:
         notes.append(f"the size of the KV cache is an estimate: {workload.caveat}")
-    if config.record is None and config.calibration is None and bits == min(WIDTHS):
-        notes.append("2 bits without calibration ruins most models; add calibration='self' (--calibration self)")
+    if config.record is None and bits is not None and bits < DEFAULT_BITS:
+        notes.append(_quality_note(bits, config))
     if config.record is None and config.calibration is not None and (config.max_size or config.bits == "auto"):
         notes.append("calibration mixes the widths anew from the weights, so their size here is an upper bound")
     return notes
@@ -144,7 +167,7 @@ def plan_from_config(
     """`hf_lowbit.plan` of a float model or one of ours. `revise` changes what a config would do to a float model."""
     if not isinstance(config, LowBitConfig | None):
         raise TypeError(f"config must be a LowBitConfig, not {type(config).__name__}")
-    config = (config or LowBitConfig()).replace(record=None)
+    config = config or LowBitConfig()
     batch_size = whole_number(1 if batch_size is None else batch_size, "batch_size", LARGEST_BATCH)
     machine = on_device(resolve_hardware(hardware), "cpu" if config.backend == "cpu" else None)
     model_config = skeleton.read_config(model_or_config, trust_remote_code)
@@ -152,6 +175,8 @@ def plan_from_config(
     context_length = whole_number(context_length, "context_length", LONGEST_CONTEXT)
     if (stored := skeleton.packed_config(model_config)) is not None:
         config = stored.replace(**config.run_settings)
+    else:
+        config = config.as_request()
 
     dtype, dtype_reason = choose_precision(model_config, config, machine)
     model = skeleton.build(model_config, dtype, trust_remote_code)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_lowbit import decode
-from hf_lowbit.config import LowBitConfig
+from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.inputs import default_context
@@ -15,11 +15,10 @@ from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
 from hf_lowbit.planning.workload import measure_workload
 from hf_lowbit.recipe import skeleton
 from hf_lowbit.recipe.allocation import allocate
-from hf_lowbit.recipe.assignment import Assignment, assign, codes_for
+from hf_lowbit.recipe.assignment import Assignment, assign, codes_for, repeated_schemes, with_schemes
 from hf_lowbit.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.text.sizes import format_size, parse_size
 
-DEFAULT_BITS = 4
 WORTH_MIXING = 0.05
 """Room left unused by the widest uniform width, as a share of its size, from which widths are mixed to fill it."""
 OFFLOAD_ADVICE = 'device_map="auto" (--device auto) offloads what does not fit, at a large cost in speed'
@@ -28,9 +27,14 @@ OFFLOAD_ADVICE = 'device_map="auto" (--device auto) offloads what does not fit, 
 def assignment_for(model: nn.Module, config: LowBitConfig, *, loaded: bool = False, warn: bool = True) -> Assignment:
     """For a config whose width is a number."""
     assignment = assign(model, config, int(config.bits), loaded=loaded, warn=warn)
+    schemes = repeated_schemes(model, config, assignment)
     if config.max_size is None:
-        return assignment
-    return allocate(model, config, assignment, parse_size(config.max_size, "max_size"))
+        return with_schemes(assignment, schemes)
+    max_bytes = parse_size(config.max_size, "max_size")
+    # A mix is repeated only for the model that it was made for.
+    if schemes and schemes.keys() == assignment.targets.keys() and sum(s.nbytes for s in schemes.values()) <= max_bytes:
+        return with_schemes(assignment, schemes)
+    return allocate(model, config, assignment, max_bytes)
 
 
 def uniform_bytes(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = False) -> int:

@@ -1,9 +1,10 @@
 """Decides which weights are packed and how, from a model's structure alone."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -45,11 +46,6 @@ class Assignment:
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern covers whole dotted segments of the name: `mlp.gate` does not match `mlp.gate_proj`."""
     return fnmatch.fnmatchcase(f"..{name}.", f"*.{pattern.strip('.')}.*")
-
-
-def embedding_width(config: LowBitConfig, bits: int) -> int | None:
-    # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
-    return (6 if bits <= 5 else 8) if isinstance(config.embedding_bits, str) else config.embedding_bits
 
 
 def codes_for(config: LowBitConfig, bits: int) -> list[str]:
@@ -160,7 +156,7 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
             continue
         is_embedding = any(map(roles.is_embedding, members))
         width = bits if members[0].module in roles.language_model else max(bits, TOWER_BITS)
-        settings: dict[str, Any] = {"bits": embedding_width(config, bits) if is_embedding else width}
+        settings: dict[str, Any] = {"bits": config.embedding_width(bits) if is_embedding else width}
         if any(matches(name, pattern) for name in names for pattern in skipped):
             reason: str | None = "in modules_to_not_convert"
         elif settings["bits"] is None:
@@ -212,6 +208,26 @@ def assign_recorded(model: nn.Module, config: LowBitConfig, *, same_architecture
             sharers = [other for other in names if other in weights and other not in listed] if name == names[0] else []
             assignment.targets[name] = Target(scheme, (name, *sharers))
     return assignment
+
+
+def repeated_schemes(model: nn.Module, config: LowBitConfig, assignment: Assignment) -> dict[str, Scheme]:
+    """What the targets had in the packed model whose config this was, where that suits their shapes here."""
+    targets, schemes = {name: target for target in assignment.targets.values() for name in target.names}, {}
+    for stored, settings in config.repeated_layers.items():
+        if (name := name_in_model(stored, model, targets)) is not None:
+            with contextlib.suppress(ValueError):
+                schemes[targets[name].names[0]] = scheme_from_settings(settings, targets[name].scheme.shape)
+    return schemes
+
+
+def with_schemes(assignment: Assignment, schemes: Mapping[str, Scheme]) -> Assignment:
+    """Pins these targets to their earlier schemes. Another tool's code cannot be made anew, so its width is kept."""
+    targets = dict(assignment.targets)
+    for name in targets.keys() & schemes.keys():
+        scheme = schemes[name]
+        scheme = Scheme.for_shape(scheme.shape, scheme.bits) if scheme.rules.is_imported else scheme
+        targets[name] = targets[name]._replace(scheme=scheme, pinned=True)
+    return dataclasses.replace(assignment, targets=targets)
 
 
 def name_in_model(stored: str, model: nn.Module, known: Any) -> str | None:

@@ -14,6 +14,9 @@ from hf_lowbit.recipe.assignment import Target
 from hf_lowbit.recipe.footprint import loaded_dtype
 from hf_lowbit.recipe.weights import LayerWeight, is_transposed
 
+DEAD_EXPERT = 1e-5
+"""Training leaves some experts with most weights below this, where a live one's are a thousand times as large."""
+
 
 def weight_named(model: nn.Module, name: str) -> LayerWeight:
     path, _, attribute = name.rpartition(".")
@@ -37,8 +40,8 @@ def pack_tensor(
     for matrix, values in zip(packed.matrices(), tensor if scheme.experts else [tensor], strict=True):
         keep_small_change(matrix, values)
         fault = extremes.underflow(matrix, values)
-        if fault and len(weight.shape) == 3:  # training leaves some experts dead
-            warnings.warn(f"an expert of {weight.name} is packed badly: {fault}. {advice}.", stacklevel=1)
+        if fault and len(weight.shape) == 3 and values.abs().float().median() < DEAD_EXPERT:
+            warnings.warn(f"an expert of {weight.name} looks dead: {fault}. {advice}.", stacklevel=1)
         elif fault := fault or extremes.overflow(matrix, values, dtype or weight.tensor.dtype):
             raise ValueError(f"cannot quantize {weight.name}: {fault}. {advice}.")
     return packed

@@ -68,3 +68,9 @@ def test_the_users_float16_is_left_alone(tmp_path):
     folder = loud_model(tmp_path, 1e5)
     by_dtype = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16, quantization_config=LowBitConfig())
     assert by_dtype.dtype == load(folder, compute_dtype="float16").dtype == torch.float16
+
+
+def test_a_model_that_cannot_be_probed_is_widened(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("hf_lowbit.hf.headroom.example_inputs", lambda *_: {})
+    assert logits(load(loud_model(tmp_path, 1e5), compute_dtype="auto")).isfinite().all()
+    assert "could not be checked" in caplog.text

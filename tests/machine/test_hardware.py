@@ -1,9 +1,12 @@
+import importlib
 import os
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
+import hf_lowbit
 from hf_lowbit.machine import containers, gpus, hardware
 from hf_lowbit.machine.gpus import Gpu
 
@@ -81,3 +84,21 @@ def test_a_gpu_is_read_from_torch_with_its_cached_memory_as_free(monkeypatch):
     assert hardware.gpus_used(None) == []
     with pytest.raises(ValueError, match="cuda:2, and torch finds 2 GPUs"):
         hardware.gpus_used({"": "cuda:2"})
+
+
+@pytest.mark.parametrize(
+    ("quota", "count", "variable", "expected"),
+    [("200000", 64, "", 2), ("max", 64, "", 64), ("200000", 64, "64", 64), ("200000", 6, "", 6)],
+    ids=["quota", "no quota", "chosen by a variable", "chosen by a call"],
+)
+def test_importing_keeps_threads_to_a_quota_unless_chosen(control_group, monkeypatch, quota, count, variable, expected):
+    control_group("0::/", {"cpu.max": f"{quota} 100000"})
+    counts = [count]
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 128 if logical else 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(128), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    importlib.reload(hf_lowbit)
+    assert counts[-1] == expected

@@ -111,11 +111,6 @@ def test_run_settings_belong_to_the_run(tmp_path):
     assert chosen.config.quantization_config.bits == 3
 
 
-def test_asking_a_packed_checkpoint_for_other_weights_warns(checkpoint):
-    with pytest.warns(UserWarning, match="already packed.*bits=8"):
-        assert load(checkpoint, bits=8).config.quantization_config.bits == 4
-
-
 def test_a_new_task_head_on_a_packed_checkpoint(checkpoint, tmp_path):
     model = load(checkpoint, AutoModelForSequenceClassification)
     assert type(model.score) is torch.nn.Linear and 0 < model.score.weight.std() < 0.1
@@ -248,5 +243,5 @@ def test_a_mix_of_codes_comes_back_and_only_version_2_names_a_codebook(tmp_path,
 def test_a_grid_checkpoint_opens_quietly_with_the_config_that_made_it(tmp_path):
     packed = saved(load(saved(tiny_model(), tmp_path / "float"), codebook="grid"), tmp_path / "packed")
     load(packed, codebook="grid")
-    with pytest.raises(UserWarning, match="has no effect"):
+    with pytest.raises(ValueError, match="not with codebook"):
         load(packed, codebook="trellis")

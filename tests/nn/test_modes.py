@@ -140,3 +140,14 @@ def test_addresses_tell_which_weights_are_tied():
     assert model.lm_head.weight.data_ptr() == model.model.embed_tokens.weight.data_ptr()
     assert mlp.up_proj.weight.data_ptr() != mlp.gate_proj.weight.data_ptr()
     assert peft.get_peft_model(model, peft.LoraConfig()).merge_and_unload().config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_with_tied_embeddings_is_exported_saved_and_loaded(strict, tmp_path):
+    model = quantize(tiny_model(tie_word_embeddings=True, num_hidden_layers=1))
+    expected = logits(model)
+    program = torch.export.export(model, (TOKENS,), {"use_cache": False}, strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    for one in (program, torch.export.load(tmp_path / "model.pt2")):
+        assert relative_error(one.module()(TOKENS, use_cache=False).logits.detach(), expected) < 1e-5
+    assert torch.equal(logits(model), expected)

@@ -123,7 +123,7 @@ def gpus(count, memory):
         ("4xT4", True, 4, "data"),
         (gpus(2, "5GB"), True, 4, "tensor"),
         (gpus(3, "3GB"), True, 4, "device_map"),
-        ({"memory": "6GB", "instruction_sets": "avx512_bf16"}, False, 3, "none"),
+        ({"memory": "6GB", "instruction_sets": "avx512_bf16"}, False, 4, "none"),  # in the trellis code
         (gpus(1, "2GB"), False, 4, "offload"),
     ],
     ids=str,
@@ -201,3 +201,15 @@ def test_a_bad_config_is_refused_with_the_cause(tmp_path, fields, cause):
 def test_a_bad_context_or_batch(field, bad):
     with pytest.raises(ValueError, match=f"{field} must be a whole number"):
         plan(LLAMA_8B, **{field: bad})
+
+
+def test_where_three_bits_just_miss_a_mix_is_advised_with_a_word_on_quality():
+    three = plan(LLAMA_8B, LowBitConfig(3), hardware="T4")
+    needed = three.weight_bytes + three.kv_cache_bytes + three.activation_bytes
+    hardware = {"gpus": {"name": "T4", "memory": int(0.99 * needed / 0.9)}}
+    found = plan(LLAMA_8B, hardware=hardware)
+    uniform, advice = {option.bits: option for option in found.widths if not option.mixed}, found.recommended
+    assert uniform[2].fits and not uniform[3].fits
+    assert advice.option.mixed and advice.option.weight_bytes > 0.97 * three.weight_bytes
+    assert plan(LLAMA_8B, advice.config, hardware=hardware).fits and advice.option in found.widths
+    assert any("quality" in note for note in found.notes)

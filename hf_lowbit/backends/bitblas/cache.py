@@ -22,7 +22,7 @@ from huggingface_hub.utils import tqdm
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.backends.triton.backend import gpu_of
-from hf_lowbit.machine import gpus
+from hf_lowbit.machine import gpus, hardware
 
 BUILDER = Path(__file__).with_name("builder.py")
 LIBRARIES = ("one_row.so", "rows.so")
@@ -143,7 +143,7 @@ def build(wanted: Iterable[Job], *, tuned: bool = False, retry: bool = False) ->
     if not missing:
         return
     # Tuning times kernels, so it must have the GPU to itself.
-    pool = ThreadPoolExecutor(1 if tuned else min(PARALLEL_BUILDS, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(1 if tuned else min(PARALLEL_BUILDS, hardware.usable_cores()))
     try:
         jobs = [pool.submit(_build, job, tuned, retry) for job in missing]
         title = f"{'Tuning' if tuned else 'Building'} BitBLAS operators (once)"
