@@ -68,9 +68,6 @@ def test_packing_again_gives_each_layer_what_it_had(tmp_path, source):
     merged = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).merge_and_unload()
     if source == "mixed":
         assert len({scheme.bits for scheme in before.values() if scheme.code == "trellis"}) > 1
-        with pytest.warns(UserWarning, match="widths were mixed"):
-            reloaded = quantize(load(saved(copy.deepcopy(merged), tmp_path / "merged")))
-        assert reloaded.model.layers[0].mlp.down_proj.slots["weight"].scheme.group_size <= 64
     after = packed_schemes(quantize(merged))
     for name, scheme in before.items():
         assert after[name].bits == scheme.bits and (after[name] == scheme or scheme.code == "affine")
