@@ -1,13 +1,13 @@
 """The core's attention in place of torch's, which on a CPU is slow for single queries and for bfloat16."""
 
-import functools
 import inspect
 import struct
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit import compat, native
 from hf_lowbit.compat import ALL_ATTENTION_FUNCTIONS, is_plain_inference, sdpa_attention_forward
@@ -120,7 +120,12 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Transformers' `sdpa` attention function, which also serves whatever the core does not take."""
     is_plain = not dropout and query.dtype == key.dtype and is_neutral(kwargs)
-    if is_plain and is_plain_inference() and native.load_error() is None:
+    if (
+        is_plain
+        and is_plain_inference()
+        and not torch.overrides.has_torch_function((query,))
+        and not native.load_error()
+    ):
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         if (output := attend_in_core(query, key, value, attention_mask, scale, bool(causal))) is not None:
@@ -130,6 +135,27 @@ def attend(
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+
+
+class _AlsoSdpa(str):
+    """Finds our function in a registry, and equals "sdpa" for code that treats that function specially."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other in (IMPLEMENTATION, "sdpa") if type(other) is str else other is self
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+_OUR_NAME = _AlsoSdpa(IMPLEMENTATION)
+
+
+def _sdpa_is_stock() -> bool:
+    kernel = torch.nn.functional.scaled_dot_product_attention
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward and inspect.isbuiltin(kernel)
 
 
 class AttentionConfig(compat.ChoosesAttention, PickledByName):
@@ -147,7 +173,7 @@ class AttentionConfig(compat.ChoosesAttention, PickledByName):
         name = compat.attention_implementation(self.original)
         if name != "sdpa" or torch.compiler.is_compiling():
             return name
-        return IMPLEMENTATION if ALL_ATTENTION_FUNCTIONS[name] is sdpa_attention_forward else name
+        return _OUR_NAME if _sdpa_is_stock() else name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)
@@ -164,23 +190,18 @@ def _attention_config(original: PreTrainedConfig) -> AttentionConfig:
     return AttentionConfig(original)
 
 
-@functools.cache
-def _only_looks_up_its_function(module_class: type) -> bool:
-    """Whether `forward` takes its attention function from the registry, and the class never tests for `sdpa`."""
-    functions = {
-        name: inspect.unwrap(member) for name, member in vars(module_class).items() if inspect.isfunction(member)
-    }
-    constants = repr([function.__code__.co_consts for function in functions.values() if inspect.isfunction(function)])
-    names = getattr(getattr(functions.get("forward"), "__code__", None), "co_names", ())
-    return "ALL_ATTENTION_FUNCTIONS" in names and "'sdpa'" not in constants
+def _takes_any_function(module: nn.Module) -> bool:
+    """Whether it is an attention module of a model that is written for the registry, where any name may stand."""
+    source = sys.modules.get(type(module).__module__)
+    is_attention = hasattr(module, "is_causal") and not isinstance(module, PreTrainedModel)
+    return is_attention and getattr(source, "ALL_ATTENTION_FUNCTIONS", None) is ALL_ATTENTION_FUNCTIONS
 
 
 def attach(model: nn.Module) -> None:
     if not compat.can_choose_attention():
         return
     for module in model.modules():
-        module_class: type = type(module)
-        if isinstance(vars(module).get("config"), PreTrainedConfig) and _only_looks_up_its_function(module_class):
+        if isinstance(vars(module).get("config"), PreTrainedConfig) and _takes_any_function(module):
             vars(module)["config"] = AttentionConfig(module.config)
 
 

@@ -42,8 +42,15 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _implementations(configs: list[PreTrainedConfig]) -> list[str | None]:
-    return [*map(compat.attention_implementation, configs)]
+def _implementations(configs: list[PreTrainedConfig]) -> list[str]:
+    return [str(compat.attention_implementation(config)) for config in configs]  # as plain text, ours is not "sdpa"
+
+
+def write_program(layer: Any, width: int, keeps_states: bool) -> Program:
+    program, recipe = Program(keeps_states), recipe_for(layer.stock_class)
+    assert recipe is not None
+    program.finish(recipe(program, layer, program.load(width)))
+    return program
 
 
 class Binding(NotCopied):
@@ -55,6 +62,7 @@ class Binding(NotCopied):
         self.is_captured = any(_hooks(module) for module in layer.modules() if module is not layer)
         self.disproof: str | None = None
         """What the last proof found, for `summary`."""
+        self.suits_int8_cache: bool | None = None
         self._code = tuple((type(module), type(module).forward) for module in layer.modules())
         self._programs: dict[tuple[int, bool], tuple[Program, Hashable] | str] = {}
 
@@ -68,10 +76,8 @@ class Binding(NotCopied):
         return found
 
     def _write(self, layer: Any, width: int, keeps_states: bool) -> tuple[Program, Hashable] | str:
-        program, recipe = Program(keeps_states), recipe_for(layer.stock_class)
-        assert recipe is not None
         try:
-            program.finish(recipe(program, layer, program.load(width)))
+            program = write_program(layer, width, keeps_states)
         except (NoOperation, AttributeError) as error:
             return str(error)
         self.snapshot.watch(storage() for storage in program.storages)

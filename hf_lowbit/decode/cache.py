@@ -21,28 +21,12 @@ from hf_lowbit.native.huge_pages import on_huge_pages
 
 SPARE_TOKENS = 128
 """The least room that is reserved ahead. A long cache reserves an eighth of itself."""
-INT8_ERROR = 0.006
-"""That of an int8 head, over its length: the largest value is some 2.6 deviations, and is 127 steps."""
-MOST_SCORE_ERROR = 0.1
 
 
 def stored_dtype(bits: int | None, dtype: torch.dtype) -> torch.dtype:
     if bits == 8:
         return torch.int8
     return torch.float16 if bits == 16 and dtype.itemsize > 2 else dtype
-
-
-def suits_int8(attention: Any) -> bool:
-    """False if the biases alone make scores so large that rounding the keys would move them, as in some of Qwen2's."""
-    biases = [getattr(getattr(attention, name, None), "bias", None) for name in ("q_proj", "k_proj")]
-    if any(bias is None for bias in biases):
-        return True
-    query, key = (
-        float(bias.detach().float().view(-1, attention.head_dim).norm(dim=1).max())
-        for bias in biases
-        if bias is not None
-    )
-    return attention.scaling * query * key * INT8_ERROR / attention.head_dim**0.5 < MOST_SCORE_ERROR
 
 
 def stored_items(head_size: int, stored: torch.dtype) -> int:

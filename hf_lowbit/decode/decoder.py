@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache
 
 from hf_lowbit import compat, native
-from hf_lowbit.decode import step
+from hf_lowbit.decode import prompts, step
 from hf_lowbit.decode.attention import is_neutral
 from hf_lowbit.decode.binding import Binding
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.decode.generation import Generation
+from hf_lowbit.decode.outliers import suits_int8_cache
+from hf_lowbit.decode.program import Program
 from hf_lowbit.decode.proof import disprove
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
@@ -79,6 +81,13 @@ class FusedLayer(nn.Module):
             binding = vars(self)["_lowbit_binding"] = Binding(self)
         return binding
 
+    def _cache_bits(self, binding: Binding, program: Program, call: step.Call) -> int | None:
+        if not isinstance(self.kv_bits, str):
+            return self.kv_bits
+        if binding.suits_int8_cache is None:
+            binding.suits_int8_cache = suits_int8_cache(self, program, call)
+        return 8 if binding.suits_int8_cache else None
+
     def _fused(self, arguments: dict[str, Any]) -> Tensor | str | None:
         """The outputs; or why the layer steps aside; or `None` if this is no generation on a CPU."""
         take = arguments.pop
@@ -120,7 +129,8 @@ class FusedLayer(nn.Module):
         if crossing := program.crossing:
             if not cache.is_updated.get(crossing.layer_index):
                 return None  # its own code caches the encoder's keys and values, in the first pass
-            if not (encoded := step.describe_encoded(crossing, cache.cross_attention_cache, inputs, self.kv_bits)):
+            bits = self._cache_bits(binding, program, call)
+            if not (encoded := step.describe_encoded(crossing, cache.cross_attention_cache, inputs, bits)):
                 return "the encoder's keys and values are not in a plain dynamic cache"
             call = call._replace(cache=cache.self_attention_cache, encoded=encoded)
         if program.recurring and not step.can_keep_states(program.recurring, call):
@@ -128,11 +138,11 @@ class FusedLayer(nn.Module):
                 return found
             program, key = found
         if key not in generation.disproofs:
-            generation.disproofs[key] = disprove(self, super().forward, program, call)
+            generation.disproofs[key] = disprove(self, program, call)
             if program.delegates and not generation.disproofs[key]:
                 _log_once(type(self).__name__, program.describe_delegates(self), "part of ")
         binding.disproof = generation.disproofs[key]
-        return binding.disproof or step.run(program, call, self.kv_bits)
+        return binding.disproof or step.run(program, call, self._cache_bits(binding, program, call))
 
 
 @functools.cache
@@ -165,6 +175,7 @@ def attach(model: nn.Module, kv_bits: int | str | None) -> None:
             if isinstance(layer, FusedLayer):
                 layer.kv_bits = kv_bits
         if layers and _note_cache not in compat.forward_pre_hooks(owner).values():
+            prompts.attach(owner)
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
@@ -181,3 +192,4 @@ def detach(model: nn.Module) -> None:
             vars(module).pop("kv_bits", None)
             change_class(module, module.stock_class)
         compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)
+        prompts.detach(module)

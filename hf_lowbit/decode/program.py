@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from hf_lowbit import backends, compat, native
 from hf_lowbit.decode.attention import IMPLEMENTATION, takes_head_size
-from hf_lowbit.decode.cache import suits_int8
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.native.decode_abi import Activation, Kind
@@ -68,7 +67,6 @@ class Attending(NamedTuple):
     operation: int
     is_eager: bool
     is_causal: bool
-    automatic_bits: int | None
     layer_index: int
     head_size: int
     queries: Value
@@ -82,7 +80,6 @@ class Attending(NamedTuple):
 class Crossing(NamedTuple):
     """The program's attention over an encoder's keys and values."""
 
-    automatic_bits: int | None
     layer_index: int
     heads: int
     head_size: int
@@ -274,7 +271,7 @@ class Program:
     def attend(self, module: Any, queries: Value, keys: Value, values: Value, shared_as: str | None = None) -> Value:
         size, target = module.head_dim, self._register(queries.width)
         is_eager, places = _attention_function(module) == "eager", (queries, keys, values, target)
-        settings = is_eager, module.is_causal, 8 if suits_int8(module) else None, module.layer_idx, size
+        settings = is_eager, module.is_causal, module.layer_idx, size
         self.attending = Attending(len(self.operations), *settings, *places, shared_as)
         # Only the eager function applies these two.
         softcap = getattr(module, "attn_logit_softcapping", None) if is_eager else None
@@ -285,7 +282,7 @@ class Program:
     def attend_to_encoder(self, module: Any, queries: Value) -> Value:
         _attention_function(module)
         size = module.head_dim
-        self.crossing = Crossing(8 if suits_int8(module) else None, module.layer_idx, queries.width // size, size)
+        self.crossing = Crossing(module.layer_idx, queries.width // size, size)
         return self._add(Kind.CROSS, self._register(queries.width), queries, size=size, scale=module.scaling)
 
     def mix(
@@ -342,12 +339,12 @@ def _activation(function: nn.Module | Activation) -> Activation:
     return ACTIVATIONS[name]
 
 
-def _attention_function(module: Any) -> str | None:
+def _attention_function(module: Any) -> str:
     """Its name, if the core can stand in for it."""
     if not takes_head_size(size := module.head_dim):
         raise NoOperation(f"its heads are {size} wide, which is not a multiple of {native.HEAD_MULTIPLE}")
     if module.training:
         raise NoOperation("its attention is in training mode")
-    if (function := compat.attention_implementation(module.config)) not in (IMPLEMENTATION, "eager"):
+    if (function := str(compat.attention_implementation(module.config))) not in (IMPLEMENTATION, "eager"):
         raise NoOperation(f"its attention is {function}, or that function has been replaced")
     return function

@@ -1,11 +1,10 @@
 """Runs a few made-up tokens through a layer's own code and through its program, and compares the two.
 
-That notices a patch to any class or function that the layer calls, and any change in Transformers.
+Both run in float32, whatever the model computes in, so that rounding hides nothing. That notices a patch to
+any class or function that the layer calls, and any change in Transformers.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,52 +12,15 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from hf_lowbit import compat
-from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode import step
-from hf_lowbit.decode.program import Crossing, Program
+from hf_lowbit.decode.binding import write_program
+from hf_lowbit.decode.probe import encoder_cache, made_up_call, noise
+from hf_lowbit.decode.program import Program
 from hf_lowbit.decode.step import Call
+from hf_lowbit.decode.twin import float32_twin
 
 TOKENS = 4
-INPUT_SIZE = 0.02
-"""Small beside what the branches add to it."""
-EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 6e-2
-"""In float32 throughout; and with 16-bit floats or int8 activations, which the two ways round differently."""
-
-
-@functools.lru_cache(maxsize=32)
-def _noise(shape: tuple[int, ...], dtype: torch.dtype, size: float = 1.0) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") * size).to(dtype)
-
-
-def _probe(program: Program, like: Call, cache_size: int) -> Call:
-    dtype, attending = like.inputs.dtype, program.attending
-    angles = side_inputs = None
-    if like.angles is not None:
-        turns = _noise((1, TOKENS, like.angles.cos.shape[-1]), like.angles.cos.dtype)
-        angles = step.describe_angles(turns.cos(), turns.sin())
-    if like.side_inputs is not None:
-        side_inputs = _noise((1, TOKENS, like.side_inputs.shape[-1]), dtype)
-    shared_states: dict[str, tuple[Tensor, Tensor]] | None = None if like.shared_states is None else {}
-    if attending and attending.shared_as and like.shared_states is not None and not attending.keys.width:
-        heads = like.shared_states[attending.shared_as][0].shape[1]
-        keys, values = _noise((2, 1, heads, TOKENS, attending.head_size), dtype, 0.1)
-        shared_states = {attending.shared_as: (keys, values)}
-    cache = Cache(layers=[DynamicLayer() if attending else LinearAttentionLayer()] * cache_size)
-    inputs = _noise((1, TOKENS, program.width), dtype, INPUT_SIZE).clone()
-    mask = None
-    if attending and attending.is_eager:  # which has no causal mask of its own
-        mask = torch.ones((1, 1, TOKENS, TOKENS), dtype=torch.bool, device="cpu").tril()
-    elif program.recurring and like.mask is not None:
-        mask = like.mask.new_tensor([[0] + [1] * (TOKENS - 1)])
-    return Call(inputs, cache, mask, angles, side_inputs, shared_states, {})
-
-
-def _encoder_cache(crossing: Crossing, dtype: torch.dtype, cache_size: int) -> Cache:
-    cache = Cache(layers=[DynamicLayer()] * cache_size)
-    keys, values = _noise((2, 1, crossing.heads, TOKENS, crossing.head_size), dtype)
-    cache.update(keys, values, crossing.layer_index)
-    return cache
+TOLERANCE = 1e-3
 
 
 def _results(outputs: Tensor, cache: Cache) -> dict[str, Tensor]:
@@ -82,13 +44,12 @@ def _error(actual: Tensor | None, expected: Tensor) -> float:
     return float(((actual - expected).norm(dim=1) / (expected.norm(dim=1) + 1e-30)).min())
 
 
-def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: Call) -> str | None:
-    """How the two ways differ, if they do."""
-    cache_size = 1 + max(getattr(module, "layer_idx", None) or 0 for module in layer.modules())
-    ours, theirs = _probe(program, like, cache_size), _probe(program, like, cache_size)
-    dtype, mask = like.inputs.dtype, theirs.mask
+def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those of the layer's own code, and the core's."""
+    ours, theirs = (made_up_call(layer, program, like, torch.float32, TOKENS) for _ in range(2))
+    mask = theirs.mask
     if program.attending and mask is not None:
-        mask = mask.to(dtype).log()
+        mask = mask.float().log()
     arguments = {
         compat.CACHE_ARGUMENT: theirs.cache,
         "attention_mask": mask,
@@ -97,20 +58,24 @@ def disprove(layer: Any, own_code: Callable[..., Any], program: Program, like: C
         "shared_kv_states": theirs.shared_states,
     }
     if crossing := program.crossing:
-        encoder_caches = [_encoder_cache(crossing, dtype, cache_size) for _ in range(2)]
-        ours = ours._replace(
-            encoded=step.describe_encoded(crossing, encoder_caches[0], ours.inputs, None) or ours.encoded
-        )
-        arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, encoder_caches[1])
+        encoded = noise((2, 1, crossing.heads, TOKENS, crossing.head_size), torch.float32)
+        caches = [encoder_cache(crossing, *encoded) for _ in range(2)]
+        ours = ours._replace(encoded=step.describe_encoded(crossing, caches[0], ours.inputs, None) or ours.encoded)
+        arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, caches[1])
         arguments["encoder_hidden_states"] = theirs.inputs
+    given = {name: value for name, value in arguments.items() if value is not None}
+    outputs = layer.stock_class.forward(layer, theirs.inputs, **given)
+    return _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)
+
+
+def disprove(layer: Any, program: Program, like: Call) -> str | None:
+    """How the two ways differ, if they do."""
+    twin = float32_twin(layer, program, like.inputs.dtype)
     try:
-        outputs = own_code(theirs.inputs, **{name: value for name, value in arguments.items() if value is not None})
-        expected, actual = _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)
+        expected, actual = _both_results(twin, write_program(twin, program.width, program.keeps_states), like)
     except Exception as error:  # someone's code may want more of a call than this one has
         return f"it could not be compared with its own code: {error!r}"
-    rounds = any(module.run_options.int8_activations for module in layer.modules() if hasattr(module, "run_options"))
-    tolerance = ROUNDED_TOLERANCE if rounds or dtype != torch.float32 else EXACT_TOLERANCE
     for name, tensor in expected.items():
-        if not _error(actual.get(name), tensor) <= tolerance:
+        if not _error(actual.get(name), tensor) <= TOLERANCE:
             return f"its own code gives other {name} than the core does, so it has been patched or has changed"
     return None

@@ -76,11 +76,8 @@ def cache_layer(cache: Any, index: int) -> Any:
     return cache.layers[index]
 
 
-def describe_encoded(
-    crossing: Crossing, cache: Cache, inputs: Tensor, kv_bits: int | str | None
-) -> tuple[int, ...] | None:
+def describe_encoded(crossing: Crossing, cache: Cache, inputs: Tensor, bits: int | None) -> tuple[int, ...] | None:
     """For `Call.encoded`, from the cache of the encoder's keys and values; `None` if the core cannot read it."""
-    bits = crossing.automatic_bits if isinstance(kv_bits, str) else kv_bits
     kind = len(inputs), crossing.heads, crossing.head_size, inputs.dtype, bits
     layer = in_place(cache_layer(cache, crossing.layer_index), *kind)
     return None if layer is None else layer.store.describe(len(layer.store), 0)
@@ -132,7 +129,7 @@ def _claim_slots(attending: Attending, call: Call, paged: tuple[Tensor, ...]) ->
     return (*keys, *values, len(read) - tokens, *describe_mask(call.mask), *paging)
 
 
-def _claim_room(attending: Attending, call: Call, kv_bits: int | str | None) -> tuple[tuple[int, ...], Any] | None:
+def _claim_room(attending: Attending, call: Call, bits: int | None) -> tuple[tuple[int, ...], Any] | None:
     """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
     if attending.shared_as is not None:
         return None
@@ -140,7 +137,6 @@ def _claim_room(attending: Attending, call: Call, kv_bits: int | str | None) -> 
         return (slots, None) if (slots := _claim_slots(attending, call, paged)) else None
     layer, mask, size = cache_layer(call.cache, attending.layer_index), call.mask, attending.head_size
     (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attending.keys.width // size
-    bits = attending.automatic_bits if isinstance(kv_bits, str) else kv_bits
     if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
         if not layer.is_initialized:
             layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
@@ -224,7 +220,7 @@ def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attend
             first += 1
 
 
-def run(program: Program, call: Call, kv_bits: int | str | None) -> Tensor:
+def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
     """`call.inputs` and `call.side_inputs` are contiguous."""
     inputs, attending, side = call.inputs, program.attending, call.side_inputs
     (batch, tokens, width), outputs = inputs.shape, torch.empty_like(inputs)

@@ -8,15 +8,25 @@ from tiny import TOKENS, logits, relative_error, tiny_model
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.decode import attention
 from hf_lowbit.decode.attention import attend
 
 
 @pytest.fixture
 def native_only(monkeypatch):
     """Fails a call that falls back to torch's attention."""
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+    run = attention.attend_in_core
+
+    def never_declining(*arguments):
+        assert (output := run(*arguments)) is not None
+        calls.append(1)
+        return output
+
+    calls = []
+    monkeypatch.setattr(attention, "attend_in_core", never_declining)
     with torch.no_grad():
         yield
+    assert calls
 
 
 def heads(batch, count, tokens, size, dtype, seed):
@@ -76,3 +86,18 @@ def test_a_packed_model_uses_it_and_still_follows_its_config(native_only):
     eager = model(TOKENS, output_attentions=True)
     assert eager.attentions[0].shape == (2, 4, 9, 9)
     assert relative_error(fast, eager.logits) < 1e-5
+
+
+def test_code_that_treats_sdpa_specially_still_does(monkeypatch, native_only):
+    model = quantize(tiny_model("qwen2"), LowBitConfig(int8_activations=False))
+    module_class, answers = type(model.model.layers[0].self_attn), []
+    forward = module_class.forward
+
+    def asking(module, *args, **kwargs):
+        name = module.config._attn_implementation
+        answers.append((name == "sdpa", name != "sdpa", name in ("eager", "sdpa"), name == "eager"))
+        return forward(module, *args, **kwargs)
+
+    monkeypatch.setattr(module_class, "forward", asking)
+    logits(model)
+    assert answers == [(True, False, True, False)] * 2

@@ -6,6 +6,7 @@ and logits processors and stopping criteria see each token once.
 """
 
 import contextlib
+import inspect
 import logging
 import time
 from collections.abc import Iterator
@@ -13,7 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.streamers import BaseStreamer
 
@@ -21,6 +29,7 @@ from hf_lowbit import compat
 from hf_lowbit.decode.drafting import sampling
 from hf_lowbit.decode.drafting.drafters import AssistantDrafter, TextDrafter
 from hf_lowbit.decode.drafting.payoff import LONGEST_DRAFT, PassCosts
+from hf_lowbit.decode.prompts import angles_depend_on_length
 
 logger = logging.getLogger("hf_lowbit")
 
@@ -37,7 +46,7 @@ def cannot_share_a_pass(model: PreTrainedModel) -> str | None:
         return "its cache holds an image's keys beside the text's"
     if compat.is_stateful(model):
         return "it has recurrent layers"
-    if any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+    if angles_depend_on_length(text):
         return "its rotary angles depend on the length of the text"
     if any(getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()):
         return "an activated LoRA adapts a fixed number of the tokens in a pass"
@@ -52,6 +61,21 @@ def _obstacle(model: PreTrainedModel, input_ids: Tensor, config: GenerationConfi
     if not (config.use_cache and isinstance(cache, Cache) and cache.is_croppable) or cache.is_compileable:
         return "there is no dynamic cache"
     return cannot_share_a_pass(model)
+
+
+def _checkpoint_chose_the_cache(model: PreTrainedModel, config: GenerationConfig, cache: Any) -> bool:
+    """Whether there is none or a static one only because the checkpoint says so, as training often leaves it."""
+    own = model.generation_config
+    if compat.CACHE_ARGUMENT not in inspect.signature(model.forward).parameters or cannot_share_a_pass(model):
+        return False
+    if not config.use_cache:
+        return cache is None and own.use_cache is False
+    is_static = getattr(cache, "is_compileable", False)
+    return (
+        is_static
+        and config.cache_implementation is not None
+        and config.cache_implementation == own.cache_implementation
+    )
 
 
 @contextlib.contextmanager
@@ -158,6 +182,9 @@ def speculate(
     if (mode := generation_config.get_generation_mode().value) not in MODES:
         raise ValueError(f"speculate would ignore the settings for {mode.replace('_', ' ')}; leave it out of this call")
     cache = model_kwargs.get(compat.CACHE_ARGUMENT)
+    if _checkpoint_chose_the_cache(model, generation_config, cache):
+        cache = model_kwargs[compat.CACHE_ARGUMENT] = DynamicCache(config=model.config.get_text_config(decoder=True))
+        model_kwargs["use_cache"] = generation_config.use_cache = True  # `generate` gave us a copy of the config
     if reason := "ranks run in step" if synced_gpus else _obstacle(model, input_ids, generation_config, cache):
         logger.info("hf_lowbit: speculate does not draft, since %s.", reason)
         settings = (logits_processor, stopping_criteria, generation_config)
