@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_lowbit import LowBitConfig, speculate
 from hf_lowbit.bench.generation import timed_generate
@@ -102,9 +102,8 @@ def generate_batch(model: PreTrainedModel) -> tuple[Rate, Rate]:
     prompts, mask = tokens(8, 16), torch.ones(8, 16, dtype=torch.long).triu()
     lists = [prompt[index:].tolist() for index, prompt in enumerate(prompts)]
     config = GenerationConfig(max_new_tokens=BATCH_TOKENS, eos_token_id=-1, do_sample=False)
-    limits = {"continuous_batching_config": ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)}
     return (
-        lambda: calls_a_second(lambda: model.generate_batch(lists, config, progress_bar=False, **limits)),
+        lambda: calls_a_second(lambda: model.generate_batch(lists, config, progress_bar=False)),
         lambda: calls_a_second(
             lambda: model.generate(prompts, attention_mask=mask, max_new_tokens=BATCH_TOKENS, **GREEDY)
         ),

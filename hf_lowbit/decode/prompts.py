@@ -55,7 +55,8 @@ def read_earlier_pieces(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     needs_mask = past or getattr(stack.config, "sliding_window", None) or (mask is not None and not mask.all())
     if not (needs_mask or compat.attention_implementation(stack.config) == "eager"):
         return None
-    if _would_notice_pieces(stack, options):
+    # A recurrent layer that has a state no longer looks for padding.
+    if _would_notice_pieces(stack, options) or any(hasattr(layer, "conv_states") for layer in cache.layers):
         return None
 
     def piece(start: int) -> dict[str, Any]:

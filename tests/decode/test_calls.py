@@ -6,7 +6,7 @@ from decoding import in_steps, packed, stock
 from tiny import TOKENS, logits, relative_error
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
-from hf_lowbit import compat
+from hf_lowbit import compat, speculate
 from hf_lowbit.decode import cache as stores
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 24, [1] * 27])
@@ -106,3 +106,35 @@ def test_continuous_batching(fused_steps, pauses, family, sliding_layers, batch_
     assert sum(fused_steps) >= 2 * (45 + 31 + 2 * 5)
     # A first pass, on a cache of another class, finds the shapes of the keys.
     assert len(pauses) == 2 + sliding_layers * (len(fused_steps) // 2 - 1)
+
+
+def test_continuous_batching_is_sized_for_its_requests_unless_it_is_given_sizes(monkeypatch):
+    model, sizes, prompts = packed("ministral"), [], [row.tolist() for row in PROMPTS]
+    start = type(model).init_continuous_batching
+
+    def noted(model, generation_config=None, continuous_batching_config=None, workload_hints=None):
+        sizes.append((continuous_batching_config.num_blocks, continuous_batching_config.max_batch_tokens))
+        return start(model, generation_config, continuous_batching_config, workload_hints)
+
+    monkeypatch.setattr(type(model), "init_continuous_batching", noted)
+    expected = stock(model).generate(PROMPTS, max_new_tokens=6)[:, -6:].tolist()
+    for limits in (None, ContinuousBatchingConfig(num_blocks=23, max_batch_tokens=64)):
+        config = GenerationConfig(max_new_tokens=6, eos_token_id=-1)
+        results = model.generate_batch(prompts, config, continuous_batching_config=limits, progress_bar=False)
+        assert [result.generated_tokens for result in results.values()] == expected
+    assert sizes[0][0] <= 10 and sizes[0][1] == 256 and sizes[1] == (23, 64)
+
+
+@pytest.mark.parametrize(("setting", "value"), [("use_cache", False), ("cache_implementation", "static")])
+def test_speculate_drafts_whatever_cache_the_checkpoint_names(fused_steps, caplog, setting, value):
+    model, assistant, options = packed(), packed(), {"max_new_tokens": 12, "custom_generate": speculate}
+    expected = stock(model).generate(PROMPTS[:1], max_new_tokens=12)
+    for one in (model, assistant):
+        one.config.use_cache = False
+        one.generation_config.update(**{setting: value}, return_dict_in_generate=True)
+    with caplog.at_level("INFO", "hf_lowbit"):
+        assert torch.equal(model.generate(PROMPTS[:1], **options).sequences, expected)
+        assert fused_steps[0] == 27 and max(fused_steps[2:]) <= 12
+        assert torch.equal(model.generate(PROMPTS[:1], assistant_model=assistant, **options).sequences, expected)
+    assert "does not draft" not in caplog.text
+    assert getattr(model.generation_config, setting) == value

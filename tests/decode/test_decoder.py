@@ -202,3 +202,36 @@ def test_a_layer_is_fused_under_either_name_of_the_cache(fused_steps):
         outputs.append(model.model.layers[0](inputs, position_embeddings=rotation, **{name: cache}))
         assert cache.get_seq_length() == 1
     assert torch.equal(*outputs) and fused_steps == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_patch_that_moves_a_layer_by_less_than_rounding_does_takes_effect(monkeypatch, fused_steps, dtype):
+    model, forward = packed(dtype=dtype, int8=True), Qwen2MLP.forward
+    in_steps(model)
+    monkeypatch.setattr(Qwen2MLP, "forward", lambda mlp, x: 1.005 * forward(mlp, x))
+    in_steps(model)
+    assert len(fused_steps) == 8 and "patched" in summary(model).blocks[0].reason
+
+
+def test_a_patch_of_torchs_attention_takes_effect_until_it_is_undone(monkeypatch, fused_steps):
+    model, attend = packed(), torch.nn.functional.scaled_dot_product_attention
+    before = in_steps(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: 2 * attend(*a, **k))
+        expected = logits(stock(model))
+        assert max(relative_error(in_steps(model), expected), relative_error(logits(model), expected)) < 1e-5
+    assert relative_error(before, expected) > 0.1
+    assert torch.equal(in_steps(model), before) and len(fused_steps) == 16
+
+
+def test_a_torch_function_mode_sees_attention():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.nn.functional.scaled_dot_product_attention else result
+
+    model, plain = packed(), stock(packed())
+    with Doubling():
+        fused, unfused, expected = in_steps(model), logits(model), logits(plain)
+    assert max(relative_error(fused, expected), relative_error(unfused, expected)) < 1e-5
+    assert relative_error(logits(plain), expected) > 0.1
