@@ -92,6 +92,7 @@ class Calibration:
             release_weights(layers.model)
             if mixes_widths:
                 self._mix_widths(layers, batches)
+            layers.settle_embeddings()
             Walk(layers, batches).run()
             layers.finish()
         release_freed_memory()

@@ -102,6 +102,14 @@ class Layers:
                     if packed is not None:
                         self.replace(name, packed._replace(data=_mapped(packed.data)) if packed.data.is_cpu else packed)
 
+    def settle_embeddings(self) -> None:
+        """They are never waited for, so every later layer is to be calibrated on their final scheme."""
+        for name, target in self.targets.items():
+            is_table = any(isinstance(weight_named(self.model, n).module, nn.Embedding) for n in target.names)
+            is_unsettled = is_table and self.packed(name).scheme != target.scheme
+            if is_unsettled and (packed := self._without_data(name, target.scheme)):
+                self.replace(name, packed)
+
     def finish(self) -> None:
         """Gives its target's scheme to each layer that calibration did not reach, and notes which those are."""
         for name, target in self.targets.items():

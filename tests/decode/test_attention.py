@@ -18,7 +18,8 @@ def native_only(monkeypatch):
     run = attention.attend_in_core
 
     def never_declining(*arguments):
-        assert (output := run(*arguments)) is not None
+        output = run(*arguments)
+        assert output is not None
         calls.append(1)
         return output
 

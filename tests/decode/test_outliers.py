@@ -3,7 +3,7 @@
 import pytest
 import torch
 from decoding import in_steps, packed
-from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
+from tiny import load, logits, relative_error, saved, tiny_model
 from transformers import DynamicCache
 
 from hf_lowbit import LowBitConfig, quantize
