@@ -17,6 +17,7 @@ from huggingface_hub.utils import tqdm
 from transformers.dynamic_module_utils import get_relative_imports
 
 from hf_lowbit.publish import contents
+from hf_lowbit.publish.card import inherited_metadata
 from hf_lowbit.publish.output import limit_mode
 from hf_lowbit.text.files import read_text
 
@@ -81,11 +82,16 @@ def _files_of_code(path: Path) -> list[str]:
     return names
 
 
+def _linked_licence(folder: Path) -> list[str]:
+    link = inherited_metadata([str(folder)]).get("license_link", "").rpartition("/")[2]
+    return [link] if contents.is_one_of(link, contents.LICENCE_FILES) else []
+
+
 def _needed(folder: Path, listed: Sequence[str]) -> list[str]:
     """Of the listed files, as far as those that are in the folder already tell."""
     visible, steps = {name for name in listed if "/." not in f"/{name}"}, _steps(folder)
     patterns = (*contents.PREPROCESSING_FILES, *contents.PIPELINE_FILES, *CUSTOM_GENERATE)
-    pending = [contents.CONFIG, *(_module_of(kind) for _, kind in steps)]
+    pending = [contents.CONFIG, *_linked_licence(folder), *(_module_of(kind) for _, kind in steps)]
     for name in visible:
         is_of_a_step = any(name.startswith(f"{path}/") for path, _ in steps) and contents.is_step_file(name)
         if is_of_a_step or contents.is_one_of(name, patterns) or contents.LICENCE.fullmatch(name):
@@ -118,10 +124,6 @@ def report(left: Sequence[str]) -> list[str]:
     """The line of a command's report that names what stayed, if anything did."""
     more = f" and {len(left) - NAMED_IN_A_REPORT} more" if len(left) > NAMED_IN_A_REPORT else ""
     return [f"left out, as loading does not read them: {', '.join(left[:NAMED_IN_A_REPORT])}{more}"] if left else []
-
-
-def pipeline_files(folder: Path) -> list[str]:
-    return _needed(folder, contents.list_files(folder))
 
 
 class _NoBar(tqdm):

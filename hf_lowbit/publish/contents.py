@@ -35,7 +35,8 @@ PREPROCESSING_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES)
 MODULES = "modules.json"
 """sentence-transformers' list of the steps around the model. Each has a folder, and some have weights of their own."""
 PIPELINE_FILES = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
-LICENCE_FILES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
+LICENCE_FILES = ("*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
+"""What a card may name as its licence. Without that word from the card, a name must match `LICENCE`."""
 NOTICE_FILES = (notice.FILE, notice.INDEX)
 MODEL_WEIGHTS = re.compile(r"(?:model|pytorch_model)(?:\.(.+?))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 """Its group is the variant."""

@@ -174,6 +174,7 @@ PRIVATE = (
 )
 READ_BY_LOADING = {
     "NOTICE": "",
+    "Research_License_v2.md": "",
     "LICENSE-2.0.txt": "",
     "modules.json": '[{"path": "", "type": "step.Step"}, {"path": "1_Pooling", "type": "elsewhere.Pooling"}]',
     "step.py": "",
@@ -188,6 +189,7 @@ READ_BY_LOADING = {
 @COMMANDS
 def test_only_what_loading_reads_travels_and_no_mode_is_widened(tmp_path, command, source):
     succeeds(*command, source, "bare")
+    (tmp_path / source / "README.md").write_text("---\nlicense: other\nlicense_link: Research_License_v2.md\n---\n")
     for name, text in (dict.fromkeys(PRIVATE, "mine") | READ_BY_LOADING).items():
         (path := tmp_path / source / name).parent.mkdir(mode=0o700, exist_ok=True)
         path.write_text(text)
