@@ -31,7 +31,8 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _stock_server(args: argparse.Namespace, config: LowBitConfig) -> tuple[Any, Any, Any]:
-    if config != LowBitConfig() or packed_config(load_config(args.model, args.trust_remote_code)) is None:
+    has_flags = config.stated or config != LowBitConfig()
+    if has_flags or packed_config(load_config(args.model, args.trust_remote_code)) is None:
         raise ValueError(
             f"the server of Transformers {transformers.__version__} takes only a packed checkpoint, with no "
             "quantization flags. Write one with `hf-lowbit quantize`, or upgrade Transformers to 5.27"

@@ -24,7 +24,7 @@ class Guard:
         # An older server would list every model in the Hub's cache, and unload ours.
         self.answers: dict[str, Any] = {"/v1/models": {"object": "list", "data": [model]}, "/reset": {"status": "ok"}}
 
-    async def _checked_body(self, request: Request, route: str) -> bytes:
+    async def checked_body(self, request: Request, route: str) -> bytes:
         raw = await request.body()
         if route != UPLOAD_ROUTE:
             return json.dumps(self.rules.checked(json.loads(raw), route in GENERATING_ROUTES)).encode()
@@ -43,7 +43,7 @@ class Guard:
         if scope["type"] != "http" or route not in CHECKED_ROUTES:
             return await JSONResponse({"detail": "Not Found"}, 404)(scope, receive, send)
         try:
-            body = await self._checked_body(Request(scope, receive), route)
+            body = await self.checked_body(Request(scope, receive), route)
         except ClientDisconnect:
             return None
         except Exception as error:  # what cannot be checked is refused too
