@@ -52,6 +52,7 @@ def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
     return [
         Scheme.for_shape(scheme.shape, bits, size, code=code)
         for bits in WIDTHS
+        if bits >= target.least_bits
         for code in codes_for(config, bits)
         for size in groups(code)
     ]

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_lowbit import compat, native
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
-from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.spelling import nearest_name
@@ -33,6 +33,8 @@ class Target(NamedTuple):
     """A token embedding or an output head."""
     pinned: bool = False
     """The user chose this layer's width, so a size budget leaves it alone."""
+    least_bits: int = min(WIDTHS)
+    """Below which a size budget does not take it."""
 
 
 @dataclasses.dataclass
@@ -155,8 +157,8 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
         if members[0].is_packed:
             continue
         is_embedding = any(map(roles.is_embedding, members))
-        width = bits if members[0].module in roles.language_model else max(bits, TOWER_BITS)
-        settings: dict[str, Any] = {"bits": config.embedding_width(bits) if is_embedding else width}
+        least_bits = min(WIDTHS) if is_embedding or members[0].module in roles.language_model else TOWER_BITS
+        settings: dict[str, Any] = {"bits": config.embedding_width(bits) if is_embedding else max(bits, least_bits)}
         if any(matches(name, pattern) for name in names for pattern in skipped):
             reason: str | None = "in modules_to_not_convert"
         elif settings["bits"] is None:
@@ -176,7 +178,7 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
         settings |= {"group_size": config.group_size} | chosen
         pinned = "bits" in chosen or (is_embedding and config.embedding_bits != "auto")
         scheme = Scheme.for_shape(members[0].shape, **settings, code=codes_for(config, settings["bits"])[0])
-        assignment.targets[names[0]] = Target(scheme, tuple(names), is_embedding, pinned)
+        assignment.targets[names[0]] = Target(scheme, tuple(names), is_embedding, pinned, least_bits)
     codes = {target.scheme.code for target in assignment.targets.values()}
     if warn and config.codebook == "trellis" and config.max_size is None and codes == {"grid"}:
         warnings.warn("codebook='trellis' has no effect: it is for 2 to 4 bits, and every layer has more", stacklevel=2)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from tiny import VOCAB, load, logits, relative_error, saved, tiny_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 from hf_lowbit import LowBitConfig, plan, quantize
 from hf_lowbit.model.modules import packed_schemes
@@ -137,3 +137,13 @@ def test_a_live_expert_that_cannot_be_held_is_refused():
     model.model.layers[0].mlp.experts.down_proj.data[1, 3, 5] = 1e9
     with pytest.raises(ValueError, match=r"down_proj: .*too small"):
         quantize(model)
+
+
+def test_a_size_budget_keeps_a_vision_tower_at_its_least_width():
+    shape = dict(WIDE, num_attention_heads=4)
+    config = LlavaConfig(
+        text_config=dict(shape, vocab_size=VOCAB), vision_config=dict(shape, image_size=16, patch_size=8)
+    )
+    size = quantize(LlavaForConditionalGeneration(config), LowBitConfig(3)).get_memory_footprint()
+    schemes = packed_schemes(quantize(LlavaForConditionalGeneration(config), LowBitConfig(max_size=size)))
+    assert min(scheme.bits for name, scheme in schemes.items() if "vision_tower" in name) >= 6
