@@ -22,8 +22,8 @@ from packaging.requirements import Requirement
 from hf_lowbit.cli import main
 
 ROOT = Path(__file__).parents[1]
-PEERS = {"llama_cpp": r"\.gguf\b", "bitsandbytes": r"\bnf4\b|loading\.py", "hqq": r"\bhqq\d"}
-"""The packages of the `benchmarks` extra, and the benchmarks that need them."""
+NEEDS_A_PEER = re.compile(r"\.gguf\b|\bnf4\b|loading\.py")
+"""Benchmarks beside llama.cpp or bitsandbytes, which the tests' environment does not install."""
 
 
 class Parsed(BaseException):
@@ -33,13 +33,17 @@ class Parsed(BaseException):
 @contextlib.contextmanager
 def only_parsing():
     """Ends a program once it has accepted its arguments."""
-    parse = argparse.ArgumentParser.parse_args
 
-    def parse_and_stop(*arguments):
-        parse(*arguments)
-        raise Parsed
+    def then_stop(name):
+        parse = getattr(argparse.ArgumentParser, name)
 
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop), contextlib.suppress(Parsed):
+        def parse_and_stop(*arguments):
+            parse(*arguments)
+            raise Parsed
+
+        return mock.patch.object(argparse.ArgumentParser, name, parse_and_stop)
+
+    with then_stop("parse_args"), then_stop("parse_intermixed_args"), contextlib.suppress(Parsed):
         yield
 
 
@@ -103,8 +107,7 @@ class Reader(contextlib.ExitStack):
         program, *arguments = words
         line = " ".join(words)
         if line.startswith(("hf-lowbit bench", "python benchmarks/")):
-            needed = [peer for peer, sign in PEERS.items() if re.search(sign, line)]
-            runs = runs and self.thorough and all(map(importlib.util.find_spec, needed))
+            runs = runs and self.thorough and not NEEDS_A_PEER.search(line)
         if runs:
             provide(line, self.stand_ins, self.hub)
         programs = {
@@ -161,11 +164,11 @@ class Reader(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch("sys.argv", arguments))
             if runs:
+                provide((ROOT / arguments[0]).read_text("utf-8"), self.stand_ins, self.hub)
                 Path("docs").mkdir(exist_ok=True)  # where a clone keeps its plots
             else:
                 stack.enter_context(only_parsing())
                 stack.enter_context(without_llama_cpp())
-            provide((ROOT / arguments[0]).read_text("utf-8") if runs else "", self.stand_ins, self.hub)
             runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
 
     def _pip(self, arguments, runs):
