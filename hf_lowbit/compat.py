@@ -157,6 +157,8 @@ def forget_quantized(config: object) -> None:
 # Transformers: configs and classes
 
 NAME_OR_PATH_KEY = "_name_or_path"
+get_relative_imports = _find("transformers.dynamic_module_utils", "get_relative_imports")
+render_jinja_template = _find("transformers.utils.chat_template_utils", "render_jinja_template")
 
 
 def commit_hash(config: PreTrainedConfig) -> str | None:

@@ -542,3 +542,13 @@ def test_benchmark_baselines():
     codes, inputs = torch.randint(16, (64, 64), dtype=torch.int32), torch.eye(64)
     grids = torch.tensor([1.0, 0.0]).expand(2, 64, 2).contiguous()
     assert torch.equal(multiply(inputs, tile(codes, 1), 32, grids), codes.T - 8.0)
+
+
+def test_the_modules_that_a_models_code_imports_from_beside_it(tmp_path):
+    (tmp_path / "modeling.py").write_text("import torch\nfrom .layers import Block\n")
+    assert compat.get_relative_imports(tmp_path / "modeling.py") == ["layers"]
+
+
+def test_a_chat_template_is_rendered_without_a_tokenizer():
+    chat, template = [{"role": "user", "content": "a"}], "{{ messages[0].content }}{{ eos_token }}"
+    assert compat.render_jinja_template([chat], chat_template=template, eos_token="!")[0] == ["a!"]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from huggingface_hub import get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm
-from transformers.dynamic_module_utils import get_relative_imports
 
+from hf_lowbit.compat import get_relative_imports
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card import inherited_metadata
 from hf_lowbit.publish.output import limit_mode

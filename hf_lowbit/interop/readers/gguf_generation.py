@@ -4,7 +4,8 @@ from typing import Any
 
 from gguf import TokenType
 from transformers import GenerationConfig
-from transformers.utils.chat_template_utils import render_jinja_template
+
+from hf_lowbit.compat import render_jinja_template
 
 END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 END_TEXTS = frozenset(
