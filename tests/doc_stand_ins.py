@@ -34,6 +34,7 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<start>", "eos_token": "<end>"}
+IMAGE_TOKEN = len(SPECIAL_TOKENS)
 ON_THE_HUB = {
     r"HuggingFaceTB/SmolLM[\w.-]+": "language",
     r"HuggingFaceTB/SmolVLM[\w.-]+": "vision",
@@ -72,7 +73,8 @@ def _save(folder, *parts):
 def _make_brief(model):
     """Each token is followed by the one of half its id, so an answer soon comes down to the end token."""
     embedding = model.get_input_embeddings().weight.mul_(50)
-    following = (torch.arange(len(embedding)) // 2).clamp(min=model.config.get_text_config().eos_token_id)
+    following = torch.arange(len(embedding)) // 2
+    following[following <= IMAGE_TOKEN] = model.config.get_text_config().eos_token_id
     model.lm_head.weight.index_add_(0, following, embedding, alpha=0.05)
     return model
 
@@ -87,7 +89,7 @@ def _text_models(folder):
 
     tower = sizes | {"num_hidden_layers": 2, "image_size": 16, "patch_size": 8}
     vision = LlavaForConditionalGeneration(
-        LlavaConfig(vision_config=tower, text_config=language.config, image_token_index=3)
+        LlavaConfig(vision_config=tower, text_config=language.config, image_token_index=IMAGE_TOKEN)
     )
     _make_brief(vision)
     pixels = CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)

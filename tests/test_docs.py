@@ -4,10 +4,17 @@ import pytest
 from doc_blocks import blocks_of
 from doc_reader import ROOT, Reader
 from doc_stand_ins import make_stand_ins
+from foreign import needs_gguf_tokenizer
 from loopback_hub import on_hub
+
+from hf_lowbit import compat
 
 PAGES = {
     page.name: blocks for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if (blocks := blocks_of(page))
+}
+NEEDS = {
+    "importing.md": needs_gguf_tokenizer,
+    "commands.md": pytest.mark.skipif(not compat.server_takes_an_engine(), reason="needs Transformers 5.27"),
 }
 
 
@@ -25,7 +32,7 @@ def follow(blocks, stand_ins, hub, thorough=False):
 @pytest.mark.parametrize(
     "thorough", [pytest.param(False, id="quick"), pytest.param(True, id="all", marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [pytest.param(page, marks=NEEDS.get(page, ())) for page in PAGES])
 @on_hub
 def test_a_page_s_examples_run(hub, tmp_path, stand_ins, page, thorough):
     follow(PAGES[page], stand_ins, hub, thorough)
