@@ -125,7 +125,7 @@ class Merge:
 
     def load(self, config: LowBitConfig, *, at_own_width: bool = False, **options: Any) -> tuple[PreTrainedModel, str]:
         """The packed model, and a line that says what the adapter went into."""
-        here = options | {"revision": self.revision}
+        here: dict[str, Any] = options | {"revision": self.revision}
         if self.is_float and not self.is_gguf:
             return load_model(self.base, config.merging(self.folder), **here), self.base
         if config.calibration is None:

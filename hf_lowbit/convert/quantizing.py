@@ -177,7 +177,7 @@ def quantize_to_folder(
             description = describe(
                 model,
                 contents.list_files(folder),
-                inherited_metadata([base, name, gguf and gguf.repository, merge and merge.ancestor]),
+                inherited_metadata([base, name, gguf and gguf.repository, merge.ancestor if merge else None]),
             )
             base_model, size = description.metadata.get("base_model"), contents.weight_bytes(folder)
             replace_text(folder / contents.CARD, card_text(None))

@@ -52,7 +52,7 @@ def init_continuous_batching(
 def attach(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(type(module), "init_continuous_batching"):
-            module.init_continuous_batching = WeakMethod(init_continuous_batching, module)
+            vars(module)["init_continuous_batching"] = WeakMethod(init_continuous_batching, module)
 
 
 def detach(model: nn.Module) -> None:

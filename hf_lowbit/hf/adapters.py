@@ -89,13 +89,13 @@ class Adapter:
             if not tensor.is_floating_point():
                 continue  # packed bytes of the base that it was trained on
             found = KEY.fullmatch(key)
-            name = found and name_in_model(f"{found['layer']}.{found['leaf'] or 'weight'}", model, known)
-            if not found or not name:
+            target = found and name_in_model(f"{found['layer']}.{found['leaf'] or 'weight'}", model, known)
+            if not found or not target:
                 raise ValueError(f"the adapter holds {key}, for which {type(model).__name__} has no place. {ADVICE}")
             part = "added" if found["added"] else (found["part"] or "whole").rpartition("_")[2]
-            self.parts[name][part] = tensor
+            self.parts[target][part] = tensor
             if part == "A":
-                self.scales[name] = self._scale(found["layer"], rank=len(tensor))
+                self.scales[target] = self._scale(found["layer"], rank=len(tensor))
         for name, parts in self.parts.items():
             self._check(name, parts, known[name].to("meta"))
         self.pending = set(self.parts)

@@ -56,7 +56,7 @@ def foreign_weights(folder: Path) -> list[str]:
 
 
 def _lacks_shards(name: str, files: list[Path]) -> bool:
-    return bool(found := re.search(r"-of-(\d+)\.", name)) and len(files) < int(found[1])
+    return (found := re.search(r"-of-(\d+)\.", name)) is not None and len(files) < int(found[1])
 
 
 def refuse_foreign_weights(folder: Path) -> None:
