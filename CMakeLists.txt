@@ -7,7 +7,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CORE ${CMAKE_CURRENT_SOURCE_DIR}/hf_lowbit/native/csrc)
+set(CORE ${CMAKE_CURRENT_SOURCE_DIR}/hf_lowbit/backends/native/csrc)
 
 add_library(objects OBJECT
   ${CORE}/api.cpp ${CORE}/attend.cpp ${CORE}/mixers.cpp
@@ -60,7 +60,7 @@ endif()
 
 if(LOWBIT_CONFORMANCE)
   find_package(Threads REQUIRED)
-  add_executable(conformance tests/native/conformance.cpp tests/native/conformance_decode.cpp
+  add_executable(conformance tests/backends/native/conformance.cpp tests/backends/native/conformance_decode.cpp
     $<TARGET_OBJECTS:objects>)
   target_include_directories(conformance PRIVATE ${CORE})
   # Its float64 references take most of the time where the kernels are built without optimization.

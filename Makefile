@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-CORE := CMakeLists.txt $(wildcard hf_lowbit/native/csrc/*)
+CORE := CMakeLists.txt $(wildcard hf_lowbit/backends/native/csrc/*)
 # Two workers share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Most of what is installed is never imported, so compiling it ahead is wasted. What is imported must then keep its

@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from hf_lowbit import LowBitConfig, native, quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.backends import native
 from hf_lowbit.bench.kernel_timing import in_turns, timer
 from hf_lowbit.formats.scheme import WIDTHS
 

@@ -21,7 +21,8 @@ from transformers import (
     WhisperForConditionalGeneration,
 )
 
-from hf_lowbit import LowBitConfig, native, quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.backends import native
 from hf_lowbit.bench.kernel_timing import in_turns, timer
 
 CPU = torch.device("cpu")

@@ -18,13 +18,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.backends import RunOptions, selection
+from hf_lowbit.backends import RunOptions, gpus, selection
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.backends.triton import checks, launch
 from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.machine import gpus
 from hf_lowbit.methods.gptq import quantize_gptq
 from hf_lowbit.methods.statistics import InputStatistics
 from hf_lowbit.text.tables import table

@@ -10,7 +10,7 @@ import functools
 
 import torch
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.bench.kernel_timing import in_turns, timer
 from hf_lowbit.formats import Scheme
 from hf_lowbit.methods import quantize_weight

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 
 import transformers
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 
 transformers.logging.disable_progress_bar()
 

@@ -5,7 +5,7 @@ import tempfile
 
 from tiny import load, logits, relative_error, saved, tiny_model
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 
 if __name__ == "__main__":
     assert native.instruction_sets(), native.load_error()

@@ -27,7 +27,7 @@ imported_by_us = sys.modules.keys() - imported_by_transformers
 assert not {"bitblas", "optimum", "jiwer", "soundfile", "matplotlib", "llama_cpp"} & imported_by_us
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=hf_lowbit.LowBitConfig(bits=4))
 assert {layer.backend for layer in hf_lowbit.summary(model).layers} == {"cpu"}
-assert hf_lowbit.native.library._library_path().is_relative_to(sys.argv[2])
+assert hf_lowbit.backends.native.library._library_path().is_relative_to(sys.argv[2])
 assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=4, max_new_tokens=4).shape == (1, 6)
 """
 
@@ -47,7 +47,7 @@ def sdist(folder):
 def test_the_sdist_has_all_that_the_build_needs(tmp_path):
     with tarfile.open(sdist(tmp_path)) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "hf_lowbit/native/csrc").iterdir()}
+    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "hf_lowbit/backends/native/csrc").iterdir()}
     assert {"CMakeLists.txt", "LICENSE", "hf_lowbit/py.typed", *sources} <= names
     assert not any(name.endswith(".so") or ".venv" in name for name in names)
 

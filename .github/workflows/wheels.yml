@@ -6,7 +6,7 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [CMakeLists.txt, pyproject.toml, "hf_lowbit/native/**", .github/workflows/wheels.yml]
+    paths: [CMakeLists.txt, pyproject.toml, "hf_lowbit/backends/native/**", .github/workflows/wheels.yml]
 
 permissions:
   contents: read

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.layouts import Layout, stored
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.tiles import gather_rows
 from hf_lowbit.formats.weight import STORED, PackedWeight, coded_values, dequantize, restore_rows
-from hf_lowbit.machine.gpus import Gpu
 
 
 class Obstacle(NamedTuple):

@@ -5,12 +5,12 @@ import warnings
 
 import torch
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.backends.base import Backend, Obstacle
+from hf_lowbit.backends.gpus import Gpu
+from hf_lowbit.backends.native.abi import CODES
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.machine.gpus import Gpu
-from hf_lowbit.native.abi import CODES
 
 
 @functools.cache

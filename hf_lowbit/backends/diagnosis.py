@@ -2,9 +2,9 @@
 
 import torch
 
+from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import Obstacle
 from hf_lowbit.backends.selection import BACKENDS
-from hf_lowbit.machine import gpus
 
 
 def _without_gpu() -> Obstacle:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import torch
 
+from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import Backend, BackendFailure
 from hf_lowbit.backends.bitblas.backend import BitblasBackend
 from hf_lowbit.backends.cpu import CpuBackend
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.machine import gpus
-from hf_lowbit.machine.gpus import Gpu
 
 BITBLAS, TRITON, CPU, REFERENCE = BitblasBackend(), TritonBackend(), CpuBackend(), ReferenceBackend()
 BACKENDS: list[Backend] = [BITBLAS, TRITON, CPU, REFERENCE]

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import backends, compat
-from hf_lowbit.machine import gpus
+from hf_lowbit.backends import gpus
 from hf_lowbit.model.devices import runs_on_triton
 from hf_lowbit.text.chat import chat_tokens
 

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub.utils import tqdm
 from torch import Tensor
 
-from hf_lowbit import backends, compat, native
-from hf_lowbit.backends import RunOptions
+from hf_lowbit import backends, compat
+from hf_lowbit.backends import RunOptions, gpus, native
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.backends.triton.checks import probe_inputs, reference_product
 from hf_lowbit.bench.kernel_report import Cell, KernelReport
@@ -21,7 +21,6 @@ from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import PackedWeight, transform_input
-from hf_lowbit.machine import gpus
 from hf_lowbit.methods import quantize_weight
 
 ROWS = (1, 4, 8, 16)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.bench.contenders import Contender, LlamaCppContender, TransformersContender
 from hf_lowbit.bench.generation import Timing
 from hf_lowbit.bench.memory import PeakMemory

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from hf_lowbit.backends import gpus
 from hf_lowbit.bench import kernel_tuning, kernels
 from hf_lowbit.cli import options
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.interop.pretrained import load_model
-from hf_lowbit.machine import gpus
 
 
 def _device(args: argparse.Namespace) -> torch.device:

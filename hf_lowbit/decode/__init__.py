@@ -3,7 +3,7 @@ whenever anything could tell the difference beyond rounding."""
 
 from torch import nn
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import attention, decoder, outliers, paging
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from hf_lowbit import compat, native
+from hf_lowbit import compat
+from hf_lowbit.backends import native
+from hf_lowbit.backends.native import abi, decode_abi
 from hf_lowbit.compat import ALL_ATTENTION_FUNCTIONS, is_plain_inference, sdpa_attention_forward
-from hf_lowbit.native import abi, decode_abi
 from hf_lowbit.pickles import PickledByName, pickled_by_name
 
 IMPLEMENTATION = "lowbit_sdpa"

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_lowbit import compat, native
+from hf_lowbit import compat
+from hf_lowbit.backends import native
 from hf_lowbit.decode.families import recipe_for
 from hf_lowbit.decode.program import NoOperation, Program
 from hf_lowbit.decode.snapshot import Snapshot

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicLayer
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
+from hf_lowbit.backends.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Heads
+from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.compat import DynamicSlidingWindowLayer
 from hf_lowbit.decode.attention import HEAD_DTYPES, describe_heads
-from hf_lowbit.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Heads
-from hf_lowbit.native.huge_pages import on_huge_pages
 
 SPARE_TOKENS = 128
 """The least room that is reserved ahead. A long cache reserves an eighth of itself."""

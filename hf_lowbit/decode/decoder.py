@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache
 
-from hf_lowbit import compat, native
+from hf_lowbit import compat
+from hf_lowbit.backends import native
 from hf_lowbit.decode import prompts, step
 from hf_lowbit.decode.attention import is_neutral
 from hf_lowbit.decode.binding import Binding

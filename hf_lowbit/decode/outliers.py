@@ -37,7 +37,9 @@ def _suits_int8_inputs(weight: PackedWeight) -> bool:
 def spare_uneven_layers(model: nn.Module) -> None:
     """Gives float activations to the layers whose weights would let an outlier drown the other inputs."""
     for module in (module for module in model.modules() if isinstance(module, PackedModule)):
-        if module.run_options.int8_activations and not all(_suits_int8_inputs(module.packed(name)) for name in module.slots):
+        if module.run_options.int8_activations and not all(
+            _suits_int8_inputs(module.packed(name)) for name in module.slots
+        ):
             module.run_options = module.run_options._replace(int8_activations=False)
 
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_lowbit import backends, compat, native
+from hf_lowbit import backends, compat
+from hf_lowbit.backends import native
+from hf_lowbit.backends.native import abi, decode_abi
+from hf_lowbit.backends.native.decode_abi import Activation, Kind
 from hf_lowbit.decode.attention import IMPLEMENTATION, takes_head_size
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.native import abi, decode_abi
-from hf_lowbit.native.decode_abi import Activation, Kind
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.nn.classes import is_conv1d, packed_class
 from hf_lowbit.nn.experts import LowBitExperts

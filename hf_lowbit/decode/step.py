@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from transformers import Cache, StaticLayer
 
-from hf_lowbit import compat, native
+from hf_lowbit import compat
+from hf_lowbit.backends import native
+from hf_lowbit.backends.native import abi, decode_abi
+from hf_lowbit.backends.native.library import float_fields
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.decode.attention import attend_in_core, describe_heads, describe_mask, takes_mask
 from hf_lowbit.decode.cache import in_place
 from hf_lowbit.decode.program import Attending, Crossing, Delegate, Program, Recurring, Value
-from hf_lowbit.native import abi, decode_abi
-from hf_lowbit.native.library import float_fields
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.formats import PackedWeight, Scheme
 from hf_lowbit.formats.scheme import BLOCK, GROUP_SIZES, WIDTHS, round_up
 from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import CPU_STRIP_WEIGHTS
 from hf_lowbit.interop.source import FLOAT_BITS, CodedMatrix, Matrix
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.native.huge_pages import on_huge_pages
 
 SPARE_BITS = 2
 """Over the source's width. Each quarters the squared error, so rounding again adds about a sixteenth to it."""

@@ -9,8 +9,9 @@ from typing import Any
 import psutil
 import torch
 
-from hf_lowbit.machine import containers, gpus
-from hf_lowbit.machine.gpus import Gpu
+from hf_lowbit.backends import gpus
+from hf_lowbit.backends.gpus import Gpu
+from hf_lowbit.machine import containers
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.text.sizes import format_size
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.formats.weight import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
 
 BALANCING_ROUNDS = 3

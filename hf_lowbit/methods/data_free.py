@@ -5,14 +5,14 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
+from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.formats.grid import zero_rule
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight, column_factors
 from hf_lowbit.methods import columns, grid, trellis
-from hf_lowbit.native.huge_pages import on_huge_pages
 
 
 def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:

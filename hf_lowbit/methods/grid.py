@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.formats.grid import ZERO_BITS, zero_points, zero_rule
 from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.weight import PackedWeight

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods.grid import LARGEST_SCALE

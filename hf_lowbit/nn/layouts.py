@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from hf_lowbit import backends
-from hf_lowbit.backends import RunOptions
+from hf_lowbit.backends import RunOptions, gpus
 from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
 from hf_lowbit.formats.weight import STORED, PackedWeight
-from hf_lowbit.machine import gpus
 from hf_lowbit.nn.slots import DATA_SUFFIX, Slot, SlotHolder, Tie
 
 

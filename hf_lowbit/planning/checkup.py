@@ -5,7 +5,8 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from hf_lowbit import backends, native
+from hf_lowbit import backends
+from hf_lowbit.backends import native
 from hf_lowbit.machine.hardware import Hardware, this_machine
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import compat, native
+from hf_lowbit import compat
+from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
 from hf_lowbit.formats.scheme import WIDTHS, Scheme

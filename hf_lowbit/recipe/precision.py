@@ -6,8 +6,8 @@ import torch
 
 from hf_lowbit import backends
 from hf_lowbit.backends import Backend
+from hf_lowbit.backends.gpus import parse_capability
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.machine.gpus import parse_capability
 from hf_lowbit.machine.hardware import Hardware, gpus_used, this_machine
 from hf_lowbit.recipe.families import Family, family_of
 

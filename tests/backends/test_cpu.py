@@ -7,8 +7,8 @@ import torch
 from conformance import AFFINE_CODES, DTYPES, Case, affine_cases, build, cases, check, trellis_cases
 from tiny import relative_error
 
-from hf_lowbit import backends, formats, native
-from hf_lowbit.backends import cpu
+from hf_lowbit import backends, formats
+from hf_lowbit.backends import cpu, native
 from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import WIDTHS

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from tiny import saved, tiny_model
 
-from hf_lowbit import LowBitConfig, native, plan
+from hf_lowbit import LowBitConfig, plan
+from hf_lowbit.backends import native
 from hf_lowbit.cli import main, options
 from hf_lowbit.machine.described import resolve_hardware
 from hf_lowbit.text.sizes import format_size

@@ -5,7 +5,8 @@ from decoding import FAMILIES, SHAPE, TOKEN_IDS, in_steps, packed, stock, uneven
 from tiny import TOKENS, VOCAB, logits, relative_error
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from hf_lowbit import LowBitConfig, native, quantize, summary
+from hf_lowbit import LowBitConfig, quantize, summary
+from hf_lowbit.backends import native
 from hf_lowbit.decode import decoder
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 6, [1] * 9])

@@ -7,7 +7,8 @@ from tiny import TOKENS, VOCAB, relative_error
 from transformers import GenerationMixin, WhisperConfig, WhisperForCausalLM, WhisperForConditionalGeneration
 from transformers.models.whisper.modeling_whisper import WhisperAttention
 
-from hf_lowbit import LowBitConfig, compat, native, plan, quantize, summary
+from hf_lowbit import LowBitConfig, compat, plan, quantize, summary
+from hf_lowbit.backends import native
 
 SOUND = torch.randn(2, 80, 150, generator=torch.Generator().manual_seed(0))
 

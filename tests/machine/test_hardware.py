@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import hf_lowbit
-from hf_lowbit.machine import containers, gpus, hardware
-from hf_lowbit.machine.gpus import Gpu
+from hf_lowbit.backends import gpus
+from hf_lowbit.backends.gpus import Gpu
+from hf_lowbit.machine import containers, hardware
 
 MIB = 2**20
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.machine.described import on_device, resolve_hardware
-from hf_lowbit.machine.gpus import Gpu
 from hf_lowbit.machine.hardware import Hardware
 
 YAML = """\

@@ -2,7 +2,7 @@ import pytest
 import torch
 from tiny import relative_error
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import dequantize

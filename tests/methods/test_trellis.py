@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import relative_error
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.trellis import LEVELS, TOP_LEVEL, Trellis, levels_of
 from hf_lowbit.formats.weight import dequantize

@@ -10,7 +10,8 @@ from tiny import TOKENS, logits, relative_error, saved, tiny_model
 from torch import func, nn
 from torch.autograd import forward_ad
 
-from hf_lowbit import LowBitConfig, native, quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit.backends import native
 from hf_lowbit.nn import PackedModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:A packed weight was written to")

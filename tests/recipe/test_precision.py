@@ -7,7 +7,8 @@ from torch import bfloat16, float16, float32
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from hf_lowbit import LowBitConfig, pick_precision
-from hf_lowbit.machine import gpus, hardware
+from hf_lowbit.backends import gpus
+from hf_lowbit.machine import hardware
 from hf_lowbit.machine.described import resolve_hardware
 from hf_lowbit.recipe.precision import choose_precision
 

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import BackendFailure, Obstacle
 from hf_lowbit.backends.bitblas import cache
 from hf_lowbit.backends.bitblas.layout import LAYOUT, Shape, grids, operands, padded_shape
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.layouts import stored
 from hf_lowbit.backends.triton import checks
 from hf_lowbit.backends.triton.arrivals import arrivals_on
@@ -28,8 +30,6 @@ from hf_lowbit.backends.triton.backend import (
 from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, MOST_ROWS, Dispatch, Routes
 from hf_lowbit.formats import PackedWeight, Scheme
 from hf_lowbit.formats.scheme import TILE_ROWS
-from hf_lowbit.machine import gpus
-from hf_lowbit.machine.gpus import Gpu
 
 BITBLAS = "bitblas"
 """The back end, and the route through its operator."""

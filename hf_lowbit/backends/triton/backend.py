@@ -10,7 +10,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import Backend, Obstacle
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.layouts import LAYOUTS, check_in_layout, stored
 from hf_lowbit.backends.triton import checks
 from hf_lowbit.backends.triton.arrivals import arrivals_on, is_capturing
@@ -28,8 +30,6 @@ from hf_lowbit.backends.triton.row_major import RowMajor
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.machine import gpus
-from hf_lowbit.machine.gpus import Gpu
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 CODES = ("grid", "symmetric", "affine", "ordered_affine", "trellis")

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock
 
+from hf_lowbit.backends import gpus
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.machine import gpus
-from hf_lowbit.machine.gpus import Gpu
 
 DECODE, BATCH, DENSE = "decode", "batch", "dense"
 """The two Triton kernels, and dequantizing for torch's own matmul. A back end built on this one may add a route."""

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+from hf_lowbit.backends.native.decode_abi import Activation
 from hf_lowbit.decode.families import mixtures, parts
 from hf_lowbit.decode.families.parts import Recipe, feed_forward, rms_norm, rms_norm_from_one
 from hf_lowbit.decode.program import NoOperation, Program, Value
-from hf_lowbit.native.decode_abi import Activation
 
 
 def stateful(program: Program, module: Any, x: Value, mixer: Recipe) -> Value:

@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
+from hf_lowbit.backends.native.decode_abi import Activation
 from hf_lowbit.decode.families import parts
 from hf_lowbit.decode.families.dense import granite
 from hf_lowbit.decode.families.parts import Recipe, pre_norm
 from hf_lowbit.decode.program import Program, Value
-from hf_lowbit.native.decode_abi import Activation
 
 
 def experts(program: Program, module: Any, x: Value) -> Value:

@@ -15,14 +15,13 @@ import numpy
 import pytest
 import torch
 
-from hf_lowbit.backends import selection
+from hf_lowbit.backends import gpus, selection
 from hf_lowbit.backends.bitblas import backend as bitblas_backend
 from hf_lowbit.backends.bitblas import cache as bitblas_cache
 from hf_lowbit.backends.bitblas.builder import DRIVER_SYMBOLS
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import is_interpreted, kernels
-from hf_lowbit.machine import gpus
 
 SCRIPTS = Path(__file__).with_name("scripts")
 

@@ -14,14 +14,13 @@ from tiny import tiny_model
 from torch import nn
 
 from hf_lowbit import LowBitConfig, quantize, summary
-from hf_lowbit.backends import selection
+from hf_lowbit.backends import gpus, selection
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas import backend as bitblas_backend
 from hf_lowbit.backends.bitblas import cache as bitblas_cache
 from hf_lowbit.backends.bitblas.cache import Job
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.machine import gpus
 from hf_lowbit_cli import main
 
 triton = pytest.importorskip("triton")

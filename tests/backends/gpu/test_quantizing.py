@@ -4,8 +4,8 @@ import pytest
 import torch
 from tiny import relative_error
 
-from hf_lowbit import formats, native
-from hf_lowbit.backends import stored
+from hf_lowbit import formats
+from hf_lowbit.backends import native, stored
 from hf_lowbit.backends.bitblas.layout import LAYOUT
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import grid, quantize_weight

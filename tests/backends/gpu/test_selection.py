@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from hf_lowbit import backends
+from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.selection import BITBLAS
 from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.dispatch import Dispatch
 from hf_lowbit.formats import PackedWeight
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
-from hf_lowbit.machine.gpus import Gpu
 
 CUDA = torch.device("cuda", 0)
 LAYER = Scheme.for_shape((4096, 4096), 4)

@@ -1,6 +1,6 @@
 """The CPU core, through its C interface (`csrc/lowbit.h`)."""
 
-from hf_lowbit.native.library import (
+from hf_lowbit.backends.native.library import (
     DTYPES,
     HEAD_MULTIPLE,
     MAX_HEAD_SIZE,
@@ -14,7 +14,7 @@ from hf_lowbit.native.library import (
     takes,
     use_instruction_set,
 )
-from hf_lowbit.native.weights import dequantize, describe, matmul, powers, quantize, round_to_trellis
+from hf_lowbit.backends.native.weights import dequantize, describe, matmul, powers, quantize, round_to_trellis
 
 __all__ = [
     "DTYPES",

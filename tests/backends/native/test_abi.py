@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_lowbit.native import abi, decode_abi
+from hf_lowbit.backends.native import abi, decode_abi
 
 SOURCES = Path(abi.__file__).with_name("csrc")
 pytestmark = pytest.mark.parametrize(("module", "header"), [(abi, "lowbit.h"), (decode_abi, "lowbit_decode.h")])

@@ -5,7 +5,7 @@ import enum
 from ctypes import POINTER, c_double, c_int64, c_void_p
 from typing import Any
 
-from hf_lowbit.native.abi import Floats, integers
+from hf_lowbit.backends.native.abi import Floats, integers
 
 ROTATED_INT8, INT8_OVERREAD, SCALE_BYTES = 3, 18, 4
 MAX_TAPS, MAX_EXPERTS = 8, 1024

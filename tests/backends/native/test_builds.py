@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_lowbit import native
+from hf_lowbit.backends import native
 
 ROOT = Path(__file__).parents[2]
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from hf_lowbit import compat
-from hf_lowbit.native import abi, decode_abi
-from hf_lowbit.native.abi import Floats
+from hf_lowbit.backends.native import abi, decode_abi
+from hf_lowbit.backends.native.abi import Floats
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 HEAD_MULTIPLE, MAX_HEAD_SIZE = 16, 1024

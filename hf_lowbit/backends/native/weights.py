@@ -7,9 +7,9 @@ from ctypes import byref
 
 import torch
 
+from hf_lowbit.backends.native.abi import CODES, Linear, Weight, flat_format
+from hf_lowbit.backends.native.library import DTYPES, address, check, core, float_fields, floats
 from hf_lowbit.formats.weight import PackedWeight
-from hf_lowbit.native.abi import CODES, Linear, Weight, flat_format
-from hf_lowbit.native.library import DTYPES, address, check, core, float_fields, floats
 
 # A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_linear = struct.Struct(flat_format(Linear)).pack
