@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
-from hf_lowbit.recipe.weights import find_weights
+from hf_lowbit.nn.weights import find_weights
 
 WIDTH, HEADS, VOCAB, EXPERTS, IMAGE, PATCH, MELS = 128, 4, 320, 4, 32, 8, 80
 MOST_PARAMETERS = 16_000_000

@@ -10,7 +10,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import backends, compat
 from hf_lowbit.backends import gpus
-from hf_lowbit.model.devices import runs_on_triton
+from hf_lowbit.nn.devices import runs_on_triton
 from hf_lowbit.text.chat import chat_tokens
 
 SHORTEST_STATIC_CACHE = 256

@@ -20,12 +20,12 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import accelerate_on_cpu, remove_acceleration
 from hf_lowbit.decode.decoder import release_weights
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.nn.weights import find_weights, tie_groups
 from hf_lowbit.planning.calibration_cost import calibration_cost, sequences_at_once
 from hf_lowbit.recipe.allocation import share_out
 from hf_lowbit.recipe.assignment import Assignment, Target
 from hf_lowbit.recipe.packing import weight_named
 from hf_lowbit.recipe.sensitivity import expected_sensitivity
-from hf_lowbit.recipe.weights import find_weights, tie_groups
 
 
 @contextlib.contextmanager

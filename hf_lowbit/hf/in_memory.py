@@ -21,8 +21,9 @@ from hf_lowbit.hf.loading import refuse_non_finite
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.rollback import restored_on_error
 from hf_lowbit.methods.data_free import largest_magnitude
-from hf_lowbit.model import modules
-from hf_lowbit.model.devices import choose_backends, prepare_backends
+from hf_lowbit.nn import modules
+from hf_lowbit.nn.devices import choose_backends, prepare_backends
+from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.peak import WORKING_BYTES
@@ -31,7 +32,6 @@ from hf_lowbit.publish.refusals import guard_saving
 from hf_lowbit.recipe.allocation import allocate
 from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
 from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
-from hf_lowbit.recipe.weights import find_weights
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)

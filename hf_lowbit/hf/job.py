@@ -23,8 +23,10 @@ from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
 from hf_lowbit.hf.staying import stay_on_cpu, without_mps
-from hf_lowbit.model import checkpoint, modules, notice
-from hf_lowbit.model.devices import choose_backends, prepare_backends
+from hf_lowbit.model import checkpoint, notice
+from hf_lowbit.nn import modules
+from hf_lowbit.nn.devices import choose_backends, prepare_backends
+from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.publish import lineage
 from hf_lowbit.publish.saving import attach_publishing, note_origin
@@ -32,7 +34,6 @@ from hf_lowbit.recipe.assignment import Assignment
 from hf_lowbit.recipe.heads import untie_own_head
 from hf_lowbit.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.recipe.skeleton import check_limits
-from hf_lowbit.recipe.weights import find_weights
 
 
 class Outcome(NamedTuple):

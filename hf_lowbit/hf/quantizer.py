@@ -15,11 +15,12 @@ from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
 from hf_lowbit.hf.staying import stop_staying
-from hf_lowbit.model import checkpoint, modules
+from hf_lowbit.model import checkpoint
+from hf_lowbit.nn import modules
+from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.publish import lineage
 from hf_lowbit.publish.saving import detach_publishing
-from hf_lowbit.recipe.weights import find_weights
 
 
 @register_quantizer(QUANT_METHOD)

@@ -20,8 +20,8 @@ from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
+from hf_lowbit.nn.weights import LayerWeight, find_weights
 from hf_lowbit.recipe.skeleton import build
-from hf_lowbit.recipe.weights import LayerWeight, find_weights
 
 FORMAT = "pack-quantized"
 VLLM_FAST_WIDTHS = (4, 8)

@@ -11,12 +11,12 @@ from torch import nn
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode.report import BlockSummary, summarize_blocks
-from hf_lowbit.model.devices import service_of
-from hf_lowbit.model.modules import count_parameters
 from hf_lowbit.nn import PackedModule
+from hf_lowbit.nn.devices import service_of
+from hf_lowbit.nn.modules import count_parameters
+from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.recipe.assignment import assign
-from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 

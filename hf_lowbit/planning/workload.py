@@ -17,8 +17,8 @@ from transformers.utils import logging
 
 from hf_lowbit.compat import follows_experts_protocol
 from hf_lowbit.decode.report import bytes_saved
+from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.inputs import example_inputs
-from hf_lowbit.recipe.weights import find_weights
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 SHORT_PROMPT = 8

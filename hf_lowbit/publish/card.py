@@ -16,8 +16,8 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import PreTrainedModel
 
-from hf_lowbit.model.modules import packed_schemes
 from hf_lowbit.model.summary import LayerSummary, summary
+from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.publish import contents, lineage
 from hf_lowbit.publish.card_text import Card, split_header
 from hf_lowbit.text.files import read_text

@@ -16,7 +16,7 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.formats.trellis import Trellis
-from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
+from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.spelling import nearest_name
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")

@@ -10,7 +10,7 @@ from tiny import load, logits, relative_error
 from hf_lowbit import summary
 from hf_lowbit.formats.descriptor import FORMAT_VERSION
 from hf_lowbit.formats.scheme import WIDTHS
-from hf_lowbit.model.modules import packed_schemes
+from hf_lowbit.nn.modules import packed_schemes
 
 HERE = Path(__file__).parent
 FOLDERS = sorted(HERE.glob("v*/*"))

@@ -16,7 +16,7 @@ from tiny import load, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.model.modules import packed_schemes
+from hf_lowbit.nn.modules import packed_schemes
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

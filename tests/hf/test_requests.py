@@ -10,7 +10,7 @@ from tiny import VOCAB, load, logits, relative_error, saved, tiny_model
 from transformers import AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 from hf_lowbit import LowBitConfig, plan, quantize
-from hf_lowbit.model.modules import packed_schemes
+from hf_lowbit.nn.modules import packed_schemes
 
 WIDE = dict(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
 BATCHES = [{"input_ids": torch.randint(3, VOCAB, (4, 64), generator=torch.Generator().manual_seed(1))}]

@@ -14,7 +14,7 @@ from hf_lowbit.formats import weight as packed_weight
 from hf_lowbit.interop import repacking
 from hf_lowbit.interop.readers.folders import read_folder, take_reader
 from hf_lowbit.interop.routing import as_weight
-from hf_lowbit.model.modules import packed_schemes
+from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.recipe.skeleton import read_config
 
 EXACT = {

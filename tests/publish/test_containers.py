@@ -12,7 +12,7 @@ from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import Trainer, TrainingArguments
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.model.modules import packed_schemes
+from hf_lowbit.nn.modules import packed_schemes
 
 REFUSED = "holds layers packed by hf_lowbit"
 

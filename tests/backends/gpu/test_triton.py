@@ -21,7 +21,7 @@ from hf_lowbit.backends.triton.backend import INTERPRETER, triton_routes
 from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.model.devices import compile_kernels
+from hf_lowbit.nn.devices import compile_kernels
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 

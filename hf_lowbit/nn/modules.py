@@ -9,12 +9,11 @@ from transformers import PreTrainedModel
 from hf_lowbit import compat
 from hf_lowbit.compat import get_device
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.model import features
-from hf_lowbit.nn import PackedModule, WeakMethod
+from hf_lowbit.nn import PackedModule, WeakMethod, features
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
+from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import pickled_by_name
 from hf_lowbit.recipe.assignment import adapter_modules
-from hf_lowbit.recipe.weights import LayerWeight, find_weights, tie_groups
 
 DTYPE_MARKER = "lowbit_dtype_marker"
 
