@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.config import DEFAULT_BITS, QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
 from hf_lowbit.formats.scheme import Scheme
@@ -20,7 +19,9 @@ from hf_lowbit.hf.job import LoadJob
 from hf_lowbit.hf.loading import refuse_non_finite
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.rollback import restored_on_error
+from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.data_free import largest_magnitude
+from hf_lowbit.methods.packing import install_target, pack_tensor, weight_named
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
@@ -31,7 +32,6 @@ from hf_lowbit.publish import lineage
 from hf_lowbit.publish.refusals import guard_saving
 from hf_lowbit.recipe.allocation import allocate
 from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
-from hf_lowbit.recipe.packing import install_target, pack_tensor, weight_named
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)

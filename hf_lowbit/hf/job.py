@@ -9,9 +9,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_lowbit.calibration import Calibration, warn_of_two_bits
-from hf_lowbit.calibration.layers import Layers
-from hf_lowbit.calibration.source import CheckpointWeights, Conversion, FloatWeights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
@@ -23,6 +20,9 @@ from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
 from hf_lowbit.hf.staying import stay_on_cpu, without_mps
+from hf_lowbit.methods.calibration import Calibration, warn_of_two_bits
+from hf_lowbit.methods.calibration.layers import Layers
+from hf_lowbit.methods.calibration.source import CheckpointWeights, Conversion, FloatWeights
 from hf_lowbit.model import checkpoint, notice
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends

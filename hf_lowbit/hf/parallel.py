@@ -20,11 +20,11 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme, round_up
 from hf_lowbit.formats.tiles import gather_rows
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.nn import PackedModule, stored_tensors
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.recipe.assignment import Assignment, Target
-from hf_lowbit.recipe.packing import weight_named
 
 Axis = Literal["experts", "rows", "columns"]
 

@@ -8,13 +8,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit import compat
-from hf_lowbit.calibration.source import Conversion
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.decode import remove_acceleration
 from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
 from hf_lowbit.hf.staying import stop_staying
+from hf_lowbit.methods.calibration.source import Conversion
 from hf_lowbit.model import checkpoint
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.weights import find_weights

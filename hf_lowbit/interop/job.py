@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats import PackedWeight, Scheme
 from hf_lowbit.hf.job import LoadJob, Outcome
@@ -21,9 +20,10 @@ from hf_lowbit.hf.readiness import MaxMemory
 from hf_lowbit.interop.repacking import NotExact, SourceWeight
 from hf_lowbit.interop.routing import Routes, as_weight, follow_source, own_width, route
 from hf_lowbit.interop.source import Entry, Source
+from hf_lowbit.methods.calibration.source import FloatWeights
+from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.publish.card import CONVERTED_FROM, SOURCE_BYTES
 from hf_lowbit.recipe.assignment import Assignment
-from hf_lowbit.recipe.packing import weight_named
 
 IMPORT_METHOD = "lowbit-import"
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from hf_lowbit.calibration.source import CheckpointWeights, FloatWeights
 from hf_lowbit.compat import get_model_conversion_mapping
 from hf_lowbit.config import COMPUTE_DTYPES
+from hf_lowbit.methods.calibration.source import CheckpointWeights, FloatWeights
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.text.files import read_text

@@ -9,8 +9,8 @@ from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, GPTNeoConfig
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
-from hf_lowbit.calibration.batches import _revision
 from hf_lowbit.hf import in_memory
+from hf_lowbit.methods.calibration.batches import _revision
 
 
 def dtypes(model):

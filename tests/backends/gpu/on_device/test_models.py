@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, backends, formats, quantize, summary
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.methods import quantize_weight
-from hf_lowbit.recipe import packing
+from hf_lowbit.methods import packing, quantize_weight
 
 pytestmark = MARKS
 

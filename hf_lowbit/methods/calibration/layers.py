@@ -10,14 +10,14 @@ from torch import nn
 
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.calibration.heap import release_freed_memory
-from hf_lowbit.calibration.source import FloatWeights
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit.methods.calibration.heap import release_freed_memory
+from hf_lowbit.methods.calibration.source import FloatWeights
+from hf_lowbit.methods.packing import install_target, weight_named
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.recipe.assignment import Target
-from hf_lowbit.recipe.packing import install_target, weight_named
 
 SOUND_BITS = 4
 """Without calibration, a narrower model writes text and gives gradients that are unlike the float model's."""

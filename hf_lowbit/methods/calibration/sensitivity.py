@@ -11,13 +11,13 @@ from torch import nn
 from transformers.utils import logging
 
 from hf_lowbit import compat
-from hf_lowbit.calibration.batches import Batch, spread
-from hf_lowbit.calibration.heap import release_freed_memory
-from hf_lowbit.calibration.layers import Layers
 from hf_lowbit.formats.weight import coded_values, column_factors
+from hf_lowbit.methods.calibration.batches import Batch, spread
+from hf_lowbit.methods.calibration.heap import release_freed_memory
+from hf_lowbit.methods.calibration.layers import Layers
+from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.methods.statistics import LARGEST_ROW_POWER
 from hf_lowbit.planning.calibration_cost import PROBE_TOKENS, PROBES
-from hf_lowbit.recipe.packing import weight_named
 
 SEED = 0
 

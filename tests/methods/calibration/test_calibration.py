@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
-from hf_lowbit.calibration import batches, layers, source, walk
 from hf_lowbit.hf import loading
+from hf_lowbit.methods.calibration import batches, layers, source, walk
 from hf_lowbit.planning import calibration_cost
 
 

@@ -11,18 +11,18 @@ from torch import nn
 from transformers.utils import logging
 
 from hf_lowbit import compat
-from hf_lowbit.calibration.batches import Batch
-from hf_lowbit.calibration.heap import release_freed_memory
-from hf_lowbit.calibration.layers import Layers
-from hf_lowbit.calibration.lockstep import Pass, current_pass
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit.methods.calibration.batches import Batch
+from hf_lowbit.methods.calibration.heap import release_freed_memory
+from hf_lowbit.methods.calibration.layers import Layers
+from hf_lowbit.methods.calibration.lockstep import Pass, current_pass
 from hf_lowbit.methods.gptq import UnusableStatistics, quantize_gptq
+from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.methods.statistics import InputStatistics, gather
 from hf_lowbit.nn import LowBitExperts
 from hf_lowbit.planning.calibration_cost import shares_statistics
-from hf_lowbit.recipe.packing import weight_named
 
 
 class _Arrival(NamedTuple):

@@ -9,22 +9,22 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
-from hf_lowbit.calibration.heap import release_freed_memory
-from hf_lowbit.calibration.layers import Layers
-from hf_lowbit.calibration.sampling import sample_sequences
-from hf_lowbit.calibration.sensitivity import measure_sensitivity
-from hf_lowbit.calibration.source import FloatWeights
-from hf_lowbit.calibration.walk import Walk
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.decode import accelerate_on_cpu, remove_acceleration
 from hf_lowbit.decode.decoder import release_weights
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.methods.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
+from hf_lowbit.methods.calibration.heap import release_freed_memory
+from hf_lowbit.methods.calibration.layers import Layers
+from hf_lowbit.methods.calibration.sampling import sample_sequences
+from hf_lowbit.methods.calibration.sensitivity import measure_sensitivity
+from hf_lowbit.methods.calibration.source import FloatWeights
+from hf_lowbit.methods.calibration.walk import Walk
+from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.nn.weights import find_weights, tie_groups
 from hf_lowbit.planning.calibration_cost import calibration_cost, sequences_at_once
 from hf_lowbit.recipe.allocation import share_out
 from hf_lowbit.recipe.assignment import Assignment, Target
-from hf_lowbit.recipe.packing import weight_named
 from hf_lowbit.recipe.sensitivity import expected_sensitivity
 
 

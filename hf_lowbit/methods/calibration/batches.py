@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_lowbit import compat
-from hf_lowbit.calibration.texts import cleaned, read_texts
+from hf_lowbit.methods.calibration.texts import cleaned, read_texts
 from hf_lowbit.planning.calibration_cost import SEQUENCES, SEQUENCES_PER_BATCH, sequence_tokens
 
 FEWEST_TOKENS = 256

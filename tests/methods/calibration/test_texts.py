@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hf_lowbit.calibration.texts import read_texts
+from hf_lowbit.methods.calibration.texts import read_texts
 
 TEXT = "Première ligne\n    indented \u2028 line\nlast"
 RECORDS = ["one\ntwo", "drei ü"]
