@@ -19,7 +19,7 @@ from transformers.utils import logging
 
 from hf_lowbit import LowBitConfig
 from hf_lowbit.bench.memory import PeakMemory
-from hf_lowbit.recipe.architectures import model_class
+from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit.text.sizes import format_size
 
 

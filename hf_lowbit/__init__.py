@@ -6,11 +6,11 @@ from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.interop.dry_run import plan
 from hf_lowbit.interop.pretrained import load, load_tokenizer
-from hf_lowbit.machine.threads import heed_core_quota
 from hf_lowbit.model.summary import summary
 from hf_lowbit.nn import LowBitEmbedding, LowBitLinear
+from hf_lowbit.planning.machine.threads import heed_core_quota
+from hf_lowbit.planning.recipe.precision import pick_precision
 from hf_lowbit.planning.report import Plan
-from hf_lowbit.recipe.precision import pick_precision
 
 __all__ = [
     "LowBitConfig",

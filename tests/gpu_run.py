@@ -92,7 +92,7 @@ def build_operators(hardware):
     from gpu_host import OPERATOR_SCHEMES
 
     from hf_lowbit.backends.selection import build_ahead
-    from hf_lowbit.machine.described import resolve_hardware
+    from hf_lowbit.planning.machine.described import resolve_hardware
 
     os.environ.setdefault("HF_LOWBIT_CACHE", str(CACHE))
     print(*build_ahead(OPERATOR_SCHEMES, torch.float16, resolve_hardware(hardware).gpus), sep="\n")

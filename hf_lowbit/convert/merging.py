@@ -21,10 +21,10 @@ from hf_lowbit.methods.packing import install_target, pack_tensor
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
+from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.planning.recipe.skeleton import build, packed_config, quantization_method, read_config
 from hf_lowbit.publish import contents, lineage
 from hf_lowbit.publish.card import CONVERTED_FROM
-from hf_lowbit.recipe.assignment import Target
-from hf_lowbit.recipe.skeleton import build, packed_config, quantization_method, read_config
 
 BOOKKEEPING = {"quantization_config", "dtype", "transformers_version", "use_cache", lineage.TUNED}
 """Fields of a config that do not say what the model computes."""

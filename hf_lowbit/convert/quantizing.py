@@ -17,12 +17,12 @@ from hf_lowbit.convert.merging import Merge
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG
 from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.interop.readers import gguf_named
+from hf_lowbit.planning.recipe.skeleton import packed_config
 from hf_lowbit.publish import contents
 from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata, is_full
 from hf_lowbit.publish.card_text import Card
 from hf_lowbit.publish.output import replace_text, staged_folder, writing
 from hf_lowbit.publish.upload import Destination, refuse_interrupted, upload
-from hf_lowbit.recipe.skeleton import packed_config
 from hf_lowbit.text.sizes import format_size, parse_size
 
 

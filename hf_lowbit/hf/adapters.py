@@ -18,7 +18,7 @@ from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.nn import is_conv1d
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.recipe.assignment import name_in_model
+from hf_lowbit.planning.recipe.assignment import name_in_model
 from hf_lowbit.text.files import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"

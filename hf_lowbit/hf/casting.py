@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit import compat
-from hf_lowbit.recipe import skeleton
-from hf_lowbit.recipe.footprint import loaded_dtype
+from hf_lowbit.planning.recipe import skeleton
+from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 
 def _tensors(module: nn.Module, *, recurse: bool) -> Iterator[tuple[str, torch.Tensor]]:

@@ -10,11 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.hf.readiness import DeviceMap
-from hf_lowbit.machine.hardware import gpus_used, this_machine
 from hf_lowbit.planning.capacity import largest_on_any_rank
 from hf_lowbit.planning.inputs import example_inputs, longest_context
+from hf_lowbit.planning.machine.hardware import gpus_used, this_machine
+from hf_lowbit.planning.recipe.precision import dtype_name, wider_than_float16
 from hf_lowbit.planning.workload import tensors_in
-from hf_lowbit.recipe.precision import dtype_name, wider_than_float16
 
 logger = logging.getLogger("hf_lowbit")
 

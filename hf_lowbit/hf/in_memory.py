@@ -28,10 +28,10 @@ from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.peak import WORKING_BYTES
+from hf_lowbit.planning.recipe.allocation import allocate
+from hf_lowbit.planning.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
 from hf_lowbit.publish import lineage
 from hf_lowbit.publish.refusals import guard_saving
-from hf_lowbit.recipe.allocation import allocate
-from hf_lowbit.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)

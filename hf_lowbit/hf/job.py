@@ -28,12 +28,12 @@ from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.fitting import fit
+from hf_lowbit.planning.recipe.assignment import Assignment
+from hf_lowbit.planning.recipe.heads import untie_own_head
+from hf_lowbit.planning.recipe.precision import UNDECIDED, automatic_dtype
+from hf_lowbit.planning.recipe.skeleton import check_limits
 from hf_lowbit.publish import lineage
 from hf_lowbit.publish.saving import attach_publishing, note_origin
-from hf_lowbit.recipe.assignment import Assignment
-from hf_lowbit.recipe.heads import untie_own_head
-from hf_lowbit.recipe.precision import UNDECIDED, automatic_dtype
-from hf_lowbit.recipe.skeleton import check_limits
 
 
 class Outcome(NamedTuple):

@@ -19,8 +19,8 @@ from hf_lowbit.hf.parallel import Cut, Shards
 from hf_lowbit.methods.calibration.source import Conversion
 from hf_lowbit.methods.packing import install_target, pack_tensor, weight_named
 from hf_lowbit.nn import stored_tensors
-from hf_lowbit.recipe.assignment import Assignment, Target
-from hf_lowbit.recipe.footprint import loaded_dtype
+from hf_lowbit.planning.recipe.assignment import Assignment, Target
+from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 
 class QuantizeOnLoad(ConversionOps):

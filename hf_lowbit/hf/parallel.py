@@ -24,7 +24,7 @@ from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.nn import PackedModule, stored_tensors
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
-from hf_lowbit.recipe.assignment import Assignment, Target
+from hf_lowbit.planning.recipe.assignment import Assignment, Target
 
 Axis = Literal["experts", "rows", "columns"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_lowbit.machine.hardware import gpu_count
 from hf_lowbit.nn import WeakMethod
 from hf_lowbit.pickles import pickled_by_name
+from hf_lowbit.planning.machine.hardware import gpu_count
 
 ON_THE_CPU = {"": torch.device("cpu")}
 """`pipeline` moves any model that has no device map. The word "cpu" would make Transformers and PEFT see offloading."""

@@ -21,7 +21,7 @@ from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.nn.weights import LayerWeight, find_weights
-from hf_lowbit.recipe.skeleton import build
+from hf_lowbit.planning.recipe.skeleton import build
 
 FORMAT = "pack-quantized"
 VLLM_FAST_WIDTHS = (4, 8)

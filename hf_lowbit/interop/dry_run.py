@@ -15,12 +15,12 @@ from hf_lowbit.interop.readers.tensors import Reader
 from hf_lowbit.interop.repacking import SourceWeight
 from hf_lowbit.interop.routing import Routes, follow_source, own_width, route
 from hf_lowbit.interop.source import CodedMatrix, FloatMatrix, Matrix
-from hf_lowbit.machine.hardware import Hardware
 from hf_lowbit.planning.dry_run import plan_from_config
+from hf_lowbit.planning.machine.hardware import Hardware
+from hf_lowbit.planning.recipe.assignment import assign
+from hf_lowbit.planning.recipe.families import checked_name
+from hf_lowbit.planning.recipe.skeleton import build, read_config
 from hf_lowbit.planning.report import Plan
-from hf_lowbit.recipe.assignment import assign
-from hf_lowbit.recipe.families import checked_name
-from hf_lowbit.recipe.skeleton import build, read_config
 
 CACHED = {"local_files_only": True}
 ESTIMATED = "its weights are not here, so every linear layer is taken to be as its config describes most"

@@ -22,8 +22,8 @@ from hf_lowbit.interop.routing import Routes, as_weight, follow_source, own_widt
 from hf_lowbit.interop.source import Entry, Source
 from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.packing import weight_named
+from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.publish.card import CONVERTED_FROM, SOURCE_BYTES
-from hf_lowbit.recipe.assignment import Assignment
 
 IMPORT_METHOD = "lowbit-import"
 

@@ -15,11 +15,11 @@ from hf_lowbit.interop.readers import gguf_named
 from hf_lowbit.interop.readers.folders import read_folder, take_reader
 from hf_lowbit.interop.readers.gguf_tokenizer import read_tokenizer
 from hf_lowbit.interop.source import Source
-from hf_lowbit.machine.hardware import gpu_count
+from hf_lowbit.planning.machine.hardware import gpu_count
+from hf_lowbit.planning.recipe.architectures import model_class
+from hf_lowbit.planning.recipe.families import checked_name
+from hf_lowbit.planning.recipe.skeleton import build, packed_config, read_config
 from hf_lowbit.publish.contents import is_hub_id
-from hf_lowbit.recipe.architectures import model_class
-from hf_lowbit.recipe.families import checked_name
-from hf_lowbit.recipe.skeleton import build, packed_config, read_config
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 TOKENIZER_FILES = (

@@ -14,7 +14,7 @@ from hf_lowbit.formats import Scheme
 from hf_lowbit.interop.repacking import SourceWeight
 from hf_lowbit.interop.source import Entry, Matrix, Stack
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.recipe.assignment import Assignment, Target, matches
+from hf_lowbit.planning.recipe.assignment import Assignment, Target, matches
 
 
 class Routes(NamedTuple):

@@ -11,8 +11,8 @@ from hf_lowbit.methods import extremes, quantize_weight
 from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.nn import install, tie
 from hf_lowbit.nn.weights import LayerWeight, is_transposed
-from hf_lowbit.recipe.assignment import Target
-from hf_lowbit.recipe.footprint import loaded_dtype
+from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 DEAD_EXPERT = 1e-5
 """Training leaves some experts with most weights below this, where a live one's are a thousand times as large."""

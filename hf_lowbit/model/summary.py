@@ -16,7 +16,7 @@ from hf_lowbit.nn.devices import service_of
 from hf_lowbit.nn.modules import count_parameters
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import PickledByName
-from hf_lowbit.recipe.assignment import assign
+from hf_lowbit.planning.recipe.assignment import assign
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 

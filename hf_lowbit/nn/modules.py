@@ -13,7 +13,7 @@ from hf_lowbit.nn import PackedModule, WeakMethod, features
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import pickled_by_name
-from hf_lowbit.recipe.assignment import adapter_modules
+from hf_lowbit.planning.recipe.assignment import adapter_modules
 
 DTYPE_MARKER = "lowbit_dtype_marker"
 

@@ -5,8 +5,8 @@ from transformers import PreTrainedConfig
 
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods.gptq import WEIGHTS_AT_ONCE
+from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.planning.workload import layer_values, plain_kv_cache_values
-from hf_lowbit.recipe.assignment import Assignment
 
 SEQUENCES = 16
 SEQUENCE_TOKENS = 256

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed, nn
 
-from hf_lowbit.machine import hardware
+from hf_lowbit.planning.machine import hardware
 
 USABLE_SHARE = 0.9
 """Of free memory, when we are the ones who choose. The rest is for fragmentation and the runtime."""

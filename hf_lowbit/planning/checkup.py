@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_lowbit import backends
 from hf_lowbit.backends import native
-from hf_lowbit.machine.hardware import Hardware, this_machine
+from hf_lowbit.planning.machine.hardware import Hardware, this_machine
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.inputs import default_context
 from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
+from hf_lowbit.planning.recipe import skeleton
+from hf_lowbit.planning.recipe.allocation import allocate
+from hf_lowbit.planning.recipe.assignment import Assignment, assign, codes_for, repeated_schemes, with_schemes
+from hf_lowbit.planning.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.workload import measure_workload
-from hf_lowbit.recipe import skeleton
-from hf_lowbit.recipe.allocation import allocate
-from hf_lowbit.recipe.assignment import Assignment, assign, codes_for, repeated_schemes, with_schemes
-from hf_lowbit.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.text.sizes import format_size, parse_size
 
 WORTH_MIXING = 0.05

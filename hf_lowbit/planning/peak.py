@@ -5,8 +5,8 @@ from torch import nn
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.planning.calibration_cost import calibration_cost
-from hf_lowbit.recipe.assignment import Assignment, Target
-from hf_lowbit.recipe.footprint import float_tensor_bytes
+from hf_lowbit.planning.recipe.assignment import Assignment, Target
+from hf_lowbit.planning.recipe.footprint import float_tensor_bytes
 
 WORKING_BYTES = 6 << 20
 """The model's Python objects and the quantizer's scratch space, whatever the model's size."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from hf_lowbit.machine.hardware import Hardware
 from hf_lowbit.planning.capacity import USABLE_SHARE, share_per_rank
+from hf_lowbit.planning.machine.hardware import Hardware
 from hf_lowbit.planning.workload import Workload, layer_values
 from hf_lowbit.text.sizes import format_size
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.machine.hardware import Hardware
 from hf_lowbit.pickles import PickledByName
-from hf_lowbit.recipe.precision import dtype_name
+from hf_lowbit.planning.machine.hardware import Hardware
+from hf_lowbit.planning.recipe.precision import dtype_name
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import torch
 
-from hf_lowbit.machine.hardware import Hardware, available_memory
+from hf_lowbit.planning.machine.hardware import Hardware, available_memory
+from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.planning.workload import Workload
-from hf_lowbit.recipe.assignment import Assignment
 
 CORE_BANDWIDTH, MOST_BANDWIDTH, GPU_BANDWIDTH = 12e9, 100e9, 500e9
 """Bytes a second, where a description gives none."""

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig
 from hf_lowbit.hf import job
-from hf_lowbit.machine import hardware
+from hf_lowbit.planning.machine import hardware
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
 from hf_lowbit.hf import loading
-from hf_lowbit.machine import containers, hardware
 from hf_lowbit.planning import peak
 from hf_lowbit.planning.capacity import USABLE_SHARE, capacity_for
+from hf_lowbit.planning.machine import containers, hardware
 
 AUTO = LowBitConfig("auto", compute_dtype="float32")
 AUTO_GRID = AUTO.replace(codebook="grid")

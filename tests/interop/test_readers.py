@@ -15,7 +15,7 @@ from hf_lowbit.interop import repacking
 from hf_lowbit.interop.readers.folders import read_folder, take_reader
 from hf_lowbit.interop.routing import as_weight
 from hf_lowbit.nn.modules import packed_schemes
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.planning.recipe.skeleton import read_config
 
 EXACT = {
     "gptq-symmetric": {"symmetric"},

@@ -11,7 +11,7 @@ from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.methods.trellis import DEVIATION_IN_LEVELS, round_into
-from hf_lowbit.recipe.allocation import expected_error
+from hf_lowbit.planning.recipe.allocation import expected_error
 
 
 def gaussian(*shape):

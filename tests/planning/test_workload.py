@@ -6,8 +6,8 @@ from tiny import tiny_model
 from transformers import Cache, DynamicCache
 
 from hf_lowbit import LowBitConfig, plan
+from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.workload import measure_workload
-from hf_lowbit.recipe import skeleton
 
 BATCH, CONTEXT = 3, 40
 SEQ2SEQ, SPEECH = ("AutoModelForSeq2SeqLM", "sequence to sequence"), ("AutoModelForSpeechSeq2Seq", "speech")

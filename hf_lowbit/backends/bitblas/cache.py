@@ -23,7 +23,7 @@ from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import Shape
 from hf_lowbit.backends.triton.backend import gpu_of
-from hf_lowbit.machine import hardware
+from hf_lowbit.planning.machine import hardware
 
 BUILDER = Path(__file__).with_name("builder.py")
 LIBRARIES = ("one_row.so", "rows.so")

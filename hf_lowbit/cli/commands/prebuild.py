@@ -10,10 +10,10 @@ from hf_lowbit.backends.selection import build_ahead
 from hf_lowbit.cli.options import config_from, leaves_width_open
 from hf_lowbit.interop.dry_run import foreign_model
 from hf_lowbit.interop.routing import follow_source
-from hf_lowbit.machine.described import resolve_hardware
 from hf_lowbit.planning.fitting import assignment_for
-from hf_lowbit.recipe import skeleton
-from hf_lowbit.recipe.assignment import assign_recorded
+from hf_lowbit.planning.machine.described import resolve_hardware
+from hf_lowbit.planning.recipe import skeleton
+from hf_lowbit.planning.recipe.assignment import assign_recorded
 
 
 def run(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_lowbit.recipe.skeleton import check_limits
+from hf_lowbit.planning.recipe.skeleton import check_limits
 
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 DEFAULT_ROPE_BASE = 10_000.0

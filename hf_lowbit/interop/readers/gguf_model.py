@@ -14,7 +14,7 @@ from hf_lowbit.interop.readers.gguf_file import Stored, read_header
 from hf_lowbit.interop.readers.gguf_generation import generation_config
 from hf_lowbit.interop.readers.tensors import reading, setting
 from hf_lowbit.interop.source import FLOAT_BITS, Entry, Matrix, Source, fused_experts
-from hf_lowbit.recipe.skeleton import read_config
+from hf_lowbit.planning.recipe.skeleton import read_config
 
 MODULES = {
     "token_embd": "model.embed_tokens",

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_lowbit.interop.readers.small_floats import MX_GROUP, mxfp4_matrix
 from hf_lowbit.interop.readers.tensors import FLOATS, Reader, Tensors, agreeing, group_size_in, setting
 from hf_lowbit.interop.source import CodedMatrix, Codes, Entry, Matrix, fused_experts, unpack_bits
-from hf_lowbit.recipe.assignment import Target
+from hf_lowbit.planning.recipe.assignment import Target
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 MODES = ("affine", "mxfp4")

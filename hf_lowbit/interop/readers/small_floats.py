@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_lowbit.interop.readers.tensors import FLOAT8, FLOATS, Reader, Tensors, setting
 from hf_lowbit.interop.source import CodedMatrix, Codes, Entry, FloatMatrix, Stack, unpack_bits
-from hf_lowbit.recipe.assignment import Target
+from hf_lowbit.planning.recipe.assignment import Target
 
 MX_GROUP = 32
 MXFP4_BITS = 5

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_lowbit.formats.headers import PLAIN_FLOATS, read_headers
 from hf_lowbit.interop.source import Entry
-from hf_lowbit.recipe.assignment import Target
+from hf_lowbit.planning.recipe.assignment import Target
 
 FLOATS = PLAIN_FLOATS
 FLOAT8 = ("F8_E4M3", "F8_E5M2")

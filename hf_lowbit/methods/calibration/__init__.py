@@ -3,7 +3,7 @@
 import warnings
 
 from hf_lowbit.methods.calibration.job import Calibration
-from hf_lowbit.recipe.assignment import Assignment
+from hf_lowbit.planning.recipe.assignment import Assignment
 
 __all__ = ["Calibration", "warn_of_two_bits"]
 

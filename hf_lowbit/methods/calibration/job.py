@@ -23,9 +23,9 @@ from hf_lowbit.methods.calibration.walk import Walk
 from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.nn.weights import find_weights, tie_groups
 from hf_lowbit.planning.calibration_cost import calibration_cost, sequences_at_once
-from hf_lowbit.recipe.allocation import share_out
-from hf_lowbit.recipe.assignment import Assignment, Target
-from hf_lowbit.recipe.sensitivity import expected_sensitivity
+from hf_lowbit.planning.recipe.allocation import share_out
+from hf_lowbit.planning.recipe.assignment import Assignment, Target
+from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from hf_lowbit import LowBitConfig, pick_precision
 from hf_lowbit.backends import gpus
-from hf_lowbit.machine import hardware
-from hf_lowbit.machine.described import resolve_hardware
-from hf_lowbit.recipe.precision import choose_precision
+from hf_lowbit.planning.machine import hardware
+from hf_lowbit.planning.machine.described import resolve_hardware
+from hf_lowbit.planning.recipe.precision import choose_precision
 
 CAPABILITIES = (5.2, 6.0, 7.5, 8.0, 9.0)
 USUAL = [float32, float16, float16, bfloat16, bfloat16]

@@ -13,8 +13,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 from hf_lowbit import compat
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.scheme import MAX_FEATURES
-from hf_lowbit.recipe.architectures import model_class
-from hf_lowbit.recipe.families import checked_name
+from hf_lowbit.planning.recipe.architectures import model_class
+from hf_lowbit.planning.recipe.families import checked_name
 
 LIMITS = (
     (re.compile(r"(^|_)(layers?|depths?|blocks)$|^num_layers"), 1024),

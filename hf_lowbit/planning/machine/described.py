@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_lowbit.backends.gpus import Gpu, parse_capability
-from hf_lowbit.machine.hardware import NOTABLE_INSTRUCTION_SETS, Hardware, this_machine
+from hf_lowbit.planning.machine.hardware import NOTABLE_INSTRUCTION_SETS, Hardware, this_machine
 from hf_lowbit.text.documents import EXTENSIONS, known_fields, plain_name, read_document, whole_number
 from hf_lowbit.text.sizes import parse_size
 from hf_lowbit.text.spelling import nearest_name

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from hf_lowbit.backends.gpus import Gpu
-from hf_lowbit.machine.described import on_device, resolve_hardware
-from hf_lowbit.machine.hardware import Hardware
+from hf_lowbit.planning.machine.described import on_device, resolve_hardware
+from hf_lowbit.planning.machine.hardware import Hardware
 
 YAML = """\
 cores: 16

@@ -9,7 +9,7 @@ import torch
 import hf_lowbit
 from hf_lowbit.backends import gpus
 from hf_lowbit.backends.gpus import Gpu
-from hf_lowbit.machine import containers, hardware
+from hf_lowbit.planning.machine import containers, hardware
 
 MIB = 2**20
 

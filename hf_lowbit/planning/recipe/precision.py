@@ -8,8 +8,8 @@ from hf_lowbit import backends
 from hf_lowbit.backends import Backend
 from hf_lowbit.backends.gpus import parse_capability
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.machine.hardware import Hardware, gpus_used, this_machine
-from hf_lowbit.recipe.families import Family, family_of
+from hf_lowbit.planning.machine.hardware import Hardware, gpus_used, this_machine
+from hf_lowbit.planning.recipe.families import Family, family_of
 
 FLOAT16_FROM, BFLOAT16_FROM = 6.0, 8.0
 UNDECIDED = torch.complex32

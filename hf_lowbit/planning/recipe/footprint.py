@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.formats.descriptor import descriptor_of
-from hf_lowbit.recipe.assignment import Assignment
+from hf_lowbit.planning.recipe.assignment import Assignment
 
 
 def loaded_dtype(model: nn.Module, name: str, tensor: torch.Tensor) -> torch.dtype:

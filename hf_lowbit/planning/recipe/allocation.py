@@ -11,9 +11,9 @@ from torch import nn
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme, round_up
 from hf_lowbit.methods import trellis
-from hf_lowbit.recipe.assignment import Assignment, Target, codes_for, matches
-from hf_lowbit.recipe.footprint import float_bytes
-from hf_lowbit.recipe.sensitivity import expected_sensitivity
+from hf_lowbit.planning.recipe.assignment import Assignment, Target, codes_for, matches
+from hf_lowbit.planning.recipe.footprint import float_bytes
+from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
 from hf_lowbit.text.sizes import format_size
 
 MIXED_GROUP_SIZES = (32, 64, 128)

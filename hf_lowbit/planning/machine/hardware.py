@@ -11,8 +11,8 @@ import torch
 
 from hf_lowbit.backends import gpus
 from hf_lowbit.backends.gpus import Gpu
-from hf_lowbit.machine import containers
 from hf_lowbit.pickles import PickledByName
+from hf_lowbit.planning.machine import containers
 from hf_lowbit.text.sizes import format_size
 
 NOTABLE_INSTRUCTION_SETS = (

@@ -9,10 +9,10 @@ from hf_lowbit import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import grid
 from hf_lowbit.planning.fitting import assignment_for, widest_within
-from hf_lowbit.recipe.allocation import allocate, expected_error, share_out
-from hf_lowbit.recipe.assignment import assign
-from hf_lowbit.recipe.footprint import weight_bytes
-from hf_lowbit.recipe.sensitivity import expected_sensitivity
+from hf_lowbit.planning.recipe.allocation import allocate, expected_error, share_out
+from hf_lowbit.planning.recipe.assignment import assign
+from hf_lowbit.planning.recipe.footprint import weight_bytes
+from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
 
 
 def skeleton(model_type="llama", **fields):

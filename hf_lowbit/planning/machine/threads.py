@@ -5,8 +5,8 @@ import os
 import psutil
 import torch
 
-from hf_lowbit.machine import containers
-from hf_lowbit.machine.hardware import allowed_processors
+from hf_lowbit.planning.machine import containers
+from hf_lowbit.planning.machine.hardware import allowed_processors
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
