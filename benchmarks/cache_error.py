@@ -10,7 +10,8 @@ import torch
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from hf_lowbit import LowBitConfig, decode, quantize
+from hf_lowbit import LowBitConfig, quantize
+from hf_lowbit import engine as decode
 from hf_lowbit.compat import CACHE_ARGUMENT
 
 

@@ -1,7 +1,7 @@
 """Load any Transformers model in 2 to 8 bits. Importing this package registers the `lowbit` method."""
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.decode.drafting import speculate
+from hf_lowbit.engine.speculative import speculate
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.interop.dry_run import plan

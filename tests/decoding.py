@@ -7,7 +7,7 @@ from tiny import TOKENS, VOCAB
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from hf_lowbit import LowBitConfig, compat, quantize
-from hf_lowbit.decode import remove_acceleration
+from hf_lowbit.engine import remove_acceleration
 
 SHAPE = dict(hidden_size=64, intermediate_size=96, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 TOKEN_IDS = dict(vocab_size=VOCAB, pad_token_id=0, bos_token_id=1, eos_token_id=None)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.decode import accelerate_on_cpu
+from hf_lowbit.engine import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
 from hf_lowbit.hf.adapters import Adapter
 from hf_lowbit.hf.forking import stop_threads_before_forks

@@ -9,7 +9,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit import compat
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
-from hf_lowbit.decode import remove_acceleration
+from hf_lowbit.engine import remove_acceleration
 from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedModel
 
-from hf_lowbit import decode
+from hf_lowbit import engine as decode
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 import hf_lowbit
 from hf_lowbit import LowBitConfig, load_tokenizer, plan, quantize, summary
-from hf_lowbit.decode import remove_acceleration
+from hf_lowbit.engine import remove_acceleration
 from hf_lowbit.nn.modules import packed_schemes
 
 UP = "model.layers.0.mlp.up_proj"

@@ -21,8 +21,8 @@ from transformers import (
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import compat
-from hf_lowbit.decode.cache import join_rows
-from hf_lowbit.decode.drafting.loop import cannot_share_a_pass
+from hf_lowbit.engine.cache import join_rows
+from hf_lowbit.engine.speculative.loop import cannot_share_a_pass
 
 
 @dataclasses.dataclass(eq=False)

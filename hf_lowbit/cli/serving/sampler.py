@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_lowbit.decode.drafting.sampling import quicker
+from hf_lowbit.engine.speculative.sampling import quicker
 
 LARGEST_PENALTY = 2
 CUTS: dict[str, tuple[Any, float | None]] = {

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.decode import accelerate_on_cpu, remove_acceleration
-from hf_lowbit.decode.decoder import release_weights
+from hf_lowbit.engine import accelerate_on_cpu, remove_acceleration
+from hf_lowbit.engine.decoder import release_weights
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.methods.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
 from hf_lowbit.methods.calibration.heap import release_freed_memory

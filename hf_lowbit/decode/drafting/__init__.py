@@ -1,5 +1,0 @@
-"""Guesses the next few tokens and checks them in one pass, which reads the weights once. See `docs/drafting.md`."""
-
-from hf_lowbit.decode.drafting.loop import speculate
-
-__all__ = ["speculate"]

@@ -1,0 +1,81 @@
+"""Runs a few made-up tokens through a layer's own code and through its program, and compares the two.
+
+Both run in float32, whatever the model computes in, so that rounding hides nothing. That notices a patch to
+any class or function that the layer calls, and any change in Transformers.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicLayer, EncoderDecoderCache
+
+from hf_lowbit import compat
+from hf_lowbit.engine import step
+from hf_lowbit.engine.binding import write_program
+from hf_lowbit.engine.probe import encoder_cache, made_up_call, noise
+from hf_lowbit.engine.program import Program
+from hf_lowbit.engine.step import Call
+from hf_lowbit.engine.twin import float32_twin
+
+TOKENS = 4
+TOLERANCE = 1e-3
+
+
+def _results(outputs: Tensor, cache: Cache) -> dict[str, Tensor]:
+    """Each with a row for each token, or one row."""
+    layer: Any = cache.layers[0]
+    results = {"outputs": outputs[0]}
+    if isinstance(layer, DynamicLayer) and layer.get_seq_length():
+        results |= {name: getattr(layer, name)[0].transpose(0, 1).flatten(1) for name in ("keys", "values")}
+    for name in ("conv_states", "recurrent_states"):
+        if (state := getattr(layer, name, {}).get(0)) is not None:
+            results[name] = state.flatten(1)
+    return results
+
+
+def _error(actual: Tensor | None, expected: Tensor) -> float:
+    if actual is None or actual.shape != expected.shape:
+        return math.inf
+    # The first token attends to nothing but itself. Of the rest the best counts, since rounding may tip a near tie
+    # between experts or keys.
+    actual, expected = actual[1 - TOKENS :].float(), expected[1 - TOKENS :].float()
+    return float(((actual - expected).norm(dim=1) / (expected.norm(dim=1) + 1e-30)).min())
+
+
+def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those of the layer's own code, and the core's."""
+    ours, theirs = (made_up_call(layer, program, like, torch.float32, TOKENS) for _ in range(2))
+    mask = theirs.mask
+    if program.attending and mask is not None:
+        mask = mask.float().log()
+    arguments = {
+        compat.CACHE_ARGUMENT: theirs.cache,
+        "attention_mask": mask,
+        "position_embeddings": theirs.angles and theirs.angles[:2],
+        "per_layer_input": theirs.side_inputs,
+        "shared_kv_states": theirs.shared_states,
+    }
+    if crossing := program.crossing:
+        encoded = noise((2, 1, crossing.heads, TOKENS, crossing.head_size), torch.float32)
+        caches = [encoder_cache(crossing, *encoded) for _ in range(2)]
+        ours = ours._replace(encoded=step.describe_encoded(crossing, caches[0], ours.inputs, None) or ours.encoded)
+        arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, caches[1])
+        arguments["encoder_hidden_states"] = theirs.inputs
+    given = {name: value for name, value in arguments.items() if value is not None}
+    outputs = layer.stock_class.forward(layer, theirs.inputs, **given)
+    return _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)
+
+
+def disprove(layer: Any, program: Program, like: Call) -> str | None:
+    """How the two ways differ, if they do."""
+    twin = float32_twin(layer, program, like.inputs.dtype)
+    try:
+        expected, actual = _both_results(twin, write_program(twin, program.width, program.keeps_states), like)
+    except Exception as error:  # someone's code may want more of a call than this one has
+        return f"it could not be compared with its own code: {error!r}"
+    for name, tensor in expected.items():
+        if not _error(actual.get(name), tensor) <= TOLERANCE:
+            return f"its own code gives other {name} than the core does, so it has been patched or has changed"
+    return None

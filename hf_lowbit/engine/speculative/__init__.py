@@ -1,0 +1,5 @@
+"""Guesses the next few tokens and checks them in one pass, which reads the weights once. See `docs/drafting.md`."""
+
+from hf_lowbit.engine.speculative.loop import speculate
+
+__all__ = ["speculate"]
