@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.bench.memory import PeakMemory
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit.planning.workload import cache_bytes
 from hf_lowbit.text.sizes import format_size

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from hf_lowbit import LowBitConfig
 from hf_lowbit.bench.generation import prompt_tokens
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 PROMPTS = [
     "Write a long story about a lighthouse.",

@@ -12,7 +12,7 @@ import torch
 from hf_lowbit.bench.generation import Timing, timed_generate, with_graphs
 from hf_lowbit.bench.settings import decode_plainly
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.interop.pretrained import load_config, load_model
+from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.planning.recipe.architectures import model_class
 
 

@@ -20,7 +20,7 @@ from hf_lowbit.bench.generation import Timing
 from hf_lowbit.bench.memory import PeakMemory
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.evaluate.quality import float_model_name
-from hf_lowbit.interop.pretrained import load_config
+from hf_lowbit.hf.pretrained import load_config
 from hf_lowbit.planning.recipe.precision import automatic_dtype
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table

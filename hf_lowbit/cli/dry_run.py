@@ -4,7 +4,7 @@ import argparse
 import json
 
 from hf_lowbit.cli.options import config_from, leaves_width_open
-from hf_lowbit.interop.dry_run import plan_model
+from hf_lowbit.hf.plan import plan_model
 from hf_lowbit.planning.machine.described import on_device, resolve_hardware
 from hf_lowbit.text.documents import check_extension, write_document
 

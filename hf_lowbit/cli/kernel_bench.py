@@ -9,7 +9,7 @@ from hf_lowbit.backends import gpus
 from hf_lowbit.bench import kernel_tuning, kernels
 from hf_lowbit.cli import options
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 
 def _device(args: argparse.Namespace) -> torch.device:

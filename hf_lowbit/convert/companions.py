@@ -15,10 +15,10 @@ from huggingface_hub import get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
+from hf_lowbit.checkpoint.publishing import contents
+from hf_lowbit.checkpoint.publishing.card import inherited_metadata
+from hf_lowbit.checkpoint.publishing.output import limit_mode
 from hf_lowbit.compat import get_relative_imports
-from hf_lowbit.publish import contents
-from hf_lowbit.publish.card import inherited_metadata
-from hf_lowbit.publish.output import limit_mode
 from hf_lowbit.text.files import read_text
 
 REWRITTEN = (

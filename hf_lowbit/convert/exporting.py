@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hf_lowbit.checkpoint import export as compressed
+from hf_lowbit.checkpoint.publishing import contents, lineage
+from hf_lowbit.checkpoint.publishing.card import describe, inherited_metadata
+from hf_lowbit.checkpoint.publishing.card_text import Card
+from hf_lowbit.checkpoint.publishing.output import replace_text, staged_folder, writing
+from hf_lowbit.checkpoint.publishing.saving import lenient_generation_config
 from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.convert import companions
 from hf_lowbit.formats.scheme import CODES
-from hf_lowbit.interop import compressed
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.planning.recipe.skeleton import packed_config, read_config
-from hf_lowbit.publish import contents, lineage
-from hf_lowbit.publish.card import describe, inherited_metadata
-from hf_lowbit.publish.card_text import Card
-from hf_lowbit.publish.output import replace_text, staged_folder, writing
-from hf_lowbit.publish.saving import lenient_generation_config
 from hf_lowbit.text.sizes import format_size
 
 FORMATS = ("compressed-tensors", "float")

@@ -9,22 +9,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_lowbit import backends
+from hf_lowbit.checkpoint.importing.readers import gguf_named
+from hf_lowbit.checkpoint.importing.readers.folders import take_reader
+from hf_lowbit.checkpoint.importing.repacking import SPARE_BITS
+from hf_lowbit.checkpoint.publishing import contents, lineage
+from hf_lowbit.checkpoint.publishing.card import CONVERTED_FROM
 from hf_lowbit.config import WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG, Adapter, read_settings
 from hf_lowbit.hf.in_memory import quantize
-from hf_lowbit.interop.pretrained import load_config, load_model
-from hf_lowbit.interop.readers import gguf_named
-from hf_lowbit.interop.readers.folders import take_reader
-from hf_lowbit.interop.repacking import SPARE_BITS
+from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.methods.packing import install_target, pack_tensor
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.recipe.assignment import Target
 from hf_lowbit.planning.recipe.skeleton import build, packed_config, quantization_method, read_config
-from hf_lowbit.publish import contents, lineage
-from hf_lowbit.publish.card import CONVERTED_FROM
 
 BOOKKEEPING = {"quantization_config", "dtype", "transformers_version", "use_cache", lineage.TUNED}
 """Fields of a config that do not say what the model computes."""

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
+from hf_lowbit.checkpoint.importing.readers import gguf_named
+from hf_lowbit.checkpoint.publishing import contents
+from hf_lowbit.checkpoint.publishing.card import Evaluation, describe, inherited_metadata, is_full
+from hf_lowbit.checkpoint.publishing.card_text import Card
+from hf_lowbit.checkpoint.publishing.output import replace_text, staged_folder, writing
+from hf_lowbit.checkpoint.publishing.upload import Destination, refuse_interrupted, upload
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.convert import companions
 from hf_lowbit.convert.exporting import how_to_pack_again
 from hf_lowbit.convert.merging import Merge
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG
-from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
-from hf_lowbit.interop.readers import gguf_named
+from hf_lowbit.hf.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.planning.recipe.skeleton import packed_config
-from hf_lowbit.publish import contents
-from hf_lowbit.publish.card import Evaluation, describe, inherited_metadata, is_full
-from hf_lowbit.publish.card_text import Card
-from hf_lowbit.publish.output import replace_text, staged_folder, writing
-from hf_lowbit.publish.upload import Destination, refuse_interrupted, upload
 from hf_lowbit.text.sizes import format_size, parse_size
 
 

@@ -14,15 +14,15 @@ from transformers import (
     PreTrainedModel,
 )
 
+from hf_lowbit.checkpoint.publishing.card import Evaluation
+from hf_lowbit.checkpoint.summary import summary
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.convert.quantizing import Evaluator
 from hf_lowbit.evaluate.quality import load_computing_in_float32, measure_quality, windows_for
 from hf_lowbit.evaluate.references import read_references
 from hf_lowbit.evaluate.speech import measure_speech
 from hf_lowbit.evaluate.transcription import speech_module
-from hf_lowbit.interop.pretrained import load_config, load_model
-from hf_lowbit.model.summary import summary
-from hf_lowbit.publish.card import Evaluation
+from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.text.files import read_text
 
 

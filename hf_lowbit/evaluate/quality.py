@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from hf_lowbit.interop.pretrained import load_config, load_model, load_tokenizer
-from hf_lowbit.publish.card import CONVERTED_FROM
-from hf_lowbit.publish.lineage import is_tuned
+from hf_lowbit.checkpoint.publishing.card import CONVERTED_FROM
+from hf_lowbit.checkpoint.publishing.lineage import is_tuned
+from hf_lowbit.hf.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.text.files import read_text
 
 DEFAULT_WINDOWS = 8

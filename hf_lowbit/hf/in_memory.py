@@ -10,6 +10,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from hf_lowbit.checkpoint.publishing import lineage
+from hf_lowbit.checkpoint.publishing.refusals import guard_saving
 from hf_lowbit.config import DEFAULT_BITS, QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
 from hf_lowbit.formats.scheme import Scheme
@@ -30,8 +32,6 @@ from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.peak import WORKING_BYTES
 from hf_lowbit.planning.recipe.allocation import allocate
 from hf_lowbit.planning.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
-from hf_lowbit.publish import lineage
-from hf_lowbit.publish.refusals import guard_saving
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)

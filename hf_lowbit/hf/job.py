@@ -9,6 +9,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit.checkpoint import notice
+from hf_lowbit.checkpoint import tensors as checkpoint
+from hf_lowbit.checkpoint.publishing import lineage
+from hf_lowbit.checkpoint.publishing.saving import attach_publishing, note_origin
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.engine import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
@@ -23,7 +27,6 @@ from hf_lowbit.hf.staying import stay_on_cpu, without_mps
 from hf_lowbit.methods.calibration import Calibration, warn_of_two_bits
 from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.calibration.source import CheckpointWeights, Conversion, FloatWeights
-from hf_lowbit.model import checkpoint, notice
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
@@ -32,8 +35,6 @@ from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.planning.recipe.heads import untie_own_head
 from hf_lowbit.planning.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.planning.recipe.skeleton import check_limits
-from hf_lowbit.publish import lineage
-from hf_lowbit.publish.saving import attach_publishing, note_origin
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit import compat
+from hf_lowbit.checkpoint import tensors as checkpoint
+from hf_lowbit.checkpoint.publishing import lineage
+from hf_lowbit.checkpoint.publishing.saving import detach_publishing
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.engine import remove_acceleration
 from hf_lowbit.hf.job import LoadJob, Outcome
@@ -15,12 +18,9 @@ from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
 from hf_lowbit.hf.staying import stop_staying
 from hf_lowbit.methods.calibration.source import Conversion
-from hf_lowbit.model import checkpoint
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.pickles import PickledByName
-from hf_lowbit.publish import lineage
-from hf_lowbit.publish.saving import detach_publishing
 
 
 @register_quantizer(QUANT_METHOD)

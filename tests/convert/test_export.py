@@ -16,7 +16,7 @@ from published import fails, float_checkpoint, metadata, succeeds, with_affine_l
 from safetensors.torch import load_file
 from tiny import TOKENS, VOCAB, load, relative_error, saved, tiny_model
 
-from hf_lowbit.interop.compressed import bitstream
+from hf_lowbit.checkpoint.export import bitstream
 
 VLLM_GROUPS = [("group", 32), ("group", 64), ("group", 128), ("channel", None)]
 HEADS = ("lm_head", "embed_out")

@@ -11,7 +11,7 @@ from transformers import AutoConfig, LlamaConfig
 
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.formats.scheme import WIDTHS
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "configs"
 HUB_MODELS = [

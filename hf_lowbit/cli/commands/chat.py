@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from hf_lowbit.cli import options
 from hf_lowbit.cli.conversation import ContextFull, Conversation
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 
 def _typed_lines() -> Iterator[str]:

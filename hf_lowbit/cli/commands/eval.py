@@ -10,7 +10,7 @@ from hf_lowbit.cli import options
 from hf_lowbit.evaluate import quality
 from hf_lowbit.evaluate.references import read_references
 from hf_lowbit.evaluate.speech import measure_speech
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 
 def run(args: argparse.Namespace) -> None:

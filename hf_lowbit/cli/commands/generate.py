@@ -14,7 +14,7 @@ from hf_lowbit.bench.generation import prompt_tokens
 from hf_lowbit.cli import options
 from hf_lowbit.compat import load_image
 from hf_lowbit.evaluate.quality import float_model_name
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.text.files import decode_text
 
 

@@ -7,9 +7,9 @@ import torch
 
 from hf_lowbit.backends import gpus
 from hf_lowbit.backends.selection import build_ahead
+from hf_lowbit.checkpoint.importing.routing import follow_source
 from hf_lowbit.cli.options import config_from, leaves_width_open
-from hf_lowbit.interop.dry_run import foreign_model
-from hf_lowbit.interop.routing import follow_source
+from hf_lowbit.hf.plan import foreign_model
 from hf_lowbit.planning.fitting import assignment_for
 from hf_lowbit.planning.machine.described import resolve_hardware
 from hf_lowbit.planning.recipe import skeleton

@@ -2,11 +2,11 @@
 
 import argparse
 
+from hf_lowbit.checkpoint.publishing.upload import Destination
 from hf_lowbit.cli.dry_run import print_plan
 from hf_lowbit.cli.options import config_from, loading_options, print_report
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.convert.quantizing import push_folder, quantize_to_folder
-from hf_lowbit.publish.upload import Destination
 
 
 def _destination(args: argparse.Namespace) -> Destination | None:

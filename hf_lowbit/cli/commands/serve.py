@@ -16,7 +16,7 @@ from hf_lowbit.cli.serving.engine import Engine
 from hf_lowbit.cli.serving.generation import ForStockServer
 from hf_lowbit.cli.serving.requests import Rules
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.interop.pretrained import load_config, load_model, tokenizer_source
+from hf_lowbit.hf.pretrained import load_config, load_model, tokenizer_source
 from hf_lowbit.planning.recipe.skeleton import packed_config
 
 

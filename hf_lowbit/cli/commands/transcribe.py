@@ -5,7 +5,7 @@ import json
 
 from hf_lowbit.cli import options
 from hf_lowbit.evaluate.transcription import Transcriber, audio_files
-from hf_lowbit.interop.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model
 
 
 def run(args: argparse.Namespace) -> None:

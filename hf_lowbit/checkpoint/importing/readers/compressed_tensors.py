@@ -1,0 +1,98 @@
+"""compressed-tensors, as llm-compressor and our own export write it: packed integers, int8 and FP8."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hf_lowbit.checkpoint.importing.readers.small_floats import ACTIVATION_SCALES, block_shape, fp8_matrix
+from hf_lowbit.checkpoint.importing.readers.tensors import (
+    FLOAT8,
+    FLOATS,
+    Reader,
+    Tensors,
+    agreeing,
+    checked_groups,
+    group_size_in,
+    setting,
+    words,
+)
+from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, unpack_bits, unpack_rows
+
+FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+INTEGERS = ("I32", "I64")
+
+
+class CompressedTensors(Reader):
+    """The shapes show which of the config's groups a layer is in, so its patterns need no matching."""
+
+    title = "compressed-tensors"
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        if settings.get("transform_config"):
+            raise ValueError("it has a transform_config, whose rotations of the activations cannot be run")
+        setting(settings.get("sparsity_config") or {}, "format", ["dense"], "dense")
+        self.grids: list[tuple[int, int]] = []
+        self.needed: list[set[str]] = []
+        """For each grid, the tensors without which its codes would mean something else."""
+        self.blocks: list[list[int]] = []
+        for group in (settings.get("config_groups") or {}).values():
+            if weights := group.get("weights"):
+                setting(group, "format", FORMATS, settings.get("format"))
+                self._declare(weights)
+        if not self.grids and not self.blocks:
+            raise ValueError("its config_groups describe no quantized weights")
+        self.bits, self.group_size = self.grids[0] if self.grids else (8, None)
+        self.symmetric = bool(self.grids) and not any("zero_point" in needed for needed in self.needed)
+
+    def _declare(self, weights: Mapping[str, Any]) -> None:
+        is_float = setting(weights, "type", ("int", "float"), "int") == "float"
+        bits = setting(weights, "num_bits", [8] if is_float else range(2, 9))
+        strategies = ("channel", "group", "tensor", "block")
+        strategy = setting(weights, "strategy", strategies if is_float else strategies[:2])
+        size = group_size_in(weights) if strategy == "group" else -1
+        if not is_float:
+            self.grids.append((bits, size))
+            is_reordered = size > 0 and weights.get("actorder") in (True, "group", "dynamic")
+            needs = {"zero_point": not weights.get("symmetric", True), "g_idx": is_reordered}
+            self.needed.append({suffix for suffix, is_needed in needs.items() if is_needed})
+        else:
+            self.blocks.append([1, size] if strategy in strategies[:2] else block_shape(weights, "block_structure"))
+
+    def entries(self, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
+        tensors.drop(*ACTIVATION_SCALES)
+        for module in tensors.before(".weight_scale"):
+            name = f"{module}.weight"
+            if name in tensors and tensors.left[name].dtype in FLOAT8 and self.blocks:
+                weight, scales = tensors.take(name, FLOAT8, None, None), tensors.take(f"{name}_scale", FLOATS)
+                yield name, fp8_matrix(name, weight, scales, self.blocks)
+            else:
+                yield name, self._integers(name, tensors)
+
+    def _integers(self, name: str, tensors: Tensors) -> CodedMatrix:
+        is_packed = name not in tensors
+        if is_packed:
+            outputs, inputs = tensors.take(f"{name}_shape", INTEGERS, 2).tolist()
+            stream = tensors.take(f"{name}_packed", ["I32"], outputs, None)
+        else:
+            stream = tensors.take(name, ["I8"], None, None)
+            outputs, inputs = stream.shape
+        scales = tensors.take(f"{name}_scale", FLOATS, outputs, None)
+        stored = stream.shape[1] if is_packed else words(inputs, 8)
+        bits, group_size = agreeing(name, self.grids, inputs, stored, scales.shape[1])
+        fitting = [(bits, group_size), *[(bits, -1)] * (group_size == inputs)]
+        needed = set.intersection(*(n for grid, n in zip(self.grids, self.needed, strict=True) if grid in fitting))
+        zeros, groups, middle = None, None, 2 ** (bits - 1)
+        if (key := f"{name}_zero_point") in tensors or "zero_point" in needed:
+            is_plain = key in tensors and tensors.left[key].dtype == "I8"
+            zeros = tensors.take(key, ["I8", "I32"], outputs if is_plain else words(outputs, bits), scales.shape[1])
+        if (key := f"{name}_g_idx") in tensors or "g_idx" in needed:
+            groups = checked_groups(key, tensors.take(key, INTEGERS, inputs), group_size)
+
+        def read(rows: slice) -> Codes:
+            codes = unpack_bits(stream[rows], bits)[:, :inputs] if is_packed else stream[rows].view(torch.uint8) ^ 128
+            if zeros is None or zeros.dtype == torch.int8:
+                return Codes(codes, scales[rows], float(middle) if zeros is None else zeros[rows].float() + middle)
+            return Codes(codes, scales[rows], unpack_rows(zeros.T, bits, rows))
+
+        return CodedMatrix(self.title, (outputs, inputs), bits, group_size, read, zeros is None, groups)

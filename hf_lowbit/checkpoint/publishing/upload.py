@@ -1,0 +1,213 @@
+"""Puts a checkpoint and its card on the Hub in one commit."""
+
+import dataclasses
+import json
+import re
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
+
+from hf_lowbit.checkpoint import notice
+from hf_lowbit.checkpoint.publishing import contents, refusals
+from hf_lowbit.checkpoint.publishing.card_text import Card
+
+RETRY_WAITS = (1, 4)
+"""Seconds. For the requests around the files' transfer, which the client does not retry as it does the transfer."""
+PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)
+"""412 means that someone else committed meanwhile."""
+
+CardMaker = Callable[[list[str]], Card]
+"""Takes the names of the files that the repository will hold."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    repo_id: str
+    private: bool | None = None
+    token: str | bool | None = dataclasses.field(default=None, repr=False)
+    revision: str | None = None
+    create_pr: bool = False
+    commit_message: str | None = None
+    commit_description: str | None = None
+
+    def check(self) -> None:
+        """Raises what is sure to go wrong, before any long work."""
+        if not contents.is_hub_id(self.repo_id):
+            raise ValueError(f"{self.repo_id!r} is not a repository's name, which looks like 'user/model'")
+        if self.token is False or not (isinstance(self.token, str) or get_token()):
+            raise OSError(f"pushing to {self.repo_id} needs a token: run `hf auth login`, or set HF_TOKEN")
+
+    def refuse_to_replace(self, float_model: str | None, full_name: str | None = None) -> None:
+        name = full_name or self.repo_id
+        if self.goes_to_main and name.lower() == str(float_model).lower():
+            raise ValueError(f"{name} holds the float model, which this would replace; push elsewhere or to a branch")
+
+    @property
+    def goes_to_main(self) -> bool:
+        return self.revision in (None, "main") and not self.create_pr
+
+    def flags(self) -> list[str]:
+        """As `hf-lowbit quantize` takes it."""
+        switches = ["--private"] * bool(self.private) + ["--create-pr"] * self.create_pr
+        return [
+            "--push-to-hub",
+            self.repo_id,
+            *switches,
+            *(["--push-revision", self.revision] if self.revision else []),
+        ]
+
+    @property
+    def branch(self) -> str | None:
+        """The revision, unless it is the default branch or a pull request."""
+        revision = self.revision
+        return None if revision in (None, "main") or str(revision).startswith("refs/pr/") else revision
+
+
+def _read_remote(api: HfApi, repo_id: str, revision: str | None, present: list[str]) -> tuple[Card, dict[str, Any]]:
+    """The repository's card and config."""
+    # With the shared cache, a failed request would quietly give an older card, and newer edits would be lost.
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in {contents.CARD, contents.CONFIG}.intersection(present):
+            path = api.hf_hub_download(repo_id, name, revision=revision, cache_dir=Path(temporary, "cache"))
+            shutil.copyfile(path, Path(temporary, name))
+        card = Card.read(Path(temporary, contents.CARD), f"{contents.CARD} of {repo_id}")
+        return card, contents.read_config(Path(temporary))
+
+
+def _refuse_foreign(repo_id: str, config: dict[str, Any], present: list[str]) -> None:
+    """A model that was loaded from a local copy does not know which repository it came from."""
+    if (config or any(map(contents.is_model_weights, present))) and not contents.describes_packed(config):
+        kind = "another tool's quantized" if config.get("quantization_config") else "a float"
+        raise ValueError(f"{repo_id} holds {kind} model, which this would replace; push elsewhere or to a branch")
+
+
+def _has_pipeline(api: HfApi, origin: str) -> bool:
+    if Path(origin).is_dir():
+        return Path(origin, contents.MODULES).is_file()
+    return api.file_exists(origin, contents.MODULES)
+
+
+def _prepare(
+    api: HfApi,
+    to: Destination,
+    folder: Path,
+    files: Sequence[str],
+    make_card: CardMaker,
+    variant: str | None,
+    origins: Sequence[str | None],
+) -> tuple[str, str | None, list[CommitOperationAdd | CommitOperationDelete]]:
+    """The repository's full name, the commit to build on, and the changes."""
+    repo_id = api.create_repo(to.repo_id, private=to.private, exist_ok=True).repo_id
+    if to.private and not api.model_info(repo_id).private:
+        raise ValueError(f"{repo_id} exists and is public, so nothing was pushed; make it private or choose another")
+    if to.branch and not api.revision_exists(repo_id, to.branch):
+        api.create_branch(repo_id, branch=to.branch, exist_ok=True)
+    head = api.model_info(repo_id, revision=to.revision).sha
+    present = api.list_repo_files(repo_id, revision=to.revision)
+    stale = contents.stale_files(present, files, variant)
+    steps = [] if variant else contents.stale_pipeline(present, files)
+    # A model that is pushed without its own pipeline still needs the pooling that is there.
+    if steps and not any(_has_pipeline(api, origin) for origin in origins if origin):
+        stale = sorted({*stale, *steps})
+    card = make_card(sorted({*present, *files} - {*stale})).located_at(repo_id, to.branch)
+    to.refuse_to_replace(card.generated_metadata.get("base_model"), repo_id)
+    existing, old_config = _read_remote(api, repo_id, to.revision, present)
+    if to.goes_to_main:
+        _refuse_foreign(repo_id, old_config, present)
+    sources: dict[str, Path | bytes] = {name: folder / name for name in files}
+    if others := contents.other_weight_files(present, variant):
+        config = contents.read_config(folder)
+        # A branch starts with the float model's files, whose own variants it does not promise to keep.
+        if variant or contents.describes_packed(old_config):
+            refusals.refuse_other_config(repo_id, others, old_config, config, variant)
+        sources[contents.CONFIG] = refusals.shared_config(old_config, config).encode()
+    if existing.own_text and card.own_text and card.own_text != existing.own_text:
+        warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
+    additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
+    additions.append(CommitOperationAdd(contents.CARD, str(card.over(existing)).encode()))
+    return repo_id, head, [*additions, *map(CommitOperationDelete, stale)]
+
+
+def _network_cause(error: BaseException | None) -> BaseException | None:
+    # The client wraps some failures, and parses the HTML of some error pages as JSON.
+    while error is not None and not isinstance(error, httpx.HTTPError | ConnectionError | json.JSONDecodeError):
+        error = error.__cause__
+    return error
+
+
+def _status(cause: BaseException) -> int | None:
+    if isinstance(cause, ConnectionError):  # from Xet, which gives the status only in words: "(403 Forbidden)"
+        return int(found[1]) if (found := re.search(r"\b([45]\d\d) [A-Z]", str(cause))) else None
+    return cause.response.status_code if isinstance(cause, HfHubHTTPError | httpx.HTTPStatusError) else None
+
+
+def _explain(cause: BaseException) -> str:
+    status = _status(cause)
+    if status is None:
+        if isinstance(cause, json.JSONDecodeError):
+            return "the Hub's answer could not be read"
+        return f"the connection failed ({str(cause) or type(cause).__name__})"
+    said = f"{status} {getattr(cause, 'server_message', None) or ''}".strip()
+    if status == 401:
+        return f"the Hub did not accept the token ({said}); run `hf auth login`"
+    if status == 403:
+        return f"the Hub refused ({said}); use a token that may write there, or open a pull request"
+    return f"the Hub answered {said}"
+
+
+def refuse_interrupted(folder: Path) -> None:
+    if contents.read_config(folder).get(notice.POINTER, notice.INDEX) != notice.INDEX:
+        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
+
+
+def upload(
+    to: Destination,
+    folder: Path,
+    files: Sequence[str],
+    make_card: CardMaker,
+    variant: str | None = None,
+    origins: Sequence[str | None] = (),
+) -> CommitInfo:
+    """Commits these files of the folder with the card, and removes the files that they leave stale.
+
+    `origins` are where a model came from, if it is pushed without the files that were around it there.
+    """
+    refuse_interrupted(folder)
+    api = HfApi(token=to.token, library_name="hf_lowbit")
+    waits = iter(RETRY_WAITS)
+    while True:
+        transferring = committing = False
+        try:
+            repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant, origins)
+            transferring = True
+            additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
+            api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)
+            transferring, committing = False, True
+            return api.create_commit(
+                repo_id,
+                operations,
+                commit_message=to.commit_message or "Upload the quantized model",
+                commit_description=to.commit_description,
+                revision=to.revision,
+                create_pr=to.create_pr,
+                parent_commit=head,
+            )
+        except Exception as error:
+            if (cause := _network_cause(error)) is None:
+                raise
+            status = _status(cause)
+            may_have_landed = committing and (status is None or status >= 500)
+            # A commit that landed is not made twice, as no file differs then. A pull request would be.
+            repeatable = status in (None, *PASSING_STATUSES) and not (may_have_landed and to.create_pr)
+            if transferring or not repeatable or (wait := next(waits, None)) is None:
+                outcome = "The commit was made whole or not at all" if may_have_landed else "No file there was changed"
+                raise OSError(f"cannot push to {to.repo_id}: {_explain(cause)}. {outcome}.") from error
+        time.sleep(wait)

@@ -1,0 +1,328 @@
+"""Files from llama.cpp's converter and quantizer, against its logits and tokens and the gguf package's weights."""
+
+import math
+import re
+import shutil
+import struct
+
+import gguf
+import pytest
+import torch
+from foreign import GGUF, needs_gguf_tokenizer, opened, reasons
+from gguf_variants import TOKENS, VARIANTS, YARN, variant, with_fields
+from safetensors.torch import load_file
+from tiny import logits, relative_error
+
+from hf_lowbit import LowBitConfig, compat, load_tokenizer, summary
+from hf_lowbit.checkpoint.importing.readers import GgufName, gguf_named
+from hf_lowbit.checkpoint.importing.readers.gguf_blocks import CODED_BITS, matrices
+from hf_lowbit.checkpoint.importing.readers.gguf_file import read_header
+from hf_lowbit.checkpoint.importing.routing import as_weight
+from hf_lowbit.formats import dequantize
+
+MODELS = {
+    "llama-Q4_K_M": "llama",
+    "llama-Q4_0": "llama",
+    "mistral-Q4_1": "llama",
+    "mixtral-Q5_0": "mixtral",
+    "qwen2-IQ4_NL": "qwen2",
+    "qwen3-Q5_K_S": "qwen3",
+    "qwen3moe-Q8_0": "qwen3_moe",
+    "gemma3-F16": "gemma3_text",
+}
+TEXT = "the quick brown fox, and 12 lazy dogs"
+
+
+def file_of(name):
+    """The last part, of one that is split."""
+    return max(GGUF.glob(f"{name}*.gguf"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_logits_and_tokens_are_llama_cpp_s(name):
+    expected = load_file(GGUF / f"{name}.safetensors")
+    # Some types would be rounded again, so their layers stay in float.
+    in_float = {"Q4_K_M": ["down_proj", "v_proj", "embed_tokens"], "IQ4_NL": ["*"], "F16": ["*"]}.get(
+        name.split("-")[1]
+    )
+    model = opened(
+        file_of(name), LowBitConfig(int(re.search(r"Q(\d)|$", name)[1] or 4), modules_to_not_convert=in_float)
+    )
+    assert model.config.model_type == MODELS[name] and "again" not in str(summary(model))
+    assert relative_error(logits(model, expected["tokens"][None])[0], expected["logits"]) < 0.005
+    if not compat.CONVERTS_GGUF_TOKENIZERS:
+        with pytest.raises(compat.UnsupportedVersion, match=r"needs transformers 5\.27"):
+            load_tokenizer(file_of(name))
+    elif name != "gemma3-F16":  # Transformers assumes the order of Gemma's own vocabulary
+        assert load_tokenizer(file_of(name))(TEXT).input_ids == expected["tokens"].tolist()
+
+
+def test_rotary_scaling_is_read():
+    llama, gemma = (gguf_named(str(file_of(name))).read({}).config for name in ("llama-Q4_K_M", "gemma3-F16"))
+    assert llama.rope_parameters["rope_type"] == "llama3" and llama.rope_parameters["factor"] == 32
+    assert gemma.rope_parameters["full_attention"] == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8}
+
+
+def source_of(path):
+    return gguf_named(str(path)).read({})
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_key_means_what_it_does_to_llama_cpp(tmp_path, name):
+    model = opened(variant(tmp_path / "a.gguf", name), LowBitConfig(modules_to_not_convert=["*"]))
+    expected = load_file(GGUF / "variants.safetensors")[name]
+    assert relative_error(logits(model, torch.tensor([TOKENS]))[0, -len(expected) :], expected) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"scale_linear": 4.0}, {"rope_type": "linear", "factor": 4}),
+        ({"scaling.factor": 4.0}, {"rope_type": "linear", "factor": 4}),
+        ({"scaling.type": "linear", "scaling.factor": 0.0}, {"rope_type": "default"}),
+        ({"scaling.type": "none", "scaling.factor": 4.0}, {"rope_type": "default"}),
+    ],
+)
+def test_each_way_to_state_a_rotary_scaling(tmp_path, fields, expected):
+    file = with_fields(tmp_path / "a.gguf", {f"rope.{key}": value for key, value in fields.items()})
+    assert source_of(file).config.rope_parameters.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "value", "others"),
+    [
+        *(
+            ("llama-Q4_0", key, value, {})
+            for key in ("rope.freq_base", "attention.layer_norm_rms_epsilon")
+            for value in (0.0, -1.0, math.nan, math.inf, "1")
+        ),
+        ("llama-Q4_0", "rope.scaling.factor", -2.0, {}),
+        ("llama-Q4_0", "rope.scaling.factor", math.nan, YARN),
+        ("llama-Q4_0", "rope.scaling.type", "longrope", {}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.5, {}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.5, {"rope.scaling.factor": 2.0}),
+        ("llama-Q4_0", "rope.scaling.attn_factor", 0.0, YARN),
+        ("llama-Q4_0", "rope.dimension_count", 16, {}),
+        ("llama-Q4_0", "attention.causal", False, {}),
+        ("llama-Q4_0", "attention.head_count", [2, 4], {}),
+        ("llama-Q4_0", "attention.head_count_kv", 3, {}),
+        ("llama-Q4_0", "context_length", 0, {}),
+        ("llama-Q4_0", "nextn_predict_layers", 1, {}),
+        ("llama-Q4_0", "general.alignment", 24, {}),
+        ("llama-Q4_0", "prism.hadamard", None, {"prism.hadamard.version": 1}),
+        ("llama-Q4_0", "tokenizer.ggml.eos_token_id", 320, {}),
+        ("llama-Q4_0", "tokenizer.ggml.tokens", ["a"] * 321, {}),
+        ("llama-Q4_K_M", "rope.scaling.factor", 2.0, {}),
+        ("mixtral-Q5_0", "expert_used_count", 0, {}),
+        ("mixtral-Q5_0", "expert_used_count", 3, {}),
+        ("qwen3moe-Q8_0", "expert_group_count", 2, {}),
+        ("gemma3-F16", "rope.freq_base_swa", 0.0, {}),
+        ("gemma3-F16", "rope.dimension_count_swa", 16, {}),
+        ("gemma3-F16", "rope.scaling.attn_factor", 0.5, YARN),
+        ("gemma3-F16", "final_logit_softcapping", math.nan, {}),
+        ("gemma3-F16", "attention.sliding_window_pattern", [True], {}),
+    ],
+)
+def test_a_key_that_is_damaged_or_cannot_be_followed_is_named(tmp_path, source, key, value, others):
+    with pytest.raises(ValueError, match=re.escape(key)):
+        source_of(with_fields(tmp_path / "a.gguf", others | {key: value}, source))
+
+
+def with_marks(path, marks, template, fields=(), tensors=None):
+    """The marks, with their types, are the tokens from 300 on."""
+    with (GGUF / "llama-Q4_0.gguf").open("rb") as file:
+        own = read_header(file, "")[0]
+    tokens, types = (list(own[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    tokens[2] = "<stop>"
+    tokens[300 : 300 + len(marks)], types[300 : 300 + len(marks)] = marks, map(int, marks.values())
+    changes = {f"tokenizer.ggml.{key}": value for key, value in dict(fields, tokens=tokens, token_type=types).items()}
+    return with_fields(path, changes | {"tokenizer.chat_template": template}, tensors=tensors)
+
+
+CONTROL, USER_DEFINED = gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED
+EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("marks", "template", "fields", "expected"),
+    [
+        ({"<|end|>": USER_DEFINED}, None, {}, [300]),
+        ({"<a>": CONTROL, "<b>": CONTROL}, None, {"eom_token_id": 301, "eot_token_id": 2**32 - 1}, [301]),
+        ({"<a>": CONTROL, "<b>": CONTROL}, EACH % "{{ bos_token + '<a>' + m.content }}\n<b>", {}, [301]),
+        ({"<user>": CONTROL, "<assistant>": CONTROL}, EACH % "<{{ m.role }}>{{ m.content }}", {}, [300]),
+        ({"<|end|>": CONTROL, "<|return|>": CONTROL, "<|call|>": CONTROL}, None, {}, [301, 302]),
+        ({"</s>": CONTROL}, None, {}, [300]),
+        ({"</s>": USER_DEFINED}, None, {}, []),
+        ({"<|im_end|>": CONTROL}, "{{ raise_exception('a system message is needed') }}", {}, [300]),
+    ],
+)
+def test_the_tokens_that_end_a_turn(tmp_path, marks, template, fields, expected):
+    file = with_marks(tmp_path / "a.gguf", marks, template, fields)
+    assert source_of(file).generation_config.eos_token_id == [2, *expected]
+
+
+@pytest.mark.parametrize("mark", ["<|end|>", "<over>"])
+def test_generate_stops_at_the_end_of_the_turn_and_does_so_once_saved(tmp_path, mark):
+    def say_the_mark(floats):
+        """A suppressed token would come first, and then the mark."""
+        for name, values in floats.items():
+            values[:] = name.endswith(("norm.weight", "embd.weight"))
+        floats["token_embd.weight"][[300, 301]] *= [[2], [3]]
+
+    template, fields = EACH % f"{{{{ m.content }}}}{mark}", {"suppress_tokens": [301]}
+    model = opened(with_marks(tmp_path / "a.gguf", {mark: CONTROL}, template, fields, say_the_mark))
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, opened(tmp_path / "saved")):
+        assert each.generate(torch.tensor([[1, 270]]), max_new_tokens=4).tolist() == [[1, 270, 300]]
+
+
+@needs_gguf_tokenizer
+def test_the_tokenizer_is_the_file_s_and_not_its_neighbour_s(tmp_path):
+    shutil.copytree(GGUF.parent / "gptq-symmetric", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("another")
+    alone, beside = map(load_tokenizer, (GGUF / "llama-Q4_0.gguf", shutil.copy(GGUF / "llama-Q4_0.gguf", tmp_path)))
+    assert (beside.get_vocab(), beside.chat_template) == (alone.get_vocab(), alone.chat_template)
+
+
+@needs_gguf_tokenizer
+@pytest.mark.parametrize(("adds_start", "expected"), [(None, [3, 5]), (False, [5])])
+def test_llama_3_s_tokenizer_takes_whole_words_and_a_start_token(tmp_path, adds_start, expected):
+    tokens = {"tokens": ["t", "h", "e", "<s>", "th", "the"], "token_type": [1, 1, 1, 3, 1, 1], "merges": ["t h"]}
+    fields = {"model": "gpt2", "pre": "llama-bpe", "scores": None, "add_bos_token": adds_start} | tokens
+    fields |= {f"{kind}_token_id": 3 for kind in ("bos", "eos", "unknown", "padding")}
+    file = with_fields(tmp_path / "a.gguf", {f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    load_tokenizer(file).save_pretrained(tmp_path / "saved")
+    assert load_tokenizer(file)("the").input_ids == load_tokenizer(tmp_path / "saved")("the").input_ids == expected
+
+
+def test_every_type_with_codes_keeps_them():
+    seen = set()
+    for path in GGUF.glob("*.gguf"):
+        with path.open("rb") as file:
+            listed = read_header(file, str(path))[1]
+        for tensor in gguf.GGUFReader(path).tensors:
+            if (kind := tensor.tensor_type.name) in CODED_BITS:
+                seen.add(kind)
+                weight = as_weight(matrices(tensor.name, listed[tensor.name])[-1])
+                ours = dequantize(weight.with_own_codes(weight.exact_scheme()))
+                theirs = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type)).view(-1, *ours.shape)[-1]
+                bound = 0 if kind.endswith("_0") else 2.0**-10
+                assert ((ours - theirs).abs() <= bound * theirs.abs().amax(-1, keepdim=True)).all()
+    assert seen == CODED_BITS.keys()
+
+
+def test_a_mixed_file_keeps_its_wider_layers_at_its_own_width():
+    for config in (None, LowBitConfig(bits=4)):
+        model = opened(file_of("llama-Q4_K_M"), config)
+        bits = {layer.name.split(".")[-1]: layer.bits for layer in summary(model).layers}
+        assert (bits["q_proj"], bits["o_proj"], bits["down_proj"], bits["embed_tokens"]) == (4, 5, 8, 8)
+        assert reasons(model)["model.layers.0.mlp.down_proj"].endswith("rounded again from Q6_K")
+
+
+def test_a_float_file_is_packed_as_any_float_model_is():
+    model = opened(file_of("gemma3-F16"))
+    assert {layer.bits for layer in summary(model).layers} == {4, 6} and not hasattr(model.config, "converted_from")
+
+
+@needs_gguf_tokenizer
+def test_the_chat_template_and_the_end_token_come_from_the_file():
+    tokenizer = load_tokenizer(GGUF, gguf_file="llama-Q4_0.gguf")
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hello"}], tokenize=False) == "user says hello "
+    assert opened(GGUF, gguf_file="llama-Q4_0.gguf").generation_config.eos_token_id == [tokenizer.eos_token_id]
+
+
+def test_a_name_is_sent_to_the_hub_only_if_it_cannot_be_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my" / "models").mkdir(parents=True)
+    assert gguf_named("owner/repo/Q4/a.gguf") == GgufName("owner/repo", ["Q4/a.gguf"])
+    for name in ("a.gguf", "models/a.gguf", "my/models/a.gguf", "./b/c/a.gguf", "/b/c/a.gguf", "~/b/c/a.GGUF"):
+        assert gguf_named(name) == GgufName(None, [name])
+
+
+def test_a_folder_of_files_asks_for_one():
+    with pytest.raises(ValueError, match=r"name one of them, such as .*gemma3-F16\.gguf"):
+        opened(GGUF)
+
+
+def damaged(folder, old=b"", new=b"", length=None):
+    data = file_of("llama-Q4_0").read_bytes()
+    assert old in data
+    (folder / "model.gguf").write_bytes(data.replace(old, new)[:length])
+    return folder / "model.gguf"
+
+
+def count(key, value):
+    return key.encode() + (4).to_bytes(4, "little") + value.to_bytes(4, "little")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"length": 0}, "not a little-endian GGUF file"),
+        ({"length": 2000}, "truncated or damaged"),
+        ({"length": -100}, "truncated: it ends before blk.0"),
+        ({"old": b"llama", "new": b"lemur"}, "architecture is 'lemur'"),
+        ({"old": b"\x14\0\0\0\0\0\0\0general.arch", "new": b"\xff" * 8 + b"general.arch"}, "truncated or damaged"),
+        ({"old": b"llama.block_count", "new": b"llama.other_count"}, "lacks 'llama.block_count'"),
+        ({"old": b"ggml.bos_token_id", "new": b"ggml.eos_token_id"}, "lists 'tokenizer.ggml.eos_token_id' twice"),
+        ({"old": b"attn_k.weight", "new": b"attn_v.weight"}, "lists 'blk.0.attn_v.weight' twice"),
+        ({"old": b"ffn_up.weight", "new": b"ffn_xy.weight"}, "ffn_xy.weight is not one that a llama"),
+        ({"old": count("block_count", 1), "new": count("block_count", 2)}, "lacks the tensor model.layers.1"),
+        ({"old": count("block_count", 1), "new": count("block_count", 2**31)}, "above the limit"),
+        ({"old": count("forward_length", 96), "new": count("forward_length", 128)}, "disagrees with the model's"),
+    ],
+)
+def test_a_bad_file_is_refused_by_its_cause(tmp_path, damage, message):
+    with pytest.raises(ValueError, match=message):
+        opened(damaged(tmp_path, **damage))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "shift", "message"),
+    [
+        ("blk.0.ffn_up.weight", "Q4_0", -32, "blk.0.ffn_up.weight has the offset"),
+        ("blk.0.ffn_up.weight", "Q4_0", 2, "blk.0.ffn_up.weight has the offset"),
+        ("blk.0.attn_q.weight", "Q4_1", 0, "would follow blk.0.attn_q.weight"),
+        ("blk.0.attn_norm.weight", "F16", 0, "would follow blk.0.attn_norm.weight"),
+        ("blk.0.attn_norm.weight", "I32", 0, "blk.0.attn_norm.weight has type I32"),
+    ],
+)
+def test_a_tensor_in_the_wrong_place_or_of_the_wrong_type_is_named(tmp_path, name, kind, shift, message):
+    tensor = next(tensor for tensor in gguf.GGUFReader(file_of("llama-Q4_0")).tensors if tensor.name == name)
+    *start, _, offset = tensor.field.parts
+    start, offset = b"".join(part.tobytes() for part in start), int(offset[0])
+    old = start + struct.pack("<IQ", tensor.tensor_type, offset)
+    with pytest.raises(ValueError, match=message):
+        opened(damaged(tmp_path, old, start + struct.pack("<IQ", gguf.GGMLQuantizationType[kind], offset + shift)))
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "named"),
+    [
+        ("llama-Q4_0", "blk.0.attn_norm.weight", "input_layernorm"),
+        ("qwen2-IQ4_NL", "blk.0.attn_q.weight", "q_proj"),
+        ("gemma3-F16", "blk.0.attn_q.weight", "q_proj"),
+    ],
+)
+def test_weights_that_are_not_numbers_are_named(tmp_path, source, name, named):
+    tensor = next(tensor for tensor in gguf.GGUFReader(file_of(source)).tensors if tensor.name == name)
+    data = bytearray(file_of(source).read_bytes())
+    data[tensor.data_offset : tensor.data_offset + 4] = b"\xff" * 4
+    (tmp_path / "a.gguf").write_bytes(data)
+    with pytest.raises(ValueError, match=f"{named}.*NaN"):
+        opened(tmp_path / "a.gguf")
+
+
+def test_a_part_in_another_s_place_is_refused(tmp_path):
+    first, second = sorted(GGUF.glob("mistral*.gguf"))
+    shutil.copy(first, tmp_path)
+    with pytest.raises(ValueError, match="named as its part 2 is part 1"):
+        opened(shutil.copy(first, tmp_path / second.name))
+
+
+def test_a_split_file_needs_every_part(tmp_path):
+    first = min(GGUF.glob("mistral*.gguf"))
+    with pytest.raises(ValueError, match=r"no folder or file .*00002-of-00002"):
+        opened(shutil.copy(first, tmp_path))
+    with pytest.raises(ValueError, match="one of 2 parts"):
+        opened(shutil.copy(first, tmp_path / "renamed.gguf"))
