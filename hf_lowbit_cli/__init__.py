@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hf_lowbit_cli.commands import add_commands
+from hf_lowbit_cli.parser import add_commands
 from hf_lowbit_cli.launcher import launch
 from hf_lowbit_cli.models import check_model_names
 
