@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, plan, summary
-from hf_lowbit.bench.memory import PeakMemory
 from hf_lowbit.methods.calibration.batches import token_batches
 from hf_lowbit.methods.calibration.sampling import sample_sequences
 from hf_lowbit.planning.calibration_cost import SEQUENCES
 from hf_lowbit.planning.timing import USEFUL_CORES
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli.bench.memory import PeakMemory
 
 
 @torch.no_grad()

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, PreTrainedModel
 
 from hf_lowbit import LowBitConfig, speculate
-from hf_lowbit.bench.generation import timed_generate
 from hf_lowbit.compat import CACHE_ARGUMENT
+from hf_lowbit_cli.bench.generation import timed_generate
 
 GREEDY: dict[str, Any] = {"eos_token_id": [], "pad_token_id": 0, "do_sample": False}
 BATCH_TOKENS = 96

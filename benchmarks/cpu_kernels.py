@@ -13,8 +13,8 @@ from torch import nn
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.backends import native
-from hf_lowbit.bench.kernel_timing import in_turns, timer
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit_cli.bench.kernel_timing import in_turns, timer
 
 CPU = torch.device("cpu")
 SHAPES = ((576, 576), (1536, 576), (4096, 4096), (4096, 14336))

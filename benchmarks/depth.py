@@ -16,11 +16,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.bench.contenders import LlamaCppContender
-from hf_lowbit.bench.generation import timed_generate
-from hf_lowbit.bench.speed import SETTLE_SECONDS, random_prompt
 from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.text.tables import table
+from hf_lowbit_cli.bench.contenders import LlamaCppContender
+from hf_lowbit_cli.bench.generation import timed_generate
+from hf_lowbit_cli.bench.speed import SETTLE_SECONDS, random_prompt
 
 GREEDY = {"eos_token_id": [], "pad_token_id": 0, "do_sample": False}
 

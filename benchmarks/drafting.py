@@ -15,9 +15,9 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, speculate
-from hf_lowbit.bench.generation import prompt_tokens, timed_generate
-from hf_lowbit.bench.speed import SETTLE_SECONDS
 from hf_lowbit.text.tables import table
+from hf_lowbit_cli.bench.generation import prompt_tokens, timed_generate
+from hf_lowbit_cli.bench.speed import SETTLE_SECONDS
 
 PROOFREADING = """Correct the spelling in this text, and answer with the corrected text alone.
 

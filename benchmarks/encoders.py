@@ -23,7 +23,7 @@ from transformers import (
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.backends import native
-from hf_lowbit.bench.kernel_timing import in_turns, timer
+from hf_lowbit_cli.bench.kernel_timing import in_turns, timer
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from hf_lowbit import LowBitConfig, quantize, summary
-from hf_lowbit.bench.generation import timed_generate
+from hf_lowbit_cli.bench.generation import timed_generate
 
 LAYERS, VOCABULARY, PROMPT, NEW_TOKENS = 4, 256, 128, 24
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")

@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_lowbit
-from hf_lowbit.bench.contenders import LlamaCppContender, TransformersContender
-from hf_lowbit.bench.memory import PeakMemory
-from hf_lowbit.bench.speed import race, random_prompt
-from hf_lowbit.evaluate.quality import compare, read_windows, window_logits
+from hf_lowbit_cli.bench.contenders import LlamaCppContender, TransformersContender
+from hf_lowbit_cli.bench.memory import PeakMemory
+from hf_lowbit_cli.bench.speed import race, random_prompt
+from hf_lowbit_cli.evaluate.quality import compare, read_windows, window_logits
 
 MIB = 1 << 20
 

@@ -12,8 +12,8 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from hf_lowbit import LowBitConfig, summary
-from hf_lowbit.evaluate.quality import compare
 from hf_lowbit.text.tables import table
+from hf_lowbit_cli.evaluate.quality import compare
 
 QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}]
 

@@ -18,9 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.bench.memory import PeakMemory
 from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli.bench.memory import PeakMemory
 
 
 def load(folder: str, options: dict[str, object], save_to: str | None) -> tuple[float, float, int, int]:

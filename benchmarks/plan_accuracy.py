@@ -11,11 +11,11 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from hf_lowbit import LowBitConfig, plan
-from hf_lowbit.bench.memory import PeakMemory
 from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit.planning.workload import cache_bytes
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli.bench.memory import PeakMemory
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",

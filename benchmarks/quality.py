@@ -25,8 +25,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from hf_lowbit import LowBitConfig, summary
-from hf_lowbit.evaluate.quality import compare, load_computing_in_float32, read_windows, window_logits
 from hf_lowbit.text.tables import table
+from hf_lowbit_cli.evaluate.quality import compare, load_computing_in_float32, read_windows, window_logits
 
 PEER_GROUP = 64
 PEER_GROUP_BITS = 32

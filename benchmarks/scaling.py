@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from transformers.utils import logging
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.bench.contenders import TransformersContender
-from hf_lowbit.bench.memory import PeakMemory
-from hf_lowbit.bench.speed import random_prompt
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli.bench.contenders import TransformersContender
+from hf_lowbit_cli.bench.memory import PeakMemory
+from hf_lowbit_cli.bench.speed import random_prompt
 
 PROMPT_TOKENS = (256, 2560)
 NEW_TOKENS = 64

@@ -17,8 +17,8 @@ import time
 from transformers import AutoTokenizer
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.bench.generation import prompt_tokens
 from hf_lowbit.hf.pretrained import load_model
+from hf_lowbit_cli.bench.generation import prompt_tokens
 
 PROMPTS = [
     "Write a long story about a lighthouse.",

@@ -11,9 +11,9 @@ import functools
 import torch
 
 from hf_lowbit.backends import native
-from hf_lowbit.bench.kernel_timing import in_turns, timer
 from hf_lowbit.formats import Scheme
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit_cli.bench.kernel_timing import in_turns, timer
 
 CPU = torch.device("cpu")
 SHAPE, COPIES = (8192, 2048), 64

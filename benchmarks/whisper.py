@@ -17,9 +17,9 @@ import torch
 import transformers
 
 from hf_lowbit import LowBitConfig
-from hf_lowbit.evaluate.references import read_references
-from hf_lowbit.evaluate.speech import word_error_rate
-from hf_lowbit.evaluate.transcription import Transcriber, read_audio
+from hf_lowbit_cli.evaluate.references import read_references
+from hf_lowbit_cli.evaluate.speech import word_error_rate
+from hf_lowbit_cli.evaluate.transcription import Transcriber, read_audio
 
 CONTENDERS = {
     "float32": {"dtype": torch.float32},

@@ -1,6 +1,6 @@
 import sys
 
-from hf_lowbit.cli import main
+from hf_lowbit_cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

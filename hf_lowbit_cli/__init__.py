@@ -1,7 +1,7 @@
 """The start of the `hf-lowbit` command.
 
 It stands beside `hf_lowbit`, since importing that takes seconds, and needs only the standard library until the
-arguments are parsed. A command's work is `run(args)` in its module of `hf_lowbit.cli.commands`.
+arguments are parsed. A command's work is `run(args)` in its module of `hf_lowbit_cli.commands`.
 """
 
 import argparse
@@ -10,9 +10,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hf_lowbit_cli.parser import add_commands
 from hf_lowbit_cli.launcher import launch
 from hf_lowbit_cli.models import check_model_names
+from hf_lowbit_cli.parser import add_commands
 
 __all__ = ["add_commands", "main", "run_command"]
 
@@ -27,7 +27,7 @@ def run_command(args: argparse.Namespace) -> int:
         check_model_names(args)
         if "hf_lowbit" not in sys.modules:
             print("hf-lowbit: starting PyTorch and Transformers...", file=sys.stderr)
-        return importlib.import_module(f"hf_lowbit.cli.commands.{args.command}").run(args) or 0
+        return importlib.import_module(f"hf_lowbit_cli.commands.{args.command}").run(args) or 0
     except KeyboardInterrupt:
         return 130
     except Exception as error:

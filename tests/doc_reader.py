@@ -19,7 +19,7 @@ from doc_blocks import split_words
 from doc_stand_ins import provide
 from packaging.requirements import Requirement
 
-from hf_lowbit.cli import main
+from hf_lowbit_cli import main
 
 ROOT = Path(__file__).parents[1]
 NEEDS_A_PEER = re.compile(r"\.gguf\b|\bnf4\b|loading\.py")

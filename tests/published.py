@@ -11,10 +11,10 @@ from tiny import VOCAB, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hf_lowbit.cli import main
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit_cli import main
 
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 BASE_CARD = "---\nlicense: apache-2.0\npipeline_tag: text-generation\nlanguage: [en, no]\n---\n# The base model\n"

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.cli.commands.serve import application
 from hf_lowbit_cli import add_commands
+from hf_lowbit_cli.commands.serve import application
 
 CONTROLS = ["<unk>", "<s>", "</s>", "<|end|>", "<|eot|>"]
 LETTERS = list("A: 42xyzpq\ufeff\r\n")

@@ -11,9 +11,9 @@ from scripted import VOCABULARY, client_of, edit_json, scripted_checkpoint
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import hf_lowbit
-from hf_lowbit.bench.contenders import TransformersContender
-from hf_lowbit.cli.serving.sampler import Penalties, Sampler
 from hf_lowbit.text.detokenizer import Detokenizer
+from hf_lowbit_cli.bench.contenders import TransformersContender
+from hf_lowbit_cli.serving.sampler import Penalties, Sampler
 
 LEFT_BY_OTHERS = {
     "use_cache": False,

@@ -9,8 +9,8 @@ from tiny import saved, tiny_model
 from transformers import AutoTokenizer, CLIPImageProcessor, LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
 from hf_lowbit import quantize
-from hf_lowbit.cli import main
-from hf_lowbit.evaluate.quality import compare
+from hf_lowbit_cli import main
+from hf_lowbit_cli.evaluate.quality import compare
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = "The river rises in the hills and flows south.\nIt passes two towns before it reaches the sea.\n" * 6

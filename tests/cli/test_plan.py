@@ -10,9 +10,9 @@ from tiny import saved, tiny_model
 
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.backends import native
-from hf_lowbit.cli import main, options
 from hf_lowbit.planning.machine.described import resolve_hardware
 from hf_lowbit.text.sizes import format_size
+from hf_lowbit_cli import main, options
 from hf_lowbit_cli.arguments import add_model_arguments
 
 REMOTE_CODE = """\

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from tiny import load, logits, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config
 
-from hf_lowbit.evaluate import card_figures
-from hf_lowbit.evaluate.quality import load_computing_in_float32, measure_quality, read_windows
+from hf_lowbit_cli.evaluate import card_figures
+from hf_lowbit_cli.evaluate.quality import load_computing_in_float32, measure_quality, read_windows
 
 
 @pytest.fixture(autouse=True)

@@ -16,9 +16,9 @@ from tiny import load, tiny_model
 from transformers import AutoTokenizer
 
 from hf_lowbit import LowBitConfig, compat, quantize
-from hf_lowbit.cli.serving.engine import Engine
-from hf_lowbit.cli.serving.requests import generation_settings
 from hf_lowbit.text.stops import AnswerStream
+from hf_lowbit_cli.serving.engine import Engine
+from hf_lowbit_cli.serving.requests import generation_settings
 
 needs_engine = pytest.mark.skipif(not compat.server_takes_an_engine(), reason="this Transformers takes no engine")
 EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}

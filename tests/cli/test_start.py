@@ -9,10 +9,9 @@ import pytest
 from published import fails, succeeds
 
 from hf_lowbit import config
-from hf_lowbit.cli import commands
-from hf_lowbit.convert import exporting
-from hf_lowbit.evaluate import quality
-from hf_lowbit_cli import arguments
+from hf_lowbit_cli import arguments, commands
+from hf_lowbit_cli.convert import exporting
+from hf_lowbit_cli.evaluate import quality
 
 COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[!_]*.py"))
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from hf_lowbit_cli import main; sys.exit(main())"

@@ -9,9 +9,9 @@ from tiny import saved, tiny_model
 from hf_lowbit import backends
 from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import triton_routes
-from hf_lowbit.bench import kernel_timing, kernel_tuning
-from hf_lowbit.cli import main
 from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit_cli import main
+from hf_lowbit_cli.bench import kernel_timing, kernel_tuning
 
 
 @pytest.fixture(autouse=True)

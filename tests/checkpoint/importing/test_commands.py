@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import hf_lowbit
 from hf_lowbit import LowBitConfig, load_tokenizer, plan, summary
-from hf_lowbit.cli.commands import prebuild
+from hf_lowbit_cli.commands import prebuild
 
 Q8_0 = GGUF / "qwen3moe-Q8_0.gguf"
 

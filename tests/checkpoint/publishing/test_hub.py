@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.checkpoint.publishing import upload
-from hf_lowbit.convert import companions
+from hf_lowbit_cli.convert import companions
 
 BASE, REPO = "org/base", "user/packed"
 

@@ -115,7 +115,7 @@ def test_killed_while_writing_the_weights(tmp_path):
     before = files_in("out")
     killed_at_the_limit = f"""
 import resource, signal
-from hf_lowbit.cli import main
+from hf_lowbit_cli import main
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, ({FILE_LIMIT}, {FILE_LIMIT}))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_lowbit import LowBitConfig, summary
-from hf_lowbit.evaluate.quality import compare, window_logits
+from hf_lowbit_cli.evaluate.quality import compare, window_logits
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,8 +5,8 @@ import torch
 from gpu_host import DEVICE, MARKS, OPERATOR_SCHEMES, RUN, require_operator, sized
 
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.bench import kernel_timing, kernels
 from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit_cli.bench import kernel_timing, kernels
 
 pytestmark = MARKS
 

@@ -1,0 +1,143 @@
+"""Decode, prefill, load time and memory of several runtimes, taken in turns so that noise meets them all alike."""
+
+import contextlib
+import dataclasses
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from hf_lowbit.backends import native
+from hf_lowbit.config import LowBitConfig
+from hf_lowbit.hf.pretrained import load_config
+from hf_lowbit.planning.recipe.precision import automatic_dtype
+from hf_lowbit.text.sizes import format_size
+from hf_lowbit.text.tables import table
+from hf_lowbit_cli.bench.contenders import Contender, LlamaCppContender, TransformersContender
+from hf_lowbit_cli.bench.generation import Timing
+from hf_lowbit_cli.bench.memory import PeakMemory
+from hf_lowbit_cli.evaluate.quality import float_model_name
+
+SETTLE_SECONDS = 0.1
+"""For the last runtime's threads to stop spinning."""
+
+_loaded: list[Contender] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    label: str
+    weight_bytes: int
+    load_seconds: float
+    peak_load_bytes: int
+    """Anonymous memory only: a runtime that maps its file shows little here."""
+    prefill_rates: list[float]
+    decode_rates: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
+class SpeedReport:
+    results: list[Result]
+    prompt_tokens: int
+    new_tokens: int
+    threads: int
+    instruction_set: str | None
+
+    def speedup(self, other: Result, rates: str) -> float:
+        """The first result's speed over another's: the median of the rounds' ratios."""
+        pairs = zip(getattr(self.results[0], rates), getattr(other, rates), strict=True)
+        return statistics.median(ours / theirs for ours, theirs in pairs)
+
+    def to_dict(self) -> dict[str, Any]:
+        report = dataclasses.asdict(self)
+        for entry, result in zip(report["results"], self.results, strict=True):
+            entry |= {f"{phase}_speedup": self.speedup(result, f"{phase}_rates") for phase in ("prefill", "decode")}
+        return report
+
+    def __str__(self) -> str:
+        rows = [("", "decode", "ours over it", "prefill", "ours over it", "weights", "load", "peak memory")]
+        for result in self.results:
+            speeds = []
+            for rates in ("decode_rates", "prefill_rates"):
+                speeds += [f"{statistics.median(getattr(result, rates)):.1f}", f"{self.speedup(result, rates):.2f}x"]
+            sizes = (
+                format_size(result.weight_bytes),
+                f"{result.load_seconds:.1f} s",
+                format_size(result.peak_load_bytes),
+            )
+            rows.append((result.label, *speeds, *sizes))  # type: ignore[arg-type]
+        rounds = len(self.results[0].decode_rates)
+        return table(rows, figures_from=1) + (
+            f"\nTokens a second, median of {rounds} rounds: {self.new_tokens} new tokens after {self.prompt_tokens}, "
+            f"{self.threads} threads, {self.instruction_set or 'no native'} kernels."
+        )
+
+
+def _load(contender: Contender, threads: int, context_length: int) -> tuple[int, float, int]:
+    torch.set_num_threads(threads)
+    logging.disable_progress_bar()
+    contender.import_code()
+    with PeakMemory() as memory:
+        start = time.perf_counter()
+        weight_bytes = contender.load(context_length)
+        seconds = time.perf_counter() - start
+    _loaded.append(contender)
+    # Mapped weights are not the process's own memory, but running needs them all the same.
+    return weight_bytes, seconds, max(memory.bytes, weight_bytes)
+
+
+def _generate(prompt: list[int], new_tokens: int) -> Timing:
+    time.sleep(SETTLE_SECONDS)
+    return _loaded[0].generate(prompt, new_tokens)
+
+
+def race(contenders: Sequence[Contender], prompt: list[int], new_tokens: int, rounds: int, threads: int) -> SpeedReport:
+    """Times the contenders against the first of them."""
+    if new_tokens < 2:
+        raise ValueError("timing decode takes at least 2 new tokens")
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in contenders]
+        results = []
+        for worker, contender in zip(workers, contenders, strict=True):
+            loading = worker.submit(_load, contender, threads, len(prompt) + new_tokens).result()
+            worker.submit(_generate, prompt[:32], 2).result()  # pages the weights in
+            results.append(Result(contender.label, *loading, [], []))
+        for _ in range(rounds):
+            for worker, result in zip(workers, results, strict=True):
+                timing = worker.submit(_generate, prompt, new_tokens).result()
+                result.prefill_rates.append(timing.prefill_rate)
+                result.decode_rates.append(timing.decode_rate or 0.0)
+    return SpeedReport(results, len(prompt), new_tokens, threads, native.active_instruction_set())
+
+
+def standard_contenders(
+    name: str, config: LowBitConfig, float_name: str | None, gguf_files: Sequence[str], **options: Any
+) -> list[Contender]:
+    """The packed model, the float one in the same dtype unless `float_name` is "none", and llama.cpp."""
+    remote = options.get("trust_remote_code", False)
+    contenders: list[Contender] = [TransformersContender("hf_lowbit", name, config, options)]
+    if float_name != "none":
+        float_name = float_model_name(name, float_name, remote)
+        dtype = automatic_dtype(load_config(float_name, remote), config, options.get("device_map", "auto"))
+        label = f"Transformers {str(dtype).removeprefix('torch.')}"
+        contenders.append(TransformersContender(label, float_name, None, options | {"dtype": dtype}))
+    # Which attention is the faster depends on the processor and on the length of the text.
+    for flash, path in itertools.product((False, True), gguf_files):
+        if not Path(path).is_file():
+            raise ValueError(f"there is no GGUF file at {path}")
+        contenders.append(LlamaCppContender(f"llama.cpp {Path(path).stem}{', flash attention' * flash}", path, flash))
+    return contenders
+
+
+def random_prompt(name: str, length: int, trust_remote_code: bool = False) -> list[int]:
+    """Speed does not depend on what a dense model reads, and this needs no tokenizer."""
+    vocabulary = load_config(name, trust_remote_code).get_text_config().vocab_size
+    return torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0)).tolist()

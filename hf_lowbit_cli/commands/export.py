@@ -1,0 +1,13 @@
+"""Write a packed checkpoint in a format that needs no plugin."""
+
+import argparse
+
+from hf_lowbit_cli.convert.exporting import export
+from hf_lowbit_cli.options import print_report
+
+
+def run(args: argparse.Namespace) -> None:
+    result = export(
+        args.packed, args.out, args.format, overwrite=args.overwrite, trust_remote_code=args.trust_remote_code
+    )
+    print_report(result, args)

@@ -1,0 +1,26 @@
+"""The dry run, as `plan` and `quantize --dry-run` share it."""
+
+import argparse
+import json
+
+from hf_lowbit.hf.plan import plan_model
+from hf_lowbit.planning.machine.described import on_device, resolve_hardware
+from hf_lowbit.text.documents import check_extension, write_document
+from hf_lowbit_cli.options import config_from, leaves_width_open
+
+
+def print_plan(args: argparse.Namespace) -> None:
+    if args.plan_output is not None:
+        check_extension(args.plan_output)
+    found = plan_model(
+        args.model,
+        config_from(args),
+        at_own_width=leaves_width_open(args),
+        hardware=on_device(resolve_hardware(args.hardware), args.device),
+        context_length=args.context_length,
+        batch_size=args.batch_size,
+        trust_remote_code=args.trust_remote_code,
+    )
+    if args.plan_output is not None:
+        write_document(args.plan_output, found.to_dict())
+    print(json.dumps(found.to_dict(), indent=2) if getattr(args, "json", False) else found)
