@@ -10,8 +10,7 @@ import torch
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit import engine as decode
+from hf_lowbit import LowBitConfig, engine, quantize
 from hf_lowbit.compat import CACHE_ARGUMENT
 
 
@@ -35,7 +34,7 @@ def main() -> None:
     quantize(model, LowBitConfig())
     errors = []
     for kv_bits in (None, "auto"):
-        decode.accelerate_on_cpu(model, LowBitConfig(kv_bits=kv_bits))
+        engine.accelerate_on_cpu(model, LowBitConfig(kv_bits=kv_bits))
         errors.append(kl_div(predictions(), expected, reduction="none", log_target=True).sum(-1))
         print(f"kv_bits={kv_bits}: {errors[-1].mean():.4f}")
     added = errors[1] - errors[0]

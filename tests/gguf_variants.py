@@ -4,7 +4,7 @@ from pathlib import Path
 
 import gguf
 
-GGUF = Path(__file__).parent / "interop" / "fixtures" / "gguf"
+GGUF = Path(__file__).parent / "checkpoint" / "importing" / "fixtures" / "gguf"
 TOKENS = list(range(260, 284))
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 512}
 UNREAD = {"yarn_beta_fast": 4.0, "yarn_beta_slow": 2.0, "yarn_truncate": False, "yarn_ext_factor": 0.5}

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedModel
 
-from hf_lowbit import engine as decode
+from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
@@ -27,7 +27,7 @@ MaxMemory = dict[int | str, int]
 
 
 def _width_that_fits(model: PreTrainedModel, config: LowBitConfig, capacity: Capacity) -> str:
-    run_bytes, fitting = default_run_bytes(model, None if capacity.is_gpu else decode.kv_bits(config)), {}
+    run_bytes, fitting = default_run_bytes(model, None if capacity.is_gpu else engine.kv_bits(config)), {}
     for bits in WIDTHS:
         assignment = assign(model, config, bits, warn=False)
         if peak_load_bytes(model, config, assignment, capacity.is_gpu) <= capacity.room:

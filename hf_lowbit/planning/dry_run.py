@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_lowbit import engine as decode
+from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning import fitting, peak, timing
@@ -182,7 +182,7 @@ def plan_from_config(
     model = skeleton.build(model_config, dtype, trust_remote_code)
     untie_own_head(model, stored_names(model_or_config))
     twin = skeleton.build(model_config, dtype, architecture=type(model))
-    workload = measure_workload(twin, context_length, None if machine.gpus else decode.kv_bits(config))
+    workload = measure_workload(twin, context_length, None if machine.gpus else engine.kv_bits(config))
     # Configs that name no dtype date from when checkpoints were float32.
     source_dtype = model_config.dtype or model_config.get_text_config(decoder=True).dtype or torch.float32
     setting = _Setting(model, machine, workload, batch_size, source_dtype, revise)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import engine as decode
+from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.planning.capacity import Capacity, capacity_for
@@ -86,7 +86,7 @@ def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memo
     capacity = capacity_for(model, sizes, device_map, max_memory)
     if capacity is None:
         return config.replace(bits=DEFAULT_BITS)
-    run_bytes = default_run_bytes(model, None if capacity.is_gpu else decode.kv_bits(config))
+    run_bytes = default_run_bytes(model, None if capacity.is_gpu else engine.kv_bits(config))
     if loaded:
         # The float weights make way for the packed ones.
         budget = capacity.room + weight_bytes(model, Assignment({}, {})) - max(run_bytes, WORKING_BYTES)

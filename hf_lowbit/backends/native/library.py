@@ -28,7 +28,7 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
 
 
 def _library_path() -> Path:
-    folders = [Path(__file__).parents[1]]
+    folders = [Path(__file__).parents[2]]
     # An editable install keeps the sources in the checkout and the built core beside the package's metadata.
     folders += [Path(str(found.locate_file("hf_lowbit"))) for found in metadata.distributions(name="hf_lowbit")]
     for path in (folder / name for folder in folders for name in LIBRARY_NAMES):

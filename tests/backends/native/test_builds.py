@@ -10,7 +10,7 @@ import pytest
 
 from hf_lowbit.backends import native
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-checks from an x86-64 machine")
 

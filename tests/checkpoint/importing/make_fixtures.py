@@ -360,7 +360,7 @@ def gguf():
 
 
 def gguf_keys():
-    sys.path.insert(0, str(FIXTURES.parents[1]))
+    sys.path.insert(0, str(FIXTURES.parents[2]))
     import llama_cpp
     from gguf_variants import TOKENS, VARIANTS, variant
 

@@ -57,7 +57,7 @@ def test_whatever_a_person_wrote_survives(over):
 
 
 def test_a_card_of_the_first_release_keeps_its_edits_and_loses_its_figures(over):
-    text = (Path(__file__).parents[1] / "checkpoints/releases/59dd4e9/card.md").read_text()
+    text = (Path(__file__).parents[1] / "stored/releases/59dd4e9/card.md").read_text()
     once = over(text.replace("Not measured", "Hardly measured"))
     for words in ("A note above.", "A note inside.", "A note below.", "Hardly", "# checked in December", "# keep"):
         assert once.count(words) == 1

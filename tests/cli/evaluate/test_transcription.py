@@ -18,7 +18,7 @@ from hf_lowbit_cli.evaluate.speech import measure_speech, word_error_rate
 from hf_lowbit_cli.evaluate.transcription import Transcriber, audio_files, read_audio
 
 NAME, RATE = "openai/whisper-tiny", 16_000
-CLIPS = Path(__file__).parents[3] / "shared" / "data" / "librispeech"
+CLIPS = Path(__file__).parents[4] / "shared" / "data" / "librispeech"
 TONE = np.sin(np.arange(RATE, dtype=np.float32) * 0.2) / 4
 USABLE = 0.35
 """A word error rate that a broken model is far above. whisper-tiny gets about 0.15 on such clips."""
