@@ -1,5 +1,7 @@
 """Every Python and shell example in the README and the docs, with small stand-ins on a loopback Hub."""
 
+import re
+
 import pytest
 from doc_blocks import blocks_of
 from doc_reader import ROOT, Reader
@@ -9,9 +11,8 @@ from loopback_hub import on_hub
 
 from hf_lowbit import compat
 
-PAGES = {
-    page.name: blocks for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if (blocks := blocks_of(page))
-}
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {page.name: blocks for page in MANUAL if (blocks := blocks_of(page))}
 NEEDS = {
     "importing.md": needs_gguf_tokenizer,
     "commands.md": pytest.mark.skipif(not compat.server_takes_an_engine(), reason="needs Transformers 5.27"),
@@ -43,6 +44,19 @@ def test_few_examples_are_left_out():
     assert sum(block.mark == "not run" for block in blocks) <= len(blocks) / 6
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in MANUAL:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name} links to {path}#{anchor}"
+
+
 BROKEN = [
     "```python\nimport hf_lowbit\nhf_lowbit.LowBitConfig(bits=9)\n```",
     "- In a list:\n  ```python\n  model.eval()\n  ```",
@@ -51,7 +65,7 @@ BROKEN = [
     "```console\n$ hf-lowbit chat never-saved\n```",
     "```sh\nhf-lowbit run no-such-program\n```",
     "```sh\nhf-lowbit doctor | no-such-program\n```",
-    "```sh\npython benchmarks/depth.py MODEL Q4_0.gguf --no-such-flag\n```",
+    "```sh\npython benchmarks/generation.py depth MODEL Q4_0.gguf --no-such-flag\n```",
     "```sh\npython benchmarks/absent.py\n```",
     '```sh\npip install ".[absent]"\n```',
     "```sh\nmake absent\n```",
