@@ -12,8 +12,7 @@ from transformers.quantizers import register_quantization_config
 
 from hf_lowbit.backends import BACKEND_NAMES, RunOptions
 from hf_lowbit.formats.record import RECORD_FIELDS, Record
-from hf_lowbit.formats.scheme import GROUP_SIZES, WHOLE_ROW, WIDTHS
-from hf_lowbit.formats.trellis import Trellis
+from hf_lowbit.formats.scheme import CODES, DEFAULT_CODE, GROUP_SIZES, WHOLE_ROW, WIDTHS, codebooks
 from hf_lowbit.pickles import PickledByName
 from hf_lowbit.text.sizes import parse_size
 from hf_lowbit.text.spelling import nearest_name
@@ -156,9 +155,9 @@ class LowBitConfig(PickledByName, MetalConfig):
         _one_of("group_size", self.group_size, ["auto", *GROUP_SIZES, WHOLE_ROW])
         _one_of("embedding_bits", self.embedding_bits, [*WIDTHS, "auto", None])
         _one_of("portable", self.portable, [False, True])
-        _one_of("codebook", self.codebook, ["auto", "grid", "trellis"])
-        if self.codebook == "trellis" and self.portable:
-            raise ValueError("codebook='trellis' cannot be portable, since no other runtime reads it")
+        _one_of("codebook", self.codebook, ["auto", *codebooks()])
+        if self.codebook not in ("auto", DEFAULT_CODE) and self.portable:
+            raise ValueError(f"codebook={self.codebook!r} cannot be portable, since no other runtime reads it")
         _one_of("backend", self.backend, ["auto", *BACKEND_NAMES])
         _one_of("int8_activations", self.int8_activations, ["auto", True, False])
         _one_of("kv_bits", self.kv_bits, ["auto", 8, 16, None])
@@ -208,7 +207,7 @@ class LowBitConfig(PickledByName, MetalConfig):
 
     def _meets(self, field: str, requested: "LowBitConfig", record: Record) -> bool:
         """Whether this checkpoint is what the request's field asks for, in whatever words it was stored."""
-        value, has_trellis = getattr(requested, field), any(row.get("code") == "trellis" for row in record.packed)
+        value = getattr(requested, field)
         match field:
             case "bits" if value == "auto" or requested.max_size is not None:
                 return True
@@ -220,8 +219,10 @@ class LowBitConfig(PickledByName, MetalConfig):
                 return requested.bits == "auto" and self.bits == max(WIDTHS)
             case "calibration":
                 return record.calibrated or value == self.calibration
+            case "codebook" if value == DEFAULT_CODE:
+                return record.is_uniform
             case "codebook":
-                return not has_trellis if value == "grid" else has_trellis or self.bits not in Trellis.widths
+                return record.uses(value) or self.bits not in CODES[value].widths
         return bool(value == getattr(self, field))
 
     def _refuse_other_weights(self, requested: "LowBitConfig") -> None:

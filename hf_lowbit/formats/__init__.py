@@ -3,8 +3,8 @@
 Each code is one file, which registers it when it is imported here.
 """
 
-from hf_lowbit.formats import affine, grid, symmetric, trellis
+from hf_lowbit.formats import affine, grid, symmetric, trellis  # noqa: F401
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight, dequantize
 
-__all__ = ["PackedWeight", "Scheme", "affine", "dequantize", "grid", "symmetric", "trellis"]
+__all__ = ["PackedWeight", "Scheme", "dequantize"]

@@ -10,7 +10,8 @@ from hf_lowbit.formats.tiles import unpack
 class Affine(Code):
     """`(code - zero) * scale`. A group's head has each row's float16 scale, and then each row's zero point."""
 
-    name = "affine"
+    name, number = "affine", 1
+    description = "Integers with a free scale and zero point a group, and no transform of the input."
     head_values = 2
     is_imported = True
 
@@ -23,7 +24,8 @@ class Affine(Code):
 class OrderedAffine(Affine):
     """Stored column `j` is column `order[j]` of the weight, so that GPTQ's act-order groups are contiguous."""
 
-    name = "ordered_affine"
+    name, number = "ordered_affine", 2
+    description = "Integers with a free scale and zero point a group, over reordered columns."
     columns = ColumnTensor("_column_order", torch.int32)
 
     def transform_input(self, inputs: Tensor, columns: Tensor | None, scheme: Scheme) -> Tensor:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.formats.scheme import CODES, Scheme
 from hf_lowbit.pickles import pickled_by_name
 
 FORMAT_VERSION = 2
 """The newest. A checkpoint is written in the oldest version that can hold it."""
 VERSION_1_FIELDS = ("bits", "group_size", "rotation", "out_features", "in_features", "experts")
 """Frozen: files hold them in this order, whatever fields a `Scheme` has."""
-VERSION_2_CODES = {"affine": 1, "ordered_affine": 2, "trellis": 3}
-"""The descriptor of such a weight has this number after those fields."""
 
 
 def version_1_code(rotation: int) -> str:
@@ -20,13 +18,13 @@ def version_1_code(rotation: int) -> str:
 
 def descriptor_of(scheme: Scheme) -> list[int]:
     fields = [getattr(scheme, field) for field in VERSION_1_FIELDS]
-    return [*fields, VERSION_2_CODES[scheme.code]] if scheme.code in VERSION_2_CODES else fields
+    return fields if scheme.rules.number is None else [*fields, scheme.rules.number]
 
 
 @pickled_by_name
 def scheme_from_descriptor(descriptor: Sequence[int]) -> Scheme:
     """Unchecked."""
     bits, group_size, rotation, out_features, in_features, experts, *number = descriptor
-    named = {value: name for name, value in VERSION_2_CODES.items()}
+    named = {code.number: name for name, code in CODES.items()}
     code = named.get(number[0], f"number {number[0]}") if number else version_1_code(rotation)
     return Scheme(bits, group_size, rotation, out_features, in_features, experts, code)

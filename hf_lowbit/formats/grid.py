@@ -29,6 +29,8 @@ class ScaledCode(Code):
 
 class Grid(ScaledCode):
     name = "grid"
+    description = "Integers with one scale and zero point a group, after column scaling and a block Hadamard rotation."
+    is_codebook = True
     columns = ColumnTensor("_column_scale", torch.int16)
     """bfloat16 bit patterns."""
     default_rotation = 128

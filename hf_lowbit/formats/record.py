@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_lowbit.formats.descriptor import FORMAT_VERSION, version_1_code
-from hf_lowbit.formats.scheme import BLOCK, WHOLE_ROW, Scheme, round_up
+from hf_lowbit.formats.scheme import BLOCK, CODES, WHOLE_ROW, Scheme, round_up
 from hf_lowbit.pickles import PickledByName
 
 RECORD_FIELDS = ("format_version", "packed", "tensor_count", "calibrated", "base_model")
@@ -41,6 +41,14 @@ class Record(PickledByName):
     def settings(self, bits: int | str, group_size: int | str) -> dict[str, dict[str, Any]]:
         """`bits`, `group_size` and `rotation` by weight name, given the config's own two."""
         return {name: {"bits": bits, "group_size": group_size} | row for row in self.packed for name in row["names"]}
+
+    def uses(self, code: str) -> bool:
+        return any(row.get("code", version_1_code(row["rotation"])) == code for row in self.packed)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every weight has evenly spaced levels."""
+        return not any(self.uses(name) for name, code in CODES.items() if not code.is_uniform)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": 2 if any("code" in row for row in self.packed) else 1, **dataclasses.asdict(self)}

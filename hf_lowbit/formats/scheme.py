@@ -1,5 +1,6 @@
 """The shape and size of a packed weight, and what a code must say to give its bytes a meaning."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 WIDTHS = range(2, 9)
 GROUP_SIZES = (32, 64, 128, 256)
 WHOLE_ROW = -1
+DEFAULT_CODE = "grid"
 
 TILE_ROWS = 16
 """Rows stored side by side, so that each lane of a vector register works on one output."""
@@ -35,17 +37,46 @@ class Code(ABC):
     """One way for codes to stand for weights: `x @ weight.T` is `transform_input(x) @ values(data).T`."""
 
     name: str
+    description: str
+    """One sentence, for a model card."""
+    number: int | None = None
+    """Frozen: what a descriptor calls it. The two codes of format version 1 have none."""
     widths = WIDTHS
+    backends: tuple[str, ...] = ("bitblas", "triton", "cpu", "reference")
+    """Those that have kernels for it."""
+    is_uniform = True
+    """Whether its levels are evenly spaced, so that a code is an integer weight."""
+    is_codebook = False
+    """Whether `LowBitConfig(codebook=...)` can name it, and a size budget choose it."""
     head_values = 1
     """The float16 values that each row has in front of a group's codes."""
     columns: ColumnTensor | None = None
     default_rotation = 0
+    search_speed = 70e6
+    """Weights that one CPU core packs in a second."""
+    search_needs_core = False
+    """Whether its search is only in the CPU core, and has no twin in torch for other devices."""
+    search_columns = 1
+    """Neighbouring columns that its search rounds as one."""
     is_imported = False
     """Whether its codes are only copied from other tools' checkpoints, and no method of ours makes them."""
+
+    @property
+    def width_range(self) -> str:
+        return " to ".join(map(str, sorted({self.widths[0], self.widths[-1]})))
 
     def default_group_size(self, bits: int, in_features: int) -> int:
         # Above 4 bits, a finer group buys no more than the same bytes spent on codes.
         return 64 if bits > 4 and in_features % 64 == 0 else BLOCK
+
+    def mixed_group_sizes(self, bits: int, in_features: int) -> list[int]:
+        """Those that a size budget tries. They need no more padding, so the rotation stays as it is."""
+        return [size for size in (32, 64, 128) if round_up(in_features, BLOCK) % size == 0]
+
+    def expected_error(self, scheme: "Scheme") -> float:
+        """Mean squared error on unit Gaussian weights: a fit, which the tests hold to the real search."""
+        per_doubling = min(0.43, 0.11 * scheme.bits)
+        return (1.32 + per_doubling * math.log2(scheme.group_size / BLOCK)) / 4**scheme.bits
 
     def check(self, scheme: "Scheme") -> None:
         """Raises `ValueError` for a scheme that this code cannot have."""
@@ -72,6 +103,10 @@ def register(code: Code) -> None:
     CODES[code.name] = code
 
 
+def codebooks() -> list[str]:
+    return [name for name, code in CODES.items() if code.is_codebook]
+
+
 class Scheme(NamedTuple):
     """How one `[out_features, in_features]` matrix, or a stack of `experts` of them, is packed."""
 
@@ -82,7 +117,7 @@ class Scheme(NamedTuple):
     out_features: int
     in_features: int
     experts: int = 0
-    code: str = "grid"
+    code: str = DEFAULT_CODE
 
     @classmethod
     def for_shape(
@@ -92,7 +127,7 @@ class Scheme(NamedTuple):
         group_size: int | str = "auto",
         *,
         portable: bool = False,
-        code: str = "grid",
+        code: str = DEFAULT_CODE,
     ) -> "Scheme":
         """The scheme for a weight of `[out, in]` or `[experts, out, in]`."""
         out_features, in_features = shape[-2:]
@@ -111,8 +146,8 @@ class Scheme(NamedTuple):
             raise ValueError(f"every size must be an integer in {self}")
         if not isinstance(self.code, str) or self.code not in CODES:
             raise ValueError(f"code must be one of {', '.join(CODES)}, not {self.code!r}")
-        if self.bits not in (widths := self.rules.widths):
-            raise ValueError(f"bits must be {widths[0]} to {widths[-1]} in the {self.code} code, not {self.bits}")
+        if self.bits not in self.rules.widths:
+            raise ValueError(f"bits must be {self.rules.width_range} in the {self.code} code, not {self.bits}")
         if not (0 < self.out_features <= MAX_FEATURES and 0 < self.in_features <= MAX_FEATURES and self.experts >= 0):
             raise ValueError(f"cannot pack a weight of shape {self.shape}")
         if self.group_size not in (*GROUP_SIZES, round_up(self.in_features, BLOCK)):
@@ -123,6 +158,10 @@ class Scheme(NamedTuple):
     @property
     def rules(self) -> Code:
         return CODES[self.code]
+
+    @property
+    def expected_error(self) -> float:
+        return self.rules.expected_error(self)
 
     @property
     def portable(self) -> bool:

@@ -6,6 +6,7 @@ from hf_lowbit.formats.scheme import register
 
 class Symmetric(ScaledCode):
     name = "symmetric"
+    description = "Symmetric integers with one scale a group, and no transform of the input."
 
 
 register(Symmetric())

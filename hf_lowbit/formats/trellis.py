@@ -7,12 +7,9 @@ of the levels each weight chooses from, so that 32 weights together come closer 
 import torch
 from torch import Tensor
 
-from hf_lowbit.formats.grid import Grid
-from hf_lowbit.formats.scheme import BLOCK, WHOLE_ROW, Scheme, register
-from hf_lowbit.formats.tiles import unpack
+from hf_lowbit.formats.scheme import BLOCK, Scheme, register
+from hf_lowbit.formats.table import TOP_LEVEL, TableCode
 
-MOST_PADDING = 0.01
-TOP_LEVEL = 127
 UPPER_LEVELS = {
     2: (70, 83, 99, 126),
     3: (66, 70, 75, 80, 86, 93, 103, 119),
@@ -20,37 +17,28 @@ UPPER_LEVELS = {
 }
 """Frozen. Fitted to a normal distribution by Lloyd's rounds, with the search in the loop."""
 LEVELS = {bits: (*(TOP_LEVEL - level for level in reversed(upper)), *upper) for bits, upper in UPPER_LEVELS.items()}
+DEVIATION_IN_LEVELS = {2: 33.7, 3: 22.9, 4: 21.0}
 
 
-def levels_of(codes: Tensor, bits: int) -> Tensor:
-    """The level of each uint8 code of `[..., n * BLOCK]`, as float32."""
-    # A block's steps go along the bits of a stored word: every fourth column, four times over.
-    by_step = codes.unflatten(-1, (-1, BLOCK // 4, 4)).transpose(-1, -2).flatten(-2)
-    path, choice = by_step >> (bits - 1), by_step & (2 ** (bits - 1) - 1)
-    parity = path.roll(1, -1) ^ path.roll(-1, -1) ^ path.roll(-2, -1)
-    index = (4 * choice + 2 * parity + path).unflatten(-1, (4, BLOCK // 4)).transpose(-1, -2).flatten(-3)
-    return torch.tensor(LEVELS[bits], dtype=torch.float32, device=codes.device)[index.int()]
-
-
-class Trellis(Grid):
-    name = "trellis"
+class Trellis(TableCode):
+    name, number = "trellis", 3
+    description = "Trellis-coded levels with one scale a group, after column scaling and a block Hadamard rotation."
     widths = range(2, 5)
-    default_rotation = 512
+    backends = ("triton", "cpu", "reference")
+    levels, deviation_in_levels = LEVELS, DEVIATION_IN_LEVELS
+    search_speed, search_columns = 30e6, BLOCK
 
-    def default_group_size(self, bits: int, in_features: int) -> int:
-        # A whole row is as good on most weights, but cannot be cut into shards.
-        return 256 if -in_features % 256 <= MOST_PADDING * in_features else WHOLE_ROW
+    def expected_error(self, scheme: Scheme) -> float:
+        # Trying several scales gains most in a small group.
+        return (1.24 + 0.095 * scheme.bits - (0.45 * scheme.bits + 0.2) / scheme.group_size**0.5) / 4**scheme.bits
 
-    def zero_base(self, bits: int) -> float:
-        return TOP_LEVEL / 2
-
-    def zero_step(self, bits: int) -> float:
-        return 0.0
-
-    def values(self, data: Tensor, scheme: Scheme) -> Tensor:
-        codes, scales = unpack(data, scheme)
-        groups = levels_of(codes, scheme.bits).unflatten(1, (scheme.groups, -1))
-        return groups.sub_(TOP_LEVEL / 2).mul_(scales[..., None]).flatten(1)
+    def levels_of(self, codes: Tensor, bits: int) -> Tensor:
+        # A block's steps go along the bits of a stored word: every fourth column, four times over.
+        by_step = codes.unflatten(-1, (-1, BLOCK // 4, 4)).transpose(-1, -2).flatten(-2)
+        path, choice = by_step >> (bits - 1), by_step & (2 ** (bits - 1) - 1)
+        parity = path.roll(1, -1) ^ path.roll(-1, -1) ^ path.roll(-2, -1)
+        index = (4 * choice + 2 * parity + path).unflatten(-1, (4, BLOCK // 4)).transpose(-1, -2).flatten(-3)
+        return torch.tensor(LEVELS[bits], dtype=torch.float32, device=codes.device)[index.int()]
 
 
 register(Trellis())

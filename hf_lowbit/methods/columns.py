@@ -1,9 +1,11 @@
 """Column scales: what each input is multiplied by, and each column of the weight divided by, before rotation."""
 
 import torch
+from torch.nn.functional import pad
 
 from hf_lowbit.backends import native
-from hf_lowbit.formats.weight import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS
+from hf_lowbit.formats.rotation import rotate
+from hf_lowbit.formats.weight import CPU_STRIP_WEIGHTS, GPU_STRIP_WEIGHTS, PackedWeight, column_factors
 
 BALANCING_ROUNDS = 3
 ORDINARY_QUANTILE = 0.25
@@ -79,6 +81,13 @@ def finish(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     row_power, _ = _powers(weight, scale)
     gain = torch.maximum(typical(row_power), row_power.max() * (len(scale) / LARGEST_ROW_NORM**2)).sqrt()
     return ((scale * gain).clamp(1e-30, 1e38) * _signs(len(scale), scale.device)).to(torch.bfloat16)
+
+
+def transform_weight(rows: torch.Tensor, target: PackedWeight) -> torch.Tensor:
+    """Rows of a float weight as the grid meets them: float32 `[rows, padded_in]`."""
+    scheme, factors = target.scheme, column_factors(target)
+    scaled = rows.float() if factors is None else rows.float() / factors
+    return rotate(pad(scaled, (0, scheme.padded_in - scheme.in_features)), scheme.rotation)
 
 
 def _signs(count: int, device: torch.device) -> torch.Tensor:

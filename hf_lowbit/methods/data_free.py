@@ -1,18 +1,20 @@
 """The default method, which needs no data: column scales, a block rotation and a searched grid."""
 
 import math
+from types import ModuleType
 
 import torch
-from torch.nn.functional import pad
 
-from hf_lowbit.backends import native
 from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.formats.grid import zero_rule
-from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight, column_factors
-from hf_lowbit.methods import columns, grid, trellis
+from hf_lowbit.methods import columns, grid, table
+
+
+def search_for(scheme: Scheme) -> ModuleType:
+    """The module with `round_into`, for a whole matrix, and `round_group`, for one step of GPTQ."""
+    return grid if scheme.rules.is_uniform else table
 
 
 def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:
@@ -25,29 +27,6 @@ def largest_magnitude(weight: torch.Tensor, scheme: Scheme) -> float:
     if largest > limit:
         raise ValueError(f"the weight holds {largest:.3g}, and this scheme reaches only {limit:.3g}")
     return largest
-
-
-def transform_weight(rows: torch.Tensor, target: PackedWeight) -> torch.Tensor:
-    """Rows of a float weight as the grid meets them: float32 `[rows, padded_in]`."""
-    scheme, factors = target.scheme, column_factors(target)
-    scaled = rows.float() if factors is None else rows.float() / factors
-    return rotate(pad(scaled, (0, scheme.padded_in - scheme.in_features)), scheme.rotation)
-
-
-def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
-    """Fills the data of one matrix whose column scale is already set."""
-    if target.scheme.code == "trellis":
-        trellis.round_into(target, weight)
-        return
-    if native.takes(weight):
-        scheme = target.scheme
-        native.quantize(target, weight, grid.candidates(scheme.bits, scheme.group_size, scheme.portable))
-        return
-    for rows, strip in target.strips():
-        groups = transform_weight(weight[rows], strip).unflatten(1, (strip.scheme.groups, -1))
-        scales = grid.search(groups, strip.scheme)
-        codes, _ = grid.round_to_grid(groups, scales, strip.scheme)
-        strip.data.copy_(pack(codes.flatten(1).to(torch.uint8), scales, strip.scheme))
 
 
 @torch.no_grad()
@@ -64,5 +43,5 @@ def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> PackedWeight:
             largest = largest_magnitude(matrix, scheme)
             if (factors := column_factors(target)) is not None:
                 factors.copy_(columns.finish(matrix, columns.balance(matrix, largest)))
-            round_into(target, matrix)
+            search_for(scheme).round_into(target, matrix)
     return packed

@@ -39,7 +39,7 @@ def overflow(packed: PackedWeight, weight: torch.Tensor, dtype: torch.dtype) -> 
     if dtype != torch.float16:
         return None
     largest = float(torch.stack(torch.aminmax(weight)).abs().max())
-    # A weight that is past it already would be infinite in the float model too, and our products can still use it.
+    # A weight that is past it already would be infinite in the float model too, and our matmuls can still use it.
     if not 0.25 <= largest / torch.finfo(dtype).max <= 1 or dequantize(packed, dtype).isfinite().all():
         return None
     return f"it holds {largest:.3g}, which once rounded overflows float16 (bfloat16 and float32 have room)"

@@ -1,4 +1,4 @@
-"""The grid of each group: a search for the scale and zero point that leave the least squared error."""
+"""The search for a uniform code: each group's scale and zero point that leave the least squared error."""
 
 import functools
 import math
@@ -8,7 +8,9 @@ import torch
 from hf_lowbit.backends import native
 from hf_lowbit.formats.grid import ZERO_BITS, zero_points, zero_rule
 from hf_lowbit.formats.scheme import BLOCK, Scheme
+from hf_lowbit.formats.tiles import pack
 from hf_lowbit.formats.weight import PackedWeight
+from hf_lowbit.methods.columns import transform_weight
 
 LARGEST_OFFSET = 2**ZERO_BITS - 1
 LARGEST_SCALE = 63488.0
@@ -114,3 +116,40 @@ def search_in_torch(groups: torch.Tensor, scheme: Scheme) -> torch.Tensor:
         scales, error = _best_of(trials, rows, low, high, scheme)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     return best.reshape(groups.shape[:-1])
+
+
+def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
+    """Fills the data of one matrix whose column scale is already set."""
+    if native.takes(weight):
+        scheme = target.scheme
+        native.quantize(target, weight, candidates(scheme.bits, scheme.group_size, scheme.portable))
+        return
+    for rows, strip in target.strips():
+        groups = transform_weight(weight[rows], strip).unflatten(1, (strip.scheme.groups, -1))
+        scales = search(groups, strip.scheme)
+        codes, _ = round_to_grid(groups, scales, strip.scheme)
+        strip.data.copy_(pack(codes.flatten(1).to(torch.uint8), scales, strip.scheme))
+
+
+def _codes_with_feedback(wanted: torch.Tensor, lower: torch.Tensor, top: int) -> torch.Tensor:
+    """Integers for `wanted [group_size, n]`, which is in grid steps, from the last of a group to the first."""
+    shares = (lower / lower.diagonal()).T.contiguous()
+    codes, errors = wanted.clone(), torch.empty_like(wanted)
+    for stop in range(len(wanted), 0, -BLOCK):
+        codes[stop - BLOCK : stop].addmm_(shares[stop - BLOCK : stop, stop:], errors[stop:])
+        for index in reversed(range(stop - BLOCK, stop)):
+            code = codes[index].addmv_(errors[index + 1 : stop].T, shares[index, index + 1 : stop])
+            torch.sub(wanted[index], code.round_().clamp_(0, top), out=errors[index])
+    return codes
+
+
+def round_group(values: torch.Tensor, lower: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
+    """The codes `[group_size, rows]` and scales `[rows]` for one group of each row, and the values they stand for."""
+    scales, top = search(values.T.contiguous(), scheme), 2**scheme.bits - 1
+    step, zero = scales.float(), zero_points(scales, scheme)
+    wanted = torch.addcmul(zero, values, torch.where(step == 0, 0.0, step.reciprocal()))
+    # The search picked a grid that happens to suit plain rounding, which therefore often wins within the group.
+    plain, fed_back = wanted.round().clamp_(0, top), _codes_with_feedback(wanted, lower, top)
+    plain_loss, loss = ((lower.T @ (codes - wanted)).square_().sum(0) for codes in (plain, fed_back))
+    codes = torch.where(loss < plain_loss, fed_back, plain)
+    return codes, scales, (codes - zero).mul_(step)

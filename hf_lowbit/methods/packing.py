@@ -1,18 +1,20 @@
 """Carries out an assignment, one weight at a time."""
 
+import re
 import warnings
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.formats import PackedWeight, Scheme
 from hf_lowbit.methods import extremes, quantize_weight
 from hf_lowbit.methods.repacking import keep_small_change
+from hf_lowbit.methods.targets import Target
 from hf_lowbit.nn import install, tie
 from hf_lowbit.nn.weights import LayerWeight, is_transposed
-from hf_lowbit.planning.recipe.assignment import Target
-from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 DEAD_EXPERT = 1e-5
 """Training leaves some experts with most weights below this, where a live one's are a thousand times as large."""
@@ -22,6 +24,15 @@ def weight_named(model: nn.Module, name: str) -> LayerWeight:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     return LayerWeight(name, module, attribute, is_transposed(module))
+
+
+def loaded_dtype(model: nn.Module, name: str, tensor: torch.Tensor) -> torch.dtype:
+    """The dtype that a parameter of a model on the meta device will have: some models keep a few in float32."""
+    if tensor.is_meta and tensor.is_floating_point() and isinstance(model, PreTrainedModel):
+        for pattern, dtype in compat.dtype_plan(model, model.config.dtype).items():
+            if re.search(pattern.replace("*", ".*"), name):
+                return dtype
+    return tensor.dtype
 
 
 def pack_tensor(

@@ -2,8 +2,8 @@
 
 Such a weight is its old grid plus far less than a step, so rounding takes it back to where it was. A new grid would
 keep the change, but add a second rounding error as large as the first. So the old grid stays, and just enough codes
-move a step for the packed weight to hold the change in full. A trellis code cannot move alone, so a trellis does take
-the second error.
+move a step for the packed weight to hold the change in full. That takes evenly spaced levels, so a table code does
+take the second error.
 """
 
 import torch
@@ -13,15 +13,16 @@ from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme
 from hf_lowbit.formats.tiles import pack, unpack
 from hf_lowbit.formats.weight import PackedWeight, coded_values, column_factors
-from hf_lowbit.methods import grid, trellis
-from hf_lowbit.methods.data_free import round_into, transform_weight
+from hf_lowbit.methods import grid
+from hf_lowbit.methods.columns import transform_weight
+from hf_lowbit.methods.data_free import search_for
 
 SAMPLED_TILES = (1, 16)
 """Nearly every weight is ruled out by the first sample."""
-FEWEST_WITNESSES = 256
+FEWEST_SAMPLES = 256
 NEAR_THE_GRID = 0.056
 """Mean squared distance from a level, in steps. Any other weight has 1/12, which the search lowers by a quarter."""
-NEAR_THE_TRELLIS = 0.88
+NEAR_THE_TABLE = 0.88
 """Of the usual squared error. A false alarm costs only time."""
 REFITS = 2
 TILES_AT_ONCE = 32
@@ -33,9 +34,8 @@ def _part(target: PackedWeight, weight: torch.Tensor, tiles: slice) -> tuple[Pac
     """Some tiles, sharing the target's memory, and their float rows."""
     rows = torch.arange(target.scheme.tiles * TILE_ROWS, device="cpu").view(-1, TILE_ROWS)[tiles]
     rows = rows[rows < len(weight)]
-    return PackedWeight(target.scheme._replace(out_features=len(rows)), target.data[tiles], target.columns), weight[
-        rows
-    ]
+    scheme = target.scheme._replace(out_features=len(rows))
+    return PackedWeight(scheme, target.data[tiles], target.columns), weight[rows]
 
 
 def _grouped(target: PackedWeight, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -64,22 +64,22 @@ def _is_near_the_grid(target: PackedWeight, weight: torch.Tensor) -> bool:
     squares = (_in_steps(values, scales, target.scheme) - codes)[telling].square()
     count = len(squares)
     # Three standard errors keep a small sample from passing by chance.
-    return count >= FEWEST_WITNESSES and float(squares.mean()) * (1 + 3 / count**0.5) < NEAR_THE_GRID
+    return count >= FEWEST_SAMPLES and float(squares.mean()) * (1 + 3 / count**0.5) < NEAR_THE_GRID
 
 
-def _is_near_the_trellis(target: PackedWeight, weight: torch.Tensor) -> bool:
+def _is_near_the_table(target: PackedWeight, weight: torch.Tensor) -> bool:
     values = transform_weight(weight, target)
     errors = (coded_values(target.data, target.scheme) - values).square().sum(1) / values.square().sum(1)
-    return float(errors.nanmean()) < NEAR_THE_TRELLIS * trellis.usual_error(target.scheme)
+    return float(errors.nanmean()) < NEAR_THE_TABLE * target.scheme.expected_error
 
 
-def _round_afresh(target: PackedWeight, weight: torch.Tensor) -> None:
+def _round_with_new_signs(target: PackedWeight, weight: torch.Tensor) -> None:
     """Other signs give another rotation, under which the old codes are no nearer than any."""
     factors = column_factors(target)
     assert factors is not None
     coins = torch.randint(2, factors.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     factors *= (1 - 2 * coins).to(factors.device)
-    round_into(target, weight)
+    search_for(target.scheme).round_into(target, weight)
 
 
 def _fitted(values: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -179,11 +179,11 @@ def keep_small_change(target: PackedWeight, weight: torch.Tensor) -> None:
     """For one matrix that has just been rounded. One that was never packed before is left as it is."""
     tiles = target.scheme.tiles
     strides = (-(-tiles // count) for count in SAMPLED_TILES)
-    is_near = _is_near_the_trellis if target.scheme.code == "trellis" else _is_near_the_grid
+    is_near = _is_near_the_grid if target.scheme.rules.is_uniform else _is_near_the_table
     if not all(is_near(*_part(target, weight, slice((n - 1) // 2, None, n))) for n in strides):
         return
-    if target.scheme.code == "trellis":
-        _round_afresh(target, weight)
+    if not target.scheme.rules.is_uniform:
+        _round_with_new_signs(target, weight)
         return
     with torch.autocast(weight.device.type, enabled=False):
         # Every nth tile, so that the parts are alike in size and in kind.
@@ -191,7 +191,7 @@ def keep_small_change(target: PackedWeight, weight: torch.Tensor) -> None:
         if target.columns is not None:
             for _ in range(REFITS):
                 _recover_columns(*_part(target, weight, slice(0, None, parts)))
-                round_into(target, weight)
+                grid.round_into(target, weight)
         for first in range(parts):
             part, rows = _part(target, weight, slice(first, None, parts))
             _recover_scales(part, rows)

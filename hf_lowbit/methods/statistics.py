@@ -12,8 +12,8 @@ PANEL = 512
 
 
 class InputStatistics(NamedTuple):
-    gram: torch.Tensor
-    """float32 `[in, in]`: the sum of `x x^T` over the inputs, up to a factor."""
+    hessian: torch.Tensor
+    """float32 `[in, in]`: the sum of `x x^T` over the inputs, up to a factor. Its diagonal is llama.cpp's imatrix."""
     rows: int
 
 
@@ -26,13 +26,13 @@ def gather(inputs: Sequence[torch.Tensor]) -> InputStatistics:
     every = torch.cat(norms)
     limit = torch.where(every > 0, every, torch.nan).nanmedian().nan_to_num(1.0) * LARGEST_ROW_POWER**0.5
     width = parts[0].shape[1]
-    gram = torch.zeros(width, width, dtype=torch.float32, device=every.device)
+    hessian = torch.zeros(width, width, dtype=torch.float32, device=every.device)
     for part, norm in zip(parts, norms, strict=True):
-        # bfloat16 products are twice as fast where the model uses them, and their error is far below the damping.
+        # bfloat16 matmuls are twice as fast where the model uses them, and their error is far below the damping.
         dtype = torch.bfloat16 if part.dtype == torch.bfloat16 else torch.float32
         rows = (part / norm.clamp(min=limit)[:, None]).to(dtype)
         for start in range(0, width, PANEL):
-            gram[start : start + PANEL, start:] += rows[:, start : start + PANEL].T @ rows[:, start:]
+            hessian[start : start + PANEL, start:] += rows[:, start : start + PANEL].T @ rows[:, start:]
     for start in range(PANEL, width, PANEL):
-        gram[start : start + PANEL, :start] = gram[:start, start : start + PANEL].T
-    return InputStatistics(gram, int((every != 0).sum()))
+        hessian[start : start + PANEL, :start] = hessian[:start, start : start + PANEL].T
+    return InputStatistics(hessian, int((every != 0).sum()))

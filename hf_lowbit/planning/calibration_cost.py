@@ -1,42 +1,22 @@
-"""How much calibration reads, and what that costs in memory and arithmetic. Nothing here reads a weight."""
+"""What calibration costs in memory and arithmetic. Nothing here reads a weight."""
 
 from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_lowbit.formats.scheme import Scheme
+from hf_lowbit.methods.calibration.batches import SEQUENCES, sequence_tokens
+from hf_lowbit.methods.calibration.sensitivity import PROBE_TOKENS, PROBES
+from hf_lowbit.methods.calibration.sequential import shares_statistics
 from hf_lowbit.methods.gptq import WEIGHTS_AT_ONCE
-from hf_lowbit.planning.recipe.assignment import Assignment
-from hf_lowbit.planning.workload import layer_values, plain_kv_cache_values
-
-SEQUENCES = 16
-SEQUENCE_TOKENS = 256
-SEQUENCES_PER_BATCH = 4
-PROBES = 16
-PROBE_TOKENS = 128
-"""Sensitivity is measured on `PROBES` sequences of this length."""
+from hf_lowbit.methods.targets import Assignment
+from hf_lowbit.nn.model_config import text_field
+from hf_lowbit.planning.workload import plain_kv_cache_values
 
 # Both are fitted to `benchmarks/calibration.py`.
 SCRATCH_BYTES = 96 << 20
 """Temporaries and the buffers of the kernels and of torch, whatever the model."""
 ROUNDING_OPERATIONS = 4000
 """The time that one weight spends in small operations, as a count of matrix operations."""
-
-
-def _field(model: nn.Module, *names: str) -> int:
-    """The first of these fields that the text config has, or 0."""
-    config = getattr(model, "config", None)
-    text = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
-    return next((max(values) for name in names if (values := layer_values(text, name))), 0)
-
-
-def sequence_tokens(model: nn.Module) -> int:
-    positions = _field(model, "max_position_embeddings")
-    return positions if 1 < positions < SEQUENCE_TOKENS else SEQUENCE_TOKENS
-
-
-def shares_statistics(scheme: Scheme) -> bool:
-    """Whether to keep a layer's statistics for the next. One that narrows has the largest, and its input to itself."""
-    return scheme.in_features < 2 * scheme.out_features and not scheme.experts
 
 
 def _itemsize(model: nn.Module) -> int:
@@ -51,16 +31,16 @@ def _cache_bytes(model: nn.Module) -> int:
 
 
 def _layer_bytes(model: nn.Module, scheme: Scheme) -> int:
-    """The paused passes' activations, the Gram matrix and the rows being rounded."""
-    tokens, hidden = SEQUENCES * sequence_tokens(model), _field(model, "hidden_size") or scheme.in_features
-    rows = tokens * (_field(model, "num_experts_per_tok") or 1) if scheme.experts else tokens
+    """The paused passes' activations, the Hessian and the rows being rounded."""
+    tokens, hidden = SEQUENCES * sequence_tokens(model), text_field(model, "hidden_size") or scheme.in_features
+    rows = tokens * (text_field(model, "num_experts_per_tok") or 1) if scheme.experts else tokens
     activations = (rows * scheme.in_features + 4 * tokens * hidden) * _itemsize(model)
-    grams = 4 * scheme.padded_in**2 * (1 + shares_statistics(scheme))
+    hessians = 4 * scheme.padded_in**2 * (1 + shares_statistics(scheme))
     stack = 4 * scheme.parameters + scheme.nbytes if scheme.experts else scheme.nbytes
-    return activations + grams + 5 * min(scheme.out_features * scheme.padded_in, WEIGHTS_AT_ONCE) + stack
+    return activations + hessians + 5 * min(scheme.out_features * scheme.padded_in, WEIGHTS_AT_ONCE) + stack
 
 
-def _walk_bytes(model: nn.Module, assignment: Assignment) -> int:
+def _gptq_bytes(model: nn.Module, assignment: Assignment) -> int:
     return SCRATCH_BYTES + max((_layer_bytes(model, t.scheme) for t in assignment.targets.values()), default=0)
 
 
@@ -74,7 +54,7 @@ def _probe_bytes(model: nn.Module, assignment: Assignment) -> int:
 
 def sequences_at_once(model: nn.Module, assignment: Assignment) -> int:
     """How many to write side by side: as many as keep their cache within what the layers need afterwards."""
-    fitting = max(_walk_bytes(model, assignment) // max(_cache_bytes(model), 1), 1)
+    fitting = max(_gptq_bytes(model, assignment) // max(_cache_bytes(model), 1), 1)
     return min(SEQUENCES, 1 << fitting.bit_length() - 1)
 
 
@@ -84,9 +64,9 @@ def calibration_cost(model: nn.Module, assignment: Assignment, *, mixes_widths: 
     for target in assignment.targets.values():
         scheme = target.scheme
         width, matrices = scheme.padded_in, max(scheme.experts, 1)
-        rows = tokens * ((_field(model, "num_experts_per_tok") or 1) if scheme.experts else 1)
+        rows = tokens * ((text_field(model, "num_experts_per_tok") or 1) if scheme.experts else 1)
         operations += rows * width * (2 * scheme.out_features + width)
         operations += matrices * width**2 * (width / 3 + scheme.out_features)
         operations += scheme.parameters * ROUNDING_OPERATIONS
         operations += mixes_widths * 4 * rows * PROBES * PROBE_TOKENS / tokens * width * scheme.out_features
-    return max(_walk_bytes(model, assignment), mixes_widths * _probe_bytes(model, assignment)), operations
+    return max(_gptq_bytes(model, assignment), mixes_widths * _probe_bytes(model, assignment)), operations

@@ -11,13 +11,14 @@ from transformers import PreTrainedModel
 from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning import fitting, peak, timing
 from hf_lowbit.planning.inputs import LONGEST_CONTEXT, default_context, longest_context
 from hf_lowbit.planning.machine.described import on_device, resolve_hardware
 from hf_lowbit.planning.machine.hardware import Hardware
 from hf_lowbit.planning.placement import place, total_room
 from hf_lowbit.planning.recipe import footprint, skeleton
-from hf_lowbit.planning.recipe.assignment import Assignment, assign_recorded
+from hf_lowbit.planning.recipe.assignment import assign_recorded
 from hf_lowbit.planning.recipe.heads import stored_names, untie_own_head
 from hf_lowbit.planning.recipe.precision import choose_precision, expected_backend
 from hf_lowbit.planning.report import Option, Plan, Recommendation

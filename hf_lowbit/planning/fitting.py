@@ -9,12 +9,13 @@ from transformers import PreTrainedModel
 from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.inputs import default_context
 from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
 from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.recipe.allocation import allocate
-from hf_lowbit.planning.recipe.assignment import Assignment, assign, codes_for, repeated_schemes, with_schemes
+from hf_lowbit.planning.recipe.assignment import assign, codes_for, repeated_schemes, with_schemes
 from hf_lowbit.planning.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.workload import measure_workload
 from hf_lowbit.text.sizes import format_size, parse_size
@@ -37,19 +38,16 @@ def assignment_for(model: nn.Module, config: LowBitConfig, *, loaded: bool = Fal
     return allocate(model, config, assignment, max_bytes)
 
 
-def uniform_bytes(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = False) -> int:
-    return weight_bytes(model, assign(model, config, bits, loaded=loaded, warn=False))
-
-
 def _least_bytes(model: nn.Module, config: LowBitConfig, bits: int, loaded: bool) -> int:
-    """At this width, in the smallest code that the config allows."""
-    if "trellis" in codes_for(config, bits):
-        # A layer that the user gave a width keeps the grid.
-        grid = assign(model, config, bits, loaded=loaded, warn=False)
-        trellis = assign(model, config.replace(codebook="trellis"), bits, loaded=loaded, warn=False)
-        targets = {name: target if target.pinned else trellis.targets[name] for name, target in grid.targets.items()}
-        return weight_bytes(model, Assignment(targets, {}))
-    return uniform_bytes(model, config, bits, loaded=loaded)
+    """At this width, in the smallest code that the config allows. A layer that the user gave a width keeps its code."""
+    plain = assign(model, config, bits, loaded=loaded, warn=False)
+    for code in codes_for(config, bits)[1:]:
+        for name, other in assign(
+            model, config.replace(codebook=code), bits, loaded=loaded, warn=False
+        ).targets.items():
+            if not other.pinned and other.scheme.nbytes < plain.targets[name].scheme.nbytes:
+                plain.targets[name] = other
+    return weight_bytes(model, plain)
 
 
 def widest_within(model: nn.Module, config: LowBitConfig, budget: int, *, loaded: bool = False) -> LowBitConfig | None:

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.planning.calibration_cost import calibration_cost
-from hf_lowbit.planning.recipe.assignment import Assignment, Target
 from hf_lowbit.planning.recipe.footprint import float_tensor_bytes
 
 WORKING_BYTES = 6 << 20

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
+from hf_lowbit.nn.model_config import layer_values
 from hf_lowbit.planning.capacity import USABLE_SHARE, share_per_rank
 from hf_lowbit.planning.machine.hardware import Hardware
-from hf_lowbit.planning.workload import Workload, layer_values
+from hf_lowbit.planning.workload import Workload
 from hf_lowbit.text.sizes import format_size
 
 PARALLELISMS = ("none", "data", "tensor", "device_map", "offload")

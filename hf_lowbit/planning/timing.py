@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning.machine.hardware import Hardware, available_memory
-from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.planning.workload import Workload
 
 CORE_BANDWIDTH, MOST_BANDWIDTH, GPU_BANDWIDTH = 12e9, 100e9, 500e9
@@ -15,9 +15,7 @@ CORE_BANDWIDTH, MOST_BANDWIDTH, GPU_BANDWIDTH = 12e9, 100e9, 500e9
 BANDWIDTH_REACHED = 0.75
 CPU_CALL_SECONDS, GPU_CALL_SECONDS = 5.5e-6, 8e-6
 """Python's cost for one call into torch, with the small kernel that it starts."""
-CORE_WEIGHTS_A_SECOND, GPU_WEIGHTS_A_SECOND = 70e6, 500e6
-CORE_TRELLIS_WEIGHTS_A_SECOND = 30e6
-"""That search runs on the CPU, wherever the weights are."""
+GPU_WEIGHTS_A_SECOND = 500e6
 CORE_OPERATIONS_A_SECOND, GPU_OPERATIONS_A_SECOND = 50e9, 5e12
 USEFUL_CORES = 16
 PROBE_BYTES = 1 << 27
@@ -60,10 +58,9 @@ def decode_speed(
 
 def quantizing_seconds(hardware: Hardware, assignment: Assignment, calibration_operations: float) -> float:
     """From files already on this machine."""
-    schemes, cores = [target.scheme for target in assignment.targets.values()], min(hardware.cores, USEFUL_CORES)
-    weights = sum(scheme.parameters for scheme in schemes if scheme.code != "trellis")
-    search = (sum(scheme.parameters for scheme in schemes) - weights) / CORE_TRELLIS_WEIGHTS_A_SECOND / cores
-    if hardware.gpus:
-        return search + weights / GPU_WEIGHTS_A_SECOND + calibration_operations / GPU_OPERATIONS_A_SECOND
-    on_one_core = weights / CORE_WEIGHTS_A_SECOND + calibration_operations / CORE_OPERATIONS_A_SECOND
-    return search + on_one_core / cores
+    cores = min(hardware.cores, USEFUL_CORES)
+    seconds = calibration_operations / (GPU_OPERATIONS_A_SECOND if hardware.gpus else CORE_OPERATIONS_A_SECOND * cores)
+    for scheme in (target.scheme for target in assignment.targets.values()):
+        on_gpu = hardware.gpus and not scheme.rules.search_needs_core
+        seconds += scheme.parameters / (GPU_WEIGHTS_A_SECOND if on_gpu else scheme.rules.search_speed * cores)
+    return seconds

@@ -17,6 +17,7 @@ from transformers.utils import logging
 
 from hf_lowbit.compat import follows_experts_protocol
 from hf_lowbit.engine.report import bytes_saved
+from hf_lowbit.nn.model_config import layer_values
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.inputs import example_inputs
 
@@ -42,15 +43,6 @@ class Workload(NamedTuple):
 
     def bytes_for(self, batch_size: int) -> int:
         return batch_size * (self.kv_cache_bytes + self.activation_bytes)
-
-
-def layer_values(config: Any, field: str) -> list[int]:
-    """The whole numbers that a config has for a field, which some set layer by layer."""
-    try:
-        values = [getattr(config, field, None)]
-    except Exception:  # Transformers refuses to give one value for them all
-        values = [getattr(layer, field, None) for layer in config.per_layer_config]
-    return [value for value in values if type(value) is int]
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

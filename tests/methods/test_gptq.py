@@ -69,9 +69,9 @@ def test_flat_rows_and_inputs_that_calibration_never_saw_stay_close():
 def test_rows_in_several_runs_and_shared_statistics_give_the_same_weight(monkeypatch):
     weight, seen, _ = layer(in_features=128)
     scheme, statistics = Scheme.for_shape(tuple(weight.shape), 4), gather([seen])
-    before = statistics.gram.clone()
+    before = statistics.hessian.clone()
     whole = quantize_gptq(weight, scheme, statistics)
-    assert torch.equal(statistics.gram, before)
+    assert torch.equal(statistics.hessian, before)
     monkeypatch.setattr(gptq, "WEIGHTS_AT_ONCE", 1)
     in_runs = quantize_gptq(weight, scheme, statistics, overwrite=True)
     assert (whole.data != in_runs.data).float().mean() < 0.02  # a product of another shape may round a tie apart
@@ -95,14 +95,14 @@ def test_unusable_inputs_are_named(spoil, reason):
 def test_a_matrix_that_cannot_be_factorized_is_named():
     weight, seen, _ = layer()
     statistics = gather([seen])
-    statistics.gram[0, 1] = statistics.gram[1, 0] = 1e3 * statistics.gram.max()
+    statistics.hessian[0, 1] = statistics.hessian[1, 0] = 1e3 * statistics.hessian.max()
     with pytest.raises(UnusableStatistics, match="singular"):
         quantize_gptq(weight, Scheme.for_shape(tuple(weight.shape), 4), statistics)
 
 
 def test_the_gram_matrix_is_the_sum_of_products_and_one_token_cannot_swamp_it():
     inputs = torch.randn(1500, 1100, generator=torch.Generator().manual_seed(0))
-    gram, expected = gather(inputs.split(1200)).gram, inputs.T @ inputs
-    torch.testing.assert_close(gram / gram.trace(), expected / expected.trace(), atol=1e-8, rtol=1e-3)
+    hessian, expected = gather(inputs.split(1200)).hessian, inputs.T @ inputs
+    torch.testing.assert_close(hessian / hessian.trace(), expected / expected.trace(), atol=1e-8, rtol=1e-3)
     inputs[0] *= 1e4
-    assert (gather([inputs]).gram - gram).norm() < 0.1 * gram.norm()
+    assert (gather([inputs]).hessian - hessian).norm() < 0.1 * hessian.norm()

@@ -6,12 +6,12 @@ from tiny import relative_error
 
 from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import Scheme
-from hf_lowbit.formats.trellis import LEVELS, TOP_LEVEL, Trellis, levels_of
+from hf_lowbit.formats.table import TOP_LEVEL
+from hf_lowbit.formats.trellis import DEVIATION_IN_LEVELS, LEVELS, Trellis
 from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.methods.repacking import keep_small_change
-from hf_lowbit.methods.trellis import DEVIATION_IN_LEVELS, round_into
-from hf_lowbit.planning.recipe.allocation import expected_error
+from hf_lowbit.methods.table import round_into
 
 
 def gaussian(*shape):
@@ -40,8 +40,10 @@ def least_ring_error(block, bits):
 @pytest.mark.parametrize("bits", Trellis.widths)
 def test_the_search_comes_within_three_percent_of_the_best_path(instruction_set, bits):
     block = gaussian(301, 32) * DEVIATION_IN_LEVELS[bits]
-    codes, levels = (result.T for result in native.round_to_trellis(block.T, bits))
-    assert torch.equal(levels_of(codes.to(torch.uint8), bits) - TOP_LEVEL / 2, levels)
+    codes, levels = (
+        result.T for result in native.round_to_levels(block.T, Scheme.for_shape((16, 32), bits, code="trellis"))
+    )
+    assert torch.equal(Trellis().levels_of(codes.to(torch.uint8), bits) - TOP_LEVEL / 2, levels)
     found, least = (levels - block).double().square().sum(1), least_ring_error(block, bits)
     assert (found > least * (1 - 1e-6)).all() and found.sum() < 1.03 * least.sum()
 
@@ -51,7 +53,7 @@ def test_the_search_comes_within_three_percent_of_the_best_path(instruction_set,
 def test_the_error_is_what_a_size_budget_expects(bits, group_size):
     weight = gaussian(128, 1024)
     result = packed(weight, bits, group_size)
-    assert relative_error(dequantize(result), weight) ** 2 == pytest.approx(expected_error(result.scheme), rel=0.05)
+    assert relative_error(dequantize(result), weight) ** 2 == pytest.approx(result.scheme.expected_error, rel=0.05)
 
 
 @pytest.mark.parametrize("bits", Trellis.widths)
@@ -97,9 +99,9 @@ def test_a_change_far_below_a_step_survives_packing_again(bits, size):
     # What the rounding lost along the change, beyond the shrinking that all of the weight meets, in standard errors.
     error = dequantize(again) - weight
     error -= before * (error * before).sum() / before.square().sum()
-    lost = -(error * change).sum() / change.norm() - size * change.norm() * expected_error(again.scheme)
+    lost = -(error * change).sum() / change.norm() - size * change.norm() * again.scheme.expected_error
     assert abs(lost / error.std()) < 4
-    assert relative_error(dequantize(again), weight) ** 2 < 1.1 * expected_error(again.scheme)
+    assert relative_error(dequantize(again), weight) ** 2 < 1.1 * again.scheme.expected_error
 
 
 def test_a_weight_that_was_never_packed_is_rounded_once():

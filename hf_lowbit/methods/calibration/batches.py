@@ -12,8 +12,11 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.methods.calibration.texts import cleaned, read_texts
-from hf_lowbit.planning.calibration_cost import SEQUENCES, SEQUENCES_PER_BATCH, sequence_tokens
+from hf_lowbit.nn.model_config import text_field
 
+SEQUENCES = 16
+SEQUENCE_TOKENS = 256
+SEQUENCES_PER_BATCH = 4
 FEWEST_TOKENS = 256
 MOST_BATCHES = 64
 PIECE_CHARACTERS = 4096
@@ -45,6 +48,11 @@ class Batch(NamedTuple):
             if isinstance(mask, torch.Tensor) and mask.shape == inputs.shape[:-1]:
                 return mask.flatten().to(inputs.device) != 0
         return None
+
+
+def sequence_tokens(model: nn.Module) -> int:
+    positions = text_field(model, "max_position_embeddings")
+    return positions if 1 < positions < SEQUENCE_TOKENS else SEQUENCE_TOKENS
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -16,8 +16,8 @@ from hf_lowbit.methods import quantize_weight
 from hf_lowbit.methods.calibration.heap import release_freed_memory
 from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.packing import install_target, weight_named
+from hf_lowbit.methods.targets import Target
 from hf_lowbit.nn import PackedModule
-from hf_lowbit.planning.recipe.assignment import Target
 
 SOUND_BITS = 4
 """Without calibration, a narrower model writes text and gives gradients that are unlike the float model's."""

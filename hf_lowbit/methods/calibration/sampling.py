@@ -6,7 +6,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 from transformers.utils import logging
 
-from hf_lowbit.planning.calibration_cost import SEQUENCES, sequence_tokens
+from hf_lowbit.methods.calibration.batches import SEQUENCES, sequence_tokens
 
 SEED = 0
 

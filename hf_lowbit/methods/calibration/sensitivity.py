@@ -17,9 +17,11 @@ from hf_lowbit.methods.calibration.heap import release_freed_memory
 from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.methods.statistics import LARGEST_ROW_POWER
-from hf_lowbit.planning.calibration_cost import PROBE_TOKENS, PROBES
 
 SEED = 0
+PROBES = 16
+PROBE_TOKENS = 128
+"""Sensitivity is measured on `PROBES` sequences of this length."""
 
 
 def _probes(batches: list[Batch]) -> list[Batch]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit.compat import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from hf_lowbit.formats.headers import read_headers
-from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.methods.targets import Target
 
 Conversion: TypeAlias = WeightRenaming | WeightConverter
 """A step from the tensors of a file to those of a model."""

@@ -1,22 +1,19 @@
-"""Mixes widths and codes per layer to meet a size."""
+"""Mixed precision: a width and a code for each layer, so that the model meets a size with the least error."""
 
 import dataclasses
 import heapq
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.formats.scheme import BLOCK, WIDTHS, Scheme, round_up
-from hf_lowbit.methods import trellis
-from hf_lowbit.planning.recipe.assignment import Assignment, Target, codes_for, matches
-from hf_lowbit.planning.recipe.footprint import float_bytes
+from hf_lowbit.formats.scheme import CODES, WIDTHS, Scheme
+from hf_lowbit.methods.targets import Assignment, Target
+from hf_lowbit.planning.recipe.assignment import codes_for, matches
+from hf_lowbit.planning.recipe.footprint import float_tensor_bytes
 from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
 from hf_lowbit.text.sizes import format_size
-
-MIXED_GROUP_SIZES = (32, 64, 128)
 
 
 class Candidate(NamedTuple):
@@ -27,15 +24,8 @@ class Candidate(NamedTuple):
     scheme: Scheme
 
 
-def expected_error(scheme: Scheme) -> float:
-    """Mean squared error on unit Gaussian weights: a fit, which the tests hold to the real searches."""
-    if scheme.code == "trellis":
-        return trellis.usual_error(scheme)
-    per_doubling = min(0.43, 0.11 * scheme.bits)
-    return (1.32 + per_doubling * math.log2(scheme.group_size / BLOCK)) / 4**scheme.bits
-
-
-def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
+def _allowed_schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
+    """Every width, code and group size that the config leaves open for one weight."""
     scheme = target.scheme
     if target.pinned:
         return [scheme]
@@ -43,22 +33,18 @@ def _schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
         "group_size" in override and any(matches(name, pattern) for name in target.names)
         for pattern, override in (config.overrides or {}).items()
     )
-    # Only groups that need no more padding, so that the rotation stays as it is.
-    finer = [size for size in MIXED_GROUP_SIZES if round_up(scheme.in_features, BLOCK) % size == 0]
-
-    def groups(code: str) -> Sequence[int | str]:
-        return [scheme.group_size] if group_was_chosen else ["auto"] if code == "trellis" else finer
-
     return [
         Scheme.for_shape(scheme.shape, bits, size, code=code)
         for bits in WIDTHS
         if bits >= target.least_bits
         for code in codes_for(config, bits)
-        for size in groups(code)
+        for size in (
+            [scheme.group_size] if group_was_chosen else CODES[code].mixed_group_sizes(bits, scheme.in_features)
+        )
     ]
 
 
-def _spend(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Candidate]:
+def _greedy_knapsack(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Candidate]:
     """From each weight's smallest option, takes the step that removes the most error per byte until none fits."""
     chosen = {name: choices[0] for name, choices in options.items()}
     spare = budget - sum(option.nbytes for option in chosen.values())
@@ -85,15 +71,15 @@ def _spend(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Can
 
 
 def _best_mix(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, Candidate]:
-    # One step of an embedding can be worth a tenth of the model, too coarse for `_spend`, so its neighbours are tried.
+    """The greedy mix, or one with the largest weight a few steps away: one of its steps can be a tenth of the model."""
     largest = max(options, key=lambda name: options[name][-1].nbytes - options[name][0].nbytes)
-    first = _spend(options, budget)
+    first = _greedy_knapsack(options, budget)
     others = sum(choices[0].nbytes for name, choices in options.items() if name != largest)
     place = options[largest].index(first[largest])
     neighbours = [
         option for option in options[largest][max(0, place - 3) : place + 4] if option.nbytes + others <= budget
     ]
-    mixes = [first, *(_spend({**options, largest: [option]}, budget) for option in neighbours)]
+    mixes = [first, *(_greedy_knapsack({**options, largest: [option]}, budget) for option in neighbours)]
 
     def rank(mix: dict[str, Candidate]) -> tuple[bool, float]:
         return sum(option.nbytes for option in mix.values()) < 0.98 * budget, sum(o.error for o in mix.values())
@@ -103,22 +89,24 @@ def _best_mix(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, 
 
 def allocate(model: nn.Module, config: LowBitConfig, assignment: Assignment, max_bytes: int) -> Assignment:
     """The assignment with widths changed so that the model takes at most `max_bytes`. It reads no weight."""
-    fixed = float_bytes(model, assignment)
-    smallest = fixed + sum(min(s.nbytes for s in _schemes(t, config)) for t in assignment.targets.values())
+    fixed = sum(float_tensor_bytes(model, assignment).values())
+    smallest = fixed + sum(min(s.nbytes for s in _allowed_schemes(t, config)) for t in assignment.targets.values())
     if max_bytes < smallest:
         raise ValueError(
             f"max_size is {format_size(max_bytes)}, but the smallest that this config can make the model is "
             f"{format_size(smallest)}: max_size={smallest}"
         )
-    return share_out(config, assignment, max_bytes - fixed, expected_sensitivity(model, assignment))
+    return allocate_by_sensitivity(config, assignment, max_bytes - fixed, expected_sensitivity(model, assignment))
 
 
-def share_out(
+def allocate_by_sensitivity(
     config: LowBitConfig, assignment: Assignment, budget: int, sensitivity: Mapping[str, float]
 ) -> Assignment:
     """The assignment whose packed weights take at most `budget` bytes with the least sum of sensitivity x error."""
     options = {
-        name: sorted(Candidate(s.nbytes, sensitivity[name] * expected_error(s), s) for s in _schemes(target, config))
+        name: sorted(
+            Candidate(s.nbytes, sensitivity[name] * s.expected_error, s) for s in _allowed_schemes(target, config)
+        )
         for name, target in assignment.targets.items()
     }
     mix = _best_mix(options, budget) if options else {}

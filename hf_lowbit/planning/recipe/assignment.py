@@ -5,17 +5,18 @@ import dataclasses
 import fnmatch
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit import compat
+from hf_lowbit import backends, compat
 from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.record import scheme_from_settings
-from hf_lowbit.formats.scheme import WIDTHS, Scheme
-from hf_lowbit.formats.trellis import Trellis
+from hf_lowbit.formats.scheme import CODES, DEFAULT_CODE, WIDTHS, Code, Scheme, codebooks
+from hf_lowbit.methods.targets import Assignment, Target
+from hf_lowbit.nn.modules import adapter_modules
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.text.spelling import nearest_name
 
@@ -24,47 +25,29 @@ TOWER_BITS = 6
 """The least for the vision tower and connector of a model that writes text. Measured: more gains nothing."""
 
 
-class Target(NamedTuple):
-    """One weight to pack."""
-
-    scheme: Scheme
-    names: tuple[str, ...]
-    """Every parameter name that it goes by, the stored one first."""
-    is_embedding: bool = False
-    """A token embedding or an output head."""
-    pinned: bool = False
-    """The user chose this layer's width, so a size budget leaves it alone."""
-    least_bits: int = min(WIDTHS)
-    """Below which a size budget does not take it."""
-
-
-@dataclasses.dataclass
-class Assignment:
-    targets: dict[str, Target]
-    """By stored name."""
-    kept_in_float: dict[str, str]
-    """The reason, by name."""
-
-
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern covers whole dotted segments of the name: `mlp.gate` does not match `mlp.gate_proj`."""
     return fnmatch.fnmatchcase(f"..{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def _obstacle(code: Code, backend: str) -> str | None:
+    if code.search_needs_core and (error := native.load_error()):
+        return f"its search is in the CPU core, which cannot be loaded: {error}"
+    return None if backend in ("auto", *code.backends) else f"{backends.named(backend).title} cannot run it"
 
 
 def codes_for(config: LowBitConfig, bits: int) -> list[str]:
     """The codes that a size budget may choose from at this width. Without a budget, a layer gets the first."""
     if config.portable:
         return ["symmetric"]
-    if bits not in Trellis.widths or config.codebook == "grid":
-        return ["grid"]
-    obstacle = "BitBLAS cannot run it" if config.backend == "bitblas" else None
-    if error := native.load_error():
-        obstacle = f"its search is in the CPU core, which cannot be loaded: {error}"
     if config.codebook == "auto":
-        return ["grid"] if obstacle else ["grid", "trellis"]
-    if obstacle:
-        raise ValueError(f"codebook='trellis' cannot be used, since {obstacle}")
-    return ["trellis"]
+        others = (CODES[name] for name in codebooks() if name != DEFAULT_CODE)
+        return [DEFAULT_CODE, *(c.name for c in others if bits in c.widths and not _obstacle(c, config.backend))]
+    if config.codebook == DEFAULT_CODE or bits not in CODES[config.codebook].widths:
+        return [DEFAULT_CODE]
+    if obstacle := _obstacle(CODES[config.codebook], config.backend):
+        raise ValueError(f"codebook={config.codebook!r} cannot be used, since {obstacle}")
+    return [config.codebook]
 
 
 def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
@@ -76,17 +59,6 @@ def _modules_named_by(model: nn.Module, getter: str) -> set[nn.Module]:
             continue
         found.update(layers if isinstance(layers, nn.ModuleList | list) else [layers])
     return {layer for layer in found if isinstance(layer, nn.Module)}
-
-
-def adapter_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules that PEFT added to the model."""
-    return {
-        part
-        for module in model.modules()
-        for name in getattr(type(module), "adapter_layer_names", ())
-        if (container := module._modules.get(name.partition(".")[0])) is not None
-        for part in container.modules()
-    }
 
 
 class _Roles:
@@ -181,8 +153,9 @@ def assign(model: nn.Module, config: LowBitConfig, bits: int, *, loaded: bool = 
         scheme = Scheme.for_shape(members[0].shape, **settings, code=codes_for(config, settings["bits"])[0])
         assignment.targets[names[0]] = Target(scheme, tuple(names), is_embedding, pinned, least_bits)
     codes = {target.scheme.code for target in assignment.targets.values()}
-    if warn and config.codebook == "trellis" and config.max_size is None and codes == {"grid"}:
-        warnings.warn("codebook='trellis' has no effect: it is for 2 to 4 bits, and every layer has more", stacklevel=2)
+    if warn and config.codebook not in ("auto", DEFAULT_CODE) and config.max_size is None and codes == {DEFAULT_CODE}:
+        reason = f"it is for {CODES[config.codebook].width_range} bits, which no layer has"
+        warnings.warn(f"codebook={config.codebook!r} has no effect: {reason}", stacklevel=2)
     return assignment
 
 

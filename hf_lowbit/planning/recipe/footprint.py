@@ -1,25 +1,15 @@
 """The exact bytes of a model once an assignment is carried out."""
 
 import itertools
-import re
 from collections.abc import Iterator
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.formats.descriptor import descriptor_of
-from hf_lowbit.planning.recipe.assignment import Assignment
-
-
-def loaded_dtype(model: nn.Module, name: str, tensor: torch.Tensor) -> torch.dtype:
-    """The dtype that a parameter of a model on the meta device will have: some models keep a few in float32."""
-    if tensor.is_meta and tensor.is_floating_point() and isinstance(model, PreTrainedModel):
-        for pattern, dtype in compat.dtype_plan(model, model.config.dtype).items():
-            if re.search(pattern.replace("*", ".*"), name):
-                return dtype
-    return tensor.dtype
+from hf_lowbit.methods.packing import loaded_dtype
+from hf_lowbit.methods.targets import Assignment
 
 
 def _distinct_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -57,11 +47,6 @@ def tensor_bytes(model: nn.Module, assignment: Assignment) -> dict[str, int]:
     """Bytes by name of every parameter and buffer, packed or not, tied ones counted once."""
     packed = {name: target.scheme.nbytes for name, target in assignment.targets.items()}
     return float_tensor_bytes(model, assignment) | packed
-
-
-def float_bytes(model: nn.Module, assignment: Assignment) -> int:
-    """Bytes of the parameters and buffers that the assignment leaves as they are, tied ones counted once."""
-    return sum(float_tensor_bytes(model, assignment).values())
 
 
 def weight_bytes(model: nn.Module, assignment: Assignment) -> int:

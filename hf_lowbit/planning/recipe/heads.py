@@ -8,9 +8,10 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
+
+from hf_lowbit.formats.headers import read_headers
 
 HEAD = "lm_head.weight"
 
@@ -28,11 +29,8 @@ def stored_names(source: Any) -> set[str] | None:
     if isinstance(source, nn.Module):
         names = {f"{path}.weight" for path, _ in source.named_modules()}
         return names - set(getattr(source, "all_tied_weights_keys", ()))
-    names = set()
-    for file in Path(source).glob("*.safetensors") if isinstance(source, str | os.PathLike) else ():
-        try:
-            with safe_open(file, "pt") as opened:
-                names.update(opened.keys())
-        except (SafetensorError, OSError):
-            return None  # still downloading, perhaps
-    return names or None
+    files = Path(source).glob("*.safetensors") if isinstance(source, str | os.PathLike) else ()
+    try:
+        return set(read_headers(map(str, files))) or None
+    except ValueError:
+        return None  # still downloading, perhaps

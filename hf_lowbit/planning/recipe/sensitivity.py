@@ -5,8 +5,8 @@ import re
 
 from torch import nn
 
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.planning.recipe.assignment import Assignment, Target
 
 # Relative KL divergence per layer at equal widths: rounded medians over SmolLM2's three sizes. The first match counts.
 ROLES = (

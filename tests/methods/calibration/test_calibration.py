@@ -15,8 +15,7 @@ from torch import nn
 
 from hf_lowbit import LowBitConfig, plan, quantize, summary
 from hf_lowbit.hf import loading
-from hf_lowbit.methods.calibration import batches, layers, source, walk
-from hf_lowbit.planning import calibration_cost
+from hf_lowbit.methods.calibration import batches, layers, sequential, source
 
 
 def tokens(seed, shape=(8, 48)):
@@ -31,7 +30,7 @@ TEXTS = [" ".join(f"w{token}" for token in row) for row in tokens(4).tolist()]
 
 @pytest.fixture(autouse=True)
 def short_sequences(monkeypatch):
-    monkeypatch.setattr(calibration_cost, "SEQUENCE_TOKENS", 32)
+    monkeypatch.setattr(batches, "SEQUENCE_TOKENS", 32)
 
 
 def with_tokenizer(folder):
@@ -142,8 +141,8 @@ def test_padding_does_not_count():
 
 
 def test_layers_with_one_input_share_its_statistics(monkeypatch):
-    widths, gather = [], walk.gather
-    monkeypatch.setattr(walk, "gather", lambda inputs: widths.append(inputs[0].shape[1]) or gather(inputs))
+    widths, gather = [], sequential.gather
+    monkeypatch.setattr(sequential, "gather", lambda inputs: widths.append(inputs[0].shape[1]) or gather(inputs))
     quantize(tiny_model(), LowBitConfig(calibration=BATCHES))
     assert widths == [96, 96, 96, 200] * 2 + [96]
 
@@ -243,8 +242,8 @@ class Plain(nn.Module):
 
 @pytest.mark.parametrize("fields", [{}, {"max_size": 8000}])
 def test_any_module_takes_tensors(monkeypatch, fields):
-    calls, gather = [], walk.gather
-    monkeypatch.setattr(walk, "gather", lambda inputs: calls.append(1) or gather(inputs))
+    calls, gather = [], sequential.gather
+    monkeypatch.setattr(sequential, "gather", lambda inputs: calls.append(1) or gather(inputs))
     torch.manual_seed(1)
     seen, unseen = (torch.randn(600, 6) @ torch.randn(6, 64)).split(300)
     model, plain = (

@@ -9,7 +9,7 @@ from hf_lowbit import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import grid
 from hf_lowbit.planning.fitting import assignment_for, widest_within
-from hf_lowbit.planning.recipe.allocation import allocate, expected_error, share_out
+from hf_lowbit.planning.recipe.allocation import allocate, allocate_by_sensitivity
 from hf_lowbit.planning.recipe.assignment import assign
 from hf_lowbit.planning.recipe.footprint import weight_bytes
 from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
@@ -114,7 +114,9 @@ def test_each_fourfold_of_sensitivity_earns_a_bit():
     sensitivity = {name: float(target.scheme.parameters) for name, target in uniform.targets.items()}
     touchy, ordinary = "model.layers.2.mlp.up_proj.weight", "model.layers.3.mlp.up_proj.weight"
     sensitivity[touchy] *= 16
-    targets = share_out(config, uniform, sum(t.scheme.nbytes for t in uniform.targets.values()), sensitivity).targets
+    targets = allocate_by_sensitivity(
+        config, uniform, sum(t.scheme.nbytes for t in uniform.targets.values()), sensitivity
+    ).targets
     assert targets[touchy].scheme.bits == targets[ordinary].scheme.bits + 2
 
 
@@ -131,4 +133,4 @@ def test_the_error_formula_follows_the_real_grid(bits, group_size):
     scheme = Scheme.for_shape((64, 1024), bits, group_size)
     groups = torch.randn(65536 // group_size, group_size, generator=torch.Generator().manual_seed(0))
     rounded = grid.round_to_grid(groups, grid.search(groups, scheme), scheme)[1]
-    assert expected_error(scheme) == pytest.approx(float((rounded - groups).square().mean()), rel=0.1)
+    assert scheme.expected_error == pytest.approx(float((rounded - groups).square().mean()), rel=0.1)

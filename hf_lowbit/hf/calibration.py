@@ -1,4 +1,4 @@
-"""One calibration, from checking its inputs to the last layer."""
+"""Calibration inside `from_pretrained` and `quantize`: pack without data first, then improve layer by layer."""
 
 import contextlib
 import dataclasses
@@ -18,14 +18,29 @@ from hf_lowbit.methods.calibration.heap import release_freed_memory
 from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.calibration.sampling import sample_sequences
 from hf_lowbit.methods.calibration.sensitivity import measure_sensitivity
+from hf_lowbit.methods.calibration.sequential import SequentialGptq
 from hf_lowbit.methods.calibration.source import FloatWeights
-from hf_lowbit.methods.calibration.walk import Walk
 from hf_lowbit.methods.packing import weight_named
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.nn.weights import find_weights, tie_groups
 from hf_lowbit.planning.calibration_cost import calibration_cost, sequences_at_once
-from hf_lowbit.planning.recipe.allocation import share_out
-from hf_lowbit.planning.recipe.assignment import Assignment, Target
+from hf_lowbit.planning.recipe.allocation import allocate_by_sensitivity
 from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity
+
+RUINOUS_SHARE = 0.25
+
+
+def warn_of_two_bits(assignment: Assignment) -> None:
+    """For a model that is not calibrated."""
+    schemes = [target.scheme for target in assignment.targets.values() if not target.is_embedding]
+    share = sum(s.parameters for s in schemes if s.bits == 2) / max(sum(s.parameters for s in schemes), 1)
+    if share > RUINOUS_SHARE:
+        warnings.warn(
+            f"{share:.0%} of the weights get 2 bits without calibration, which ruins small models and harms large "
+            'ones. Use 3 bits or more, or add calibration="self", best together with max_size so that the layers '
+            "that need more bits get them.",
+            stacklevel=2,
+        )
 
 
 @contextlib.contextmanager
@@ -93,7 +108,7 @@ class Calibration:
             if mixes_widths:
                 self._mix_widths(layers, batches)
             layers.settle_embeddings()
-            Walk(layers, batches).run()
+            SequentialGptq(layers, batches).run()
             layers.finish()
         release_freed_memory()
 
@@ -117,4 +132,4 @@ class Calibration:
             )
             return
         budget = sum(target.scheme.nbytes for target in targets.values())
-        layers.targets = share_out(self.config, planned, budget, sensitivity).targets
+        layers.targets = allocate_by_sensitivity(self.config, planned, budget, sensitivity).targets

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.utils import logging
 
 from hf_lowbit import compat
+from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.methods.calibration.batches import Batch
@@ -22,10 +23,9 @@ from hf_lowbit.methods.packing import weight_named
 from hf_lowbit.methods.repacking import keep_small_change
 from hf_lowbit.methods.statistics import InputStatistics, gather
 from hf_lowbit.nn import LowBitExperts
-from hf_lowbit.planning.calibration_cost import shares_statistics
 
 
-class _Arrival(NamedTuple):
+class _LayerInput(NamedTuple):
     """A pass that is about to use a weight."""
 
     place: int
@@ -36,11 +36,16 @@ class _Arrival(NamedTuple):
     """For a stack, the expert of each row, sorted."""
 
 
+def shares_statistics(scheme: Scheme) -> bool:
+    """Whether to keep a layer's statistics for the next. One that narrows has the largest, and its input to itself."""
+    return scheme.in_features < 2 * scheme.out_features and not scheme.experts
+
+
 def _identity(tensor: torch.Tensor) -> tuple[int, int]:
     return id(tensor), compat.write_count(tensor)
 
 
-class Walk:
+class SequentialGptq:
     """Each layer sees what the already calibrated layers give it, and only one float weight is read at a time."""
 
     def __init__(self, layers: Layers, batches: list[Batch]) -> None:
@@ -52,7 +57,7 @@ class Walk:
 
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._stops())
+            stack.enter_context(self._hooks())
             progress = stack.enter_context(logging.tqdm(total=len(self.pending), desc="Calibrating", unit="layer"))
             for one in self.passes:
                 stack.callback(one.close)
@@ -64,7 +69,7 @@ class Walk:
                 waiting = [one for one in self.passes if one.request is not None]
                 if not waiting:
                     break
-                name = min((one.request for one in waiting), key=lambda arrival: arrival.place).name
+                name = min((one.request for one in waiting), key=lambda request: request.place).name
                 moving = [one for one in waiting if one.request.name == name]
                 self._calibrate(name, moving)
                 self.pending.remove(name)
@@ -80,7 +85,7 @@ class Walk:
             raise ValueError(f"the model cannot run calibration batch {place}: {error}") from error
 
     @contextlib.contextmanager
-    def _stops(self) -> Iterator[None]:
+    def _hooks(self) -> Iterator[None]:
         model = self.layers.model
         places = {module: place for place, module in enumerate(model.modules())}
         stacks: dict[nn.Module, dict[str, str]] = {}
@@ -100,15 +105,15 @@ class Walk:
                 stack.callback(vars(module).pop, "_project")
             yield
 
-    def _arrive(self, arrival: _Arrival) -> None:
-        if arrival.name in self.pending and arrival.inputs.numel() and (one := current_pass()) is not None:
-            one.pause(arrival)
+    def _pause_at(self, request: _LayerInput) -> None:
+        if request.name in self.pending and request.inputs.numel() and (one := current_pass()) is not None:
+            one.pause(request)
 
     def _before_linear(self, place: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = next(iter((*args, *kwargs.values())), None)
         # A subclass of `nn.Linear` can take anything.
         if isinstance(inputs, torch.Tensor) and inputs.shape[-1:] == (self.layers.targets[name].scheme.in_features,):
-            self._arrive(_Arrival(place, name, inputs, None))
+            self._pause_at(_LayerInput(place, name, inputs, None))
 
     def _project(
         self,
@@ -120,7 +125,7 @@ class Walk:
         experts: torch.Tensor,
     ) -> Any:
         if attribute in names:
-            self._arrive(_Arrival(place, names[attribute], inputs, experts))
+            self._pause_at(_LayerInput(place, names[attribute], inputs, experts))
         return project(attribute, inputs, experts)
 
     def _statistics(self, passes: list[Pass], device: torch.device) -> InputStatistics:
@@ -130,7 +135,7 @@ class Walk:
             identity == _identity(tensor) and seen() is tensor
             for tensor, (seen, identity) in zip(inputs, self.last_inputs, strict=True)
         )
-        if same and self.last_statistics is not None and self.last_statistics.gram.device == device:
+        if same and self.last_statistics is not None and self.last_statistics.hessian.device == device:
             return self.last_statistics
         self.last_inputs, self.last_statistics = [(weakref.ref(tensor), _identity(tensor)) for tensor in inputs], None
         masks = (self.passes[one].real_rows(tensor) for one, tensor in zip(passes, inputs, strict=True))
@@ -157,12 +162,12 @@ class Walk:
             keep_small_change(packed, weight.to(device))
             self.layers.replace(name, packed, calibrated=True)
 
-    def _calibrate_experts(self, name: str, stack: torch.Tensor, arrivals: list[Any]) -> None:
+    def _calibrate_experts(self, name: str, stack: torch.Tensor, requests: list[Any]) -> None:
         scheme, device = self.layers.targets[name].scheme, self.layers.device(name)
         packed, left = PackedWeight.empty(scheme, device), dict[str, list[int]]()
         for expert, target in enumerate(packed.matrices()):
             weight = stack[expert].to(device)
-            statistics = gather([arrival.inputs[arrival.experts == expert].to(device) for arrival in arrivals])
+            statistics = gather([request.inputs[request.experts == expert].to(device) for request in requests])
             try:
                 result = quantize_gptq(weight, target.scheme, statistics, overwrite=True)
             except UnusableStatistics as reason:

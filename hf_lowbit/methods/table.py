@@ -1,26 +1,25 @@
-"""Rounding to the trellis. Viterbi's search is in the CPU core, so a weight on another device comes over for it."""
+"""The search for a table code. Its kernels are in the CPU core, so a weight on another device comes over for it."""
 
 import torch
 
 from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import BLOCK, Scheme
+from hf_lowbit.formats.table import TableCode
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods.grid import LARGEST_SCALE
 
-DEVIATION_IN_LEVELS = {2: 33.7, 3: 22.9, 4: 21.0}
-"""Of the normal distribution that the levels were fitted to."""
 SCALES_TRIED = (0.91, 0.97, 1.03, 1.09)
 """Relative to the scale that suits a group's deviation."""
 
 
-def usual_error(scheme: Scheme) -> float:
-    """Mean squared error on unit Gaussian weights. Trying several scales gains most in a small group."""
-    return (1.24 + 0.095 * scheme.bits - (0.45 * scheme.bits + 0.2) / scheme.group_size**0.5) / 4**scheme.bits
+def _deviation_in_levels(scheme: Scheme) -> float:
+    assert isinstance(scheme.rules, TableCode)
+    return scheme.rules.deviation_in_levels[scheme.bits]
 
 
 def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
     """Fills the data of one matrix whose column scale is already set."""
-    candidates = [(share / DEVIATION_IN_LEVELS[target.scheme.bits], 0.0) for share in SCALES_TRIED]
+    candidates = [(share / _deviation_in_levels(target.scheme), 0.0) for share in SCALES_TRIED]
     if native.takes(weight):
         native.quantize(target, weight, candidates)
         return
@@ -39,25 +38,25 @@ def _deviation(values: torch.Tensor) -> torch.Tensor:
     return torch.maximum(squares.mean(0), by_tails).sqrt()
 
 
-def _codes_with_feedback(wanted: torch.Tensor, lower: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _codes_with_feedback(wanted: torch.Tensor, lower: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
     """Codes for `wanted [group_size, n]`, which is in levels, from the last block to the first, and their errors."""
     codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
     for stop in range(len(wanted), 0, -BLOCK):
         here = slice(stop - BLOCK, stop)
         owed = torch.linalg.solve_triangular(lower[here, here].T, lower[stop:, here].T @ errors[stop:], upper=True)
-        codes[here], levels = native.round_to_trellis((wanted[here] + owed).cpu(), bits)
+        codes[here], levels = native.round_to_levels((wanted[here] + owed).cpu(), scheme)
         torch.sub(wanted[here], levels.to(wanted.device), out=errors[here])
     return codes, errors
 
 
 def round_group(values: torch.Tensor, lower: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
     """The codes and scales for `values [group_size, rows]` with the least `|lower.T @ error|`, and what they give."""
-    suited = _deviation(values) / DEVIATION_IN_LEVELS[scheme.bits]
+    suited = _deviation(values) / _deviation_in_levels(scheme)
     best_codes, best_scales, rounded = torch.zeros_like(values), torch.zeros_like(suited), torch.zeros_like(values)
     least = torch.full_like(suited, torch.inf)
     for share in SCALES_TRIED:
         scales = (suited * share).clamp(max=LARGEST_SCALE).half().float()
-        codes, errors = _codes_with_feedback(values * torch.where(scales > 0, 1 / scales, 0.0), lower, scheme.bits)
+        codes, errors = _codes_with_feedback(values * torch.where(scales > 0, 1 / scales, 0.0), lower, scheme)
         loss = (lower.T @ errors.mul_(scales)).square_().sum(0)
         better = (loss < least) & (scales > 0)
         best_codes, rounded = torch.where(better, codes, best_codes), torch.where(better, values - errors, rounded)
