@@ -146,6 +146,11 @@ def has_adapter(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and _read(model, "_hf_peft_config_loaded")
 
 
+def is_from_loader(value: object) -> bool:
+    """Whether Transformers read this tensor from a checkpoint."""
+    return getattr(value, "_is_hf_initialized", False)
+
+
 def forget_initialized(module: nn.Module) -> None:
     vars(module).pop("_is_hf_initialized", None)
 
@@ -242,21 +247,8 @@ def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Ten
 # Transformers: generating
 
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
-
-
-def take_generate_arguments(model_kwargs: dict[str, Any]) -> tuple[Any, PreTrainedModel | None, bool]:
-    """The `streamer`, `assistant_model` and `synced_gpus` of the `generate` call that this one runs in.
-
-    `generate` hands none of them to a `custom_generate` function, though it does give the streamer the prompt.
-    """
-    code, frame = inspect.unwrap(transformers.GenerationMixin.generate).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    names = ("streamer", "assistant_model", "synced_gpus")
-    if frame is None or not frame.f_locals.keys() >= set(names):
-        raise _lacks("transformers", f"generate({', '.join(names)})", "speculate, which runs only inside `generate`,")
-    streamer, assistant, synced_gpus = (model_kwargs.pop(name, frame.f_locals[name]) for name in names)
-    return streamer, assistant, bool(synced_gpus)
+LOOP_ARGUMENTS_METHOD = "_extract_generation_mode_kwargs"
+"""Of a generating model: picks the arguments, such as the streamer, that `generate` hands its decoding loop."""
 
 
 def plain_decoding(
@@ -446,61 +438,38 @@ def offload_hooks(module: nn.Module) -> list[Any]:
     return [one for one in getattr(hook, "hooks", [hook]) if getattr(one, "offload", False)]
 
 
-# PEFT
-
-
-def _caller(package: str, function: str) -> types.FrameType | None:
-    """PEFT has no hook for the layers of a quantizer that it does not know, so only the stack tells what it wants."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_qualname == function and frame.f_globals["__name__"].startswith(f"{package}."):
-            return frame
-    return None
-
-
-def _is_called_by(package: str, function: str) -> bool:
-    return _caller(package, function) is not None
-
-
-def peft_copies_module_to_save() -> bool:
-    return _is_called_by("peft", "ModulesToSaveWrapper.update")
-
-
-def peft_saves_adapter() -> bool:
-    return _is_called_by("peft", "get_peft_model_state_dict")
-
-
-def peft_loads_adapter() -> bool:
-    return _is_called_by("peft", "set_peft_model_state_dict")
-
-
-def transformers_loads_adapter() -> bool:
-    return _is_called_by("transformers", "PeftAdapterMixin.load_adapter")
-
-
 # torch: modules
 
 SHARDS_INTEGERS = Version(torch.__version__).release >= (2, 12)
 
 
-def refuse_sharding_without_integers() -> None:
-    """Asked while the parameters are listed, which is before `fully_shard` has replaced any."""
-    if not SHARDS_INTEGERS and _is_called_by("torch", "fully_shard"):
+def refuse_sharding_without_integers(recurse: bool, remove_duplicate: bool) -> None:
+    """Given the arguments of `named_parameters`. With these, `fully_shard` lists what it is about to replace."""
+    if not (SHARDS_INTEGERS or recurse or remove_duplicate) and torch.distributed.is_initialized():
         raise UnsupportedVersion(
             f"FSDP2 on a packed model needs torch 2.12, since {torch.__version__} cannot shard integers. "
             "Upgrade torch, or use DistributedDataParallel"
         )
 
 
-def torch_drops_frozen_parameters() -> bool:
-    """Whether the state dict being made is about to lose a key for each of them, which must therefore be there."""
-    frame = _caller("torch", "_get_model_state_dict")
-    return frame is not None and getattr(frame.f_locals.get("info"), "ignore_frozen_params", False)
-
-
 tree_leaves = _find("torch.utils._pytree", "tree_leaves")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 _GLOBAL_HOOKS = [_find("torch.nn.modules.module", f"_global_forward_{kind}") for kind in ("hooks", "pre_hooks")]
+
+
+def flatten_like_a_dict(kind: type) -> None:
+    """To `torch.func` and `torch.export`, a subclass of a dict would otherwise be a leaf."""
+    register = _find("torch.utils._pytree", "register_pytree_node")
+    register(kind, lambda one: ([*one.values()], [*one]), lambda values, keys: kind(zip(keys, values, strict=True)))
+
+
+def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
+    return getattr(module, "_state_dict_hooks", {})
+
+
+def replace_state_dicts(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Unlike a public hook, this one may return another dict."""
+    _read(module, "_register_state_dict_hook", "torch")(hook)
 
 
 def may_have_global_hooks() -> bool:
@@ -575,7 +544,7 @@ def is_transformed() -> bool:
 
 
 def is_recorded() -> bool:
-    """Whether anything but autograd has to see a product as an operator."""
+    """Whether anything but autograd has to see a matmul as an operator."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(_dispatch_modes()) or is_transformed()
 
 
@@ -624,7 +593,7 @@ has_avx512_bf16 = _find("torch.cpu", "_is_avx512_bf16_supported")
 
 
 def int4_operators(on_gpu: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """torch's own 4-bit tiling and product."""
+    """torch's own 4-bit tiling and matmul."""
     suffix = "" if on_gpu else "_for_cpu"
     tile = _find("torch", f"ops.aten._convert_weight_to_int4pack{suffix}")
     return tile, _find("torch", f"ops.aten._weight_int4pack_mm{suffix}")

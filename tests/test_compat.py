@@ -8,6 +8,7 @@ import ast
 import copy
 import ctypes
 import importlib.util
+import inspect
 import re
 from pathlib import Path
 
@@ -94,6 +95,26 @@ def test_no_other_file_reaches_a_private_name():
 )
 def test_the_search_finds(line):
     assert len([*foreign_names(ast.parse(line), set())]) == 1
+
+
+INTROSPECTION = re.compile(
+    r"(current|_get)frame|_current_frames|[ft]b?_(back|locals|globals|code|frame)|__(code|closure)__|co_[a-z]+"
+    r"|get_(objects|referrers|referents)|(inspect\.|extract_|walk_)stack|getsource\w*|dis|opcode"
+)
+
+
+def introspection_in(source):
+    for node in ast.walk(ast.parse(source)):
+        names = [getattr(node, field, None) for field in ("attr", "name", "module", "value")]
+        names += [ast.unparse(node)] if isinstance(node, ast.Attribute) and node.attr == "stack" else []
+        yield from (name for name in names if isinstance(name, str) and INTROSPECTION.fullmatch(name))
+
+
+def test_no_file_reads_frames_bytecode_or_the_heap():
+    for line in ("sys._getframe()", "inspect.stack()", "import dis", "getattr(f, '__code__')", "gc.get_objects()"):
+        assert any(introspection_in(line)), line
+    files = [path for name in ("hf_lowbit", "hf_lowbit_cli") for path in (PACKAGE.parent / name).rglob("*.py")]
+    assert files and not {(path.name, name) for path in files for name in introspection_in(path.read_text("utf-8"))}
 
 
 def fresh_compat():
@@ -319,7 +340,6 @@ def test_the_steps_of_generate():
     model, seen = tiny_model(), {}
 
     def by_steps(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
-        seen["arguments"] = compat.take_generate_arguments(kwargs)
         outputs = compat.prefill(model, input_ids, generation_config, kwargs)
         seen["first"], cache = outputs.logits[:, -1], kwargs[compat.CACHE_ARGUMENT]
         seen["next"] = model(input_ids[:, :2], **compat.last_logits_on(model, cache)).logits
@@ -329,15 +349,21 @@ def test_the_steps_of_generate():
         loop = input_ids, logits_processor, stopping_criteria, generation_config
         return compat.plain_decoding(model, *loop, False, None, kwargs)
 
-    model.generate(TOKENS, max_new_tokens=3, custom_generate=by_steps, synced_gpus=True)
+    model.generate(TOKENS, max_new_tokens=3, custom_generate=by_steps)
     expected = logits(model, torch.cat([TOKENS, TOKENS[:, :2]], dim=1))
     torch.testing.assert_close([seen["first"], seen["next"]], [expected[:, -3], expected[:, -1:]])
-    assert seen["arguments"] == (None, None, True) and seen["positions"][0, -1] == TOKENS.shape[1] + 1
+    assert seen["positions"][0, -1] == TOKENS.shape[1] + 1
     for beams in (1, 2):
         options = {"max_new_tokens": 3, "num_beams": beams}
         assert torch.equal(model.generate(TOKENS, custom_generate=plain, **options), model.generate(TOKENS, **options))
-    with pytest.raises(compat.UnsupportedVersion, match="only inside `generate`"):
-        compat.take_generate_arguments({})
+
+
+def test_generate_picks_the_arguments_of_its_loop():
+    model, given = tiny_model(), {"assistant_model": object(), "streamer": object(), "synced_gpus": True}
+    pick = getattr(model, compat.LOOP_ARGUMENTS_METHOD)
+    names = ["custom_generate", "kwargs", "synced_gpus", "assistant_model", "streamer"]
+    assert [*inspect.signature(pick).parameters] == names
+    assert pick(None, {"tokenizer": "it"}, **given).items() >= (given | {"tokenizer": "it"}).items()
 
 
 def test_only_some_models_compile_whole():
@@ -359,20 +385,6 @@ def test_a_replica_is_adopted_before_it_has_tensors():
     assert replica.was_empty and compat.is_replica(replica) and not compat.is_replica(layer)
 
 
-def test_peft_is_seen_copying_a_module_to_save():
-    peft, model, seen = pytest.importorskip("peft"), tiny_model(), []
-
-    class Copied(nn.Linear):
-        def __deepcopy__(self, memo):
-            seen.append(compat.peft_copies_module_to_save())
-            return nn.Linear(96, 211)
-
-    model.lm_head = Copied(96, 211)
-    copy.deepcopy(model.lm_head)
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
-    assert seen == [False, True]
-
-
 def test_an_ignored_key_is_not_reported_missing(tmp_path):
     class Ignoring(transformers.LlamaForCausalLM):
         def __init__(self, config):
@@ -386,25 +398,19 @@ def test_an_ignored_key_is_not_reported_missing(tmp_path):
     assert [set(report["missing_keys"]) for report in reports] == [{"lm_head.weight"}, set()]
 
 
-def test_an_adapter_is_seen_being_saved_and_loaded(tmp_path):
-    peft, seen = pytest.importorskip("peft"), set()
-    questions = compat.peft_saves_adapter, compat.peft_loads_adapter, compat.transformers_loads_adapter
+def test_the_loader_marks_what_it_read(tmp_path):
+    loaded = AutoModelForCausalLM.from_pretrained(saved(tiny_model(), tmp_path))
+    assert compat.is_from_loader(loaded.lm_head.weight) and not compat.is_from_loader(nn.Linear(1, 1).weight)
 
-    def watched():
-        def note(*_):
-            seen.update(question for question in questions if question())
 
-        model = tiny_model()
-        model.lm_head.register_state_dict_pre_hook(note)
-        model.lm_head.register_load_state_dict_pre_hook(note)
-        return model
+def test_a_hook_replaces_the_state_dict_with_one_that_flattens():
+    class Other(dict):
+        pass
 
-    saved(peft.get_peft_model(watched(), peft.LoraConfig()), tmp_path)
-    assert seen == {compat.peft_saves_adapter}
-    peft.PeftModel.from_pretrained(watched(), tmp_path)
-    assert compat.peft_loads_adapter in seen and compat.transformers_loads_adapter not in seen
-    watched().load_adapter(tmp_path)
-    assert compat.transformers_loads_adapter in seen
+    compat.flatten_like_a_dict(Other)
+    compat.replace_state_dicts(layer := nn.Linear(1, 1), hook := lambda *_: Other(a=1))
+    assert [*compat.state_dict_hooks(layer).values()] == [hook]
+    assert compat.tree_map_only(int, str, layer.state_dict()) == {"a": "1"}
 
 
 def test_a_state_dict_carries_metadata_to_its_module():
@@ -537,7 +543,8 @@ def test_the_extension_file_is_a_library():
 
 
 def test_benchmark_baselines():
-    assert compat.has_avx512_bf16() in (True, False)
+    if (flags := Path("/proc/cpuinfo")).exists():
+        assert compat.has_avx512_bf16() == ("avx512_bf16" in flags.read_text().split())
     tile, multiply = compat.int4_operators(on_gpu=False)
     codes, inputs = torch.randint(16, (64, 64), dtype=torch.int32), torch.eye(64)
     grids = torch.tensor([1.0, 0.0]).expand(2, 64, 2).contiguous()

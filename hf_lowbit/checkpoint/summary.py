@@ -11,6 +11,7 @@ from torch import nn
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.engine.report import BlockSummary, summarize_blocks
+from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.nn.devices import service_of
 from hf_lowbit.nn.modules import count_parameters
@@ -36,7 +37,7 @@ class LayerSummary(PickledByName):
     dispatch: str | None = None
     """On a GPU, which kernel takes how many rows."""
     code: str | None = None
-    """Such as `"grid"` or `"trellis"`; `None` for a layer in float."""
+    """A name in `CODES`, such as `"grid"`; `None` for a layer in float."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,7 +58,7 @@ class Summary(PickledByName):
         for layer in self.layers:
             pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name)
             reason = f"{layer.reason}; {layer.dispatch}" if layer.dispatch else layer.reason
-            bits = f"{layer.bits} trellis" if layer.code == "trellis" else layer.bits
+            bits = f"{layer.bits} {layer.code}" if layer.code and not CODES[layer.code].is_uniform else layer.bits
             alike.setdefault((pattern, bits, layer.group_size, layer.backend, reason), []).append(layer)
         rows = [("layer", "count", "bits", "group", "size", "back end", "why")]
         for (pattern, bits, group_size, backend, reason), layers in alike.items():

@@ -9,13 +9,13 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit import compat
+from hf_lowbit.methods.packing import loaded_dtype
 from hf_lowbit.planning.recipe import skeleton
-from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 
 def _tensors(module: nn.Module, *, recurse: bool) -> Iterator[tuple[str, torch.Tensor]]:
     return itertools.chain(
-        module.named_parameters(recurse=recurse, remove_duplicate=False),
+        module.named_parameters(recurse=recurse, remove_duplicate=not recurse),
         module.named_buffers(recurse=recurse, remove_duplicate=False),
     )
 

@@ -23,7 +23,7 @@ from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.readiness import MaxMemory
 from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.packing import weight_named
-from hf_lowbit.planning.recipe.assignment import Assignment
+from hf_lowbit.methods.targets import Assignment
 
 IMPORT_METHOD = "lowbit-import"
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from hf_lowbit.checkpoint.publishing import lineage
-from hf_lowbit.checkpoint.publishing.refusals import guard_saving
+from hf_lowbit.checkpoint.publishing.save_guards import guard_saving
 from hf_lowbit.config import DEFAULT_BITS, QUANT_METHOD, LowBitConfig
 from hf_lowbit.formats.headers import QUANTIZED_SUFFIXES
 from hf_lowbit.formats.scheme import Scheme
@@ -19,11 +19,13 @@ from hf_lowbit.hf.casting import Cast, transformers_models
 from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.job import LoadJob
 from hf_lowbit.hf.loading import refuse_non_finite
+from hf_lowbit.hf.peft_hooks import add_state_dict_hook
 from hf_lowbit.hf.quantizer import LowBitQuantizer
 from hf_lowbit.hf.rollback import restored_on_error
 from hf_lowbit.methods.calibration.source import FloatWeights
 from hf_lowbit.methods.data_free import largest_magnitude
 from hf_lowbit.methods.packing import install_target, pack_tensor, weight_named
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
@@ -31,7 +33,7 @@ from hf_lowbit.planning.capacity import capacity_for
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.peak import WORKING_BYTES
 from hf_lowbit.planning.recipe.allocation import allocate
-from hf_lowbit.planning.recipe.assignment import Assignment, assign, assign_recorded, matches, with_schemes
+from hf_lowbit.planning.recipe.assignment import assign, assign_recorded, matches, with_schemes
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,9 +68,8 @@ def _continuing(model: nn.Module, config: LowBitConfig | None) -> LowBitConfig:
     if (earlier := _earlier_config(model)) is None:
         return (config or LowBitConfig()).as_request()
     if config is None:
-        # The commonest group size may be the trellis's, which is far too large for a grid.
-        has_trellis = earlier.record and any(row.get("code") == "trellis" for row in earlier.record.packed)
-        group_size = "auto" if has_trellis else earlier.group_size
+        # The commonest group size may be a table code's, which is far too large for a grid.
+        group_size = "auto" if earlier.record and not earlier.record.is_uniform else earlier.group_size
         return earlier.replace(record=None, max_size=None, compute_dtype="auto", group_size=group_size)
     return config.as_request().replace(**_run_settings(config, earlier))
 
@@ -90,9 +91,13 @@ def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
     """Each layer that was packed when the model was loaded, as it was then."""
     targets, recorded, earlier = assignment.targets, _recorded_schemes(model), _earlier_config(model)
-    if any(scheme.rules.is_imported or scheme.code == "trellis" for n, scheme in recorded.items() if n in targets):
+    held = [scheme.rules for name, scheme in recorded.items() if name in targets]
+    lossy = {
+        "another tool's" if code.is_imported else code.name for code in held if code.is_imported or not code.is_uniform
+    }
+    if lossy:
         warnings.warn(
-            "Layers that held the trellis's or another tool's codes are rounded anew, so the two errors add up. To "
+            f"Layers that held {' or '.join(sorted(lossy))} codes are rounded anew, so the two errors add up. To "
             "avoid that, give them more bits, or merge the adapter into the float model with "
             "`hf-lowbit quantize ADAPTER OUT`.",
             stacklevel=3,
@@ -250,6 +255,7 @@ def _finish(model: nn.Module, job: LoadJob, labels: dict[PreTrainedModel, LowBit
         if not isinstance(model, PreTrainedModel):
             prepare_backends(model, job.config)
             stop_threads_before_forks()
+            add_state_dict_hook(model)
         for _, part in transformers_models(model):
             if part not in labels and (earlier := _earlier_config(part)) is not None:
                 config = earlier.replace(**_run_settings(job.config, earlier))

@@ -9,29 +9,29 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_lowbit.checkpoint import notice
-from hf_lowbit.checkpoint import tensors as checkpoint
+from hf_lowbit.checkpoint import notice, serialization
 from hf_lowbit.checkpoint.publishing import lineage
 from hf_lowbit.checkpoint.publishing.saving import attach_publishing, note_origin
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.engine import accelerate_on_cpu
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
 from hf_lowbit.hf.adapters import Adapter
+from hf_lowbit.hf.calibration import Calibration, warn_of_two_bits
+from hf_lowbit.hf.cpu_placement import pin_to_cpu, without_mps
 from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.headroom import ensure_headroom
 from hf_lowbit.hf.loading import QuantizeOnLoad
-from hf_lowbit.hf.parallel import Shards, refuse_unsupported_parallelism
+from hf_lowbit.hf.peft_hooks import add_state_dict_hook
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
-from hf_lowbit.hf.staying import stay_on_cpu, without_mps
-from hf_lowbit.methods.calibration import Calibration, warn_of_two_bits
+from hf_lowbit.hf.tensor_parallel import Shards, refuse_unsupported_parallelism
 from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.calibration.source import CheckpointWeights, Conversion, FloatWeights
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.fitting import fit
-from hf_lowbit.planning.recipe.assignment import Assignment
 from hf_lowbit.planning.recipe.heads import untie_own_head
 from hf_lowbit.planning.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.planning.recipe.skeleton import check_limits
@@ -96,7 +96,7 @@ class LoadJob:
         self.model, self.source_files = model, [str(file) for file in files]
         config, headers = self.config, read_headers(self.source_files)
         if self.pre_quantized:
-            checkpoint.prepare_to_load(model, config, headers)
+            serialization.prepare_to_load(model, config, headers)
             modules.refuse_split_ties(model, self.device_map)
             refuse_too_large(model, config, None, self.device_map)
             self.placeholders, self.shards = Placeholders(model), Shards(model, config, None)
@@ -136,7 +136,7 @@ class LoadJob:
             self.source_conversions = own
             return self.loader.conversions(own)
         # A packed checkpoint has the model's own names and layout already. The shards add to this very list later.
-        self.shards.conversions += checkpoint.prefix_changes(self.model)
+        self.shards.conversions += serialization.prefix_changes(self.model)
         return self.shards.conversions
 
     def limit_memory(self, max_memory: MaxMemory) -> MaxMemory:
@@ -158,7 +158,7 @@ class LoadJob:
         assert self.shards is not None and self.placeholders is not None
         self.shards.finish(model)
         if self.loader is None:
-            checkpoint.restore_ties(model)
+            serialization.restore_ties(model)
         else:
             if self.adapter is not None and self.loader.error is None:
                 self.loader.missing.difference_update(self.adapter.finish(self._float_weights(model)))
@@ -177,7 +177,7 @@ class LoadJob:
     def finish(self, model: PreTrainedModel) -> Outcome:
         """The last steps for a model whose weights are packed and in place."""
         weights = find_weights(model)
-        config = model.config.quantization_config = checkpoint.recorded(model, self.config, weights)
+        config = model.config.quantization_config = serialization.recorded(model, self.config, weights)
         assert config.record is not None
         if self.calibrated is not None:
             config.record.calibrated = bool(self.calibrated.calibrated)
@@ -185,7 +185,8 @@ class LoadJob:
         prepare_backends(model, config)
         stop_threads_before_forks()
         accelerate_on_cpu(model, config)
-        stay_on_cpu(model)
+        pin_to_cpu(model)
+        add_state_dict_hook(model)
         if not self.pre_quantized:
             note_origin(model, config.record, self.source_files)
         lineage.remember(model)

@@ -15,12 +15,11 @@ from hf_lowbit.backends import RunOptions
 from hf_lowbit.compat import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.hf.adapters import Adapter
-from hf_lowbit.hf.parallel import Cut, Shards
+from hf_lowbit.hf.tensor_parallel import Cut, Shards
 from hf_lowbit.methods.calibration.source import Conversion
-from hf_lowbit.methods.packing import install_target, pack_tensor, weight_named
+from hf_lowbit.methods.packing import install_target, loaded_dtype, pack_tensor, weight_named
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.nn import stored_tensors
-from hf_lowbit.planning.recipe.assignment import Assignment, Target
-from hf_lowbit.planning.recipe.footprint import loaded_dtype
 
 
 class QuantizeOnLoad(ConversionOps):

@@ -6,7 +6,7 @@ Under a quantizer, Transformers 5.17 checks no shapes, and leaves a renamed tens
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_lowbit.planning.recipe.footprint import loaded_dtype
+from hf_lowbit.methods.packing import loaded_dtype
 
 
 class Placeholders:

@@ -8,15 +8,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit import compat
-from hf_lowbit.checkpoint import tensors as checkpoint
+from hf_lowbit.checkpoint import serialization
 from hf_lowbit.checkpoint.publishing import lineage
 from hf_lowbit.checkpoint.publishing.saving import detach_publishing
 from hf_lowbit.config import QUANT_METHOD, LowBitConfig
 from hf_lowbit.engine import remove_acceleration
+from hf_lowbit.hf.cpu_placement import unpin_from_cpu
 from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
+from hf_lowbit.hf.peft_hooks import remove_state_dict_hook, state_for_adapter
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
-from hf_lowbit.hf.staying import stop_staying
 from hf_lowbit.methods.calibration.source import Conversion
 from hf_lowbit.nn import modules
 from hf_lowbit.nn.weights import find_weights
@@ -80,7 +81,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         # Up to Transformers 5.20 there is no `model`. Loading an adapter comes here too, with no job.
         if self.job is not None:
             return self.job.conversions(weight_conversions)
-        return [] if model is None else checkpoint.prefix_changes(model)
+        return [] if model is None else serialization.prefix_changes(model)
 
     def adjust_max_memory(self, max_memory: MaxMemory) -> MaxMemory:
         return max_memory if self.job is None else self.job.limit_memory(max_memory)
@@ -107,12 +108,14 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         self, model: PreTrainedModel
     ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         if compat.has_adapter(model):
-            return None, {}
+            return state_for_adapter(model), {}
         modules.refuse_sharded(model, "save")
         lineage.review(model)
         weights = find_weights(model)
-        tensors = checkpoint.tensors_to_save(model, weights)
-        config = checkpoint.recorded(model, self.quantization_config, weights, checkpoint.stored_count(model, tensors))
+        tensors = serialization.tensors_to_save(model, weights)
+        config = serialization.recorded(
+            model, self.quantization_config, weights, serialization.stored_count(model, tensors)
+        )
         self.quantization_config = model.config.quantization_config = config
         return tensors, {}
 
@@ -123,7 +126,8 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         detach_publishing(model)
         lineage.forget(model)
         remove_acceleration(model)
-        stop_staying(model)
+        unpin_from_cpu(model)
+        remove_state_dict_hook(model)
         for module in model.modules():
             compat.forget_quantized(getattr(module, "config", module))
         return model if dtype is None else model.to(dtype)

@@ -11,11 +11,12 @@ from transformers import PreTrainedModel
 from hf_lowbit import engine
 from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
+from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning.capacity import USABLE_SHARE, Capacity, capacity_for
 from hf_lowbit.planning.fitting import OFFLOAD_ADVICE, default_run_bytes
 from hf_lowbit.planning.machine import containers, hardware
 from hf_lowbit.planning.peak import peak_load_bytes
-from hf_lowbit.planning.recipe.assignment import Assignment, assign
+from hf_lowbit.planning.recipe.assignment import assign
 from hf_lowbit.planning.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.recipe.precision import dtype_name
 from hf_lowbit.text.sizes import format_size

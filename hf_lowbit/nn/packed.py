@@ -13,7 +13,7 @@ from hf_lowbit import compat
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import state_dicts
 from hf_lowbit.nn.layouts import LayoutKeeper
-from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable, stand_in_key
+from hf_lowbit.nn.parameters import FrozenParameter, ParameterTable
 from hf_lowbit.nn.slots import TENSOR_SUFFIXES, Slot, SlotHolder, Tie, stored_tensors
 from hf_lowbit.nn.view import WeightView, live_views
 
@@ -47,6 +47,10 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         if not isinstance(self._parameters, ParameterTable):
             self._parameters = ParameterTable(self._parameters, self)
 
+    def _is_loaded(self) -> bool:
+        """And not in the middle of `load_state_dict`."""
+        return isinstance(self._parameters, ParameterTable) and not self._parameters.is_plain
+
     def prepare_backend(self) -> None:
         self._show_stand_ins()
         super().prepare_backend()
@@ -65,7 +69,7 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """Without `recurse` it gives the stored tensors, for that is how offloading and FSDP find what to move."""
-        compat.refuse_sharding_without_integers()
+        compat.refuse_sharding_without_integers(recurse, remove_duplicate)
         with contextlib.nullcontext() if recurse else self._held_parameters_only():
             return iter([*super().named_parameters(prefix, recurse, remove_duplicate)])
 
@@ -145,8 +149,8 @@ class PackedModule(compat.Replicated, LayoutKeeper):
     def __setattr__(self, name: str, value: Any) -> None:
         if compat.is_replica(self) and name in self._parameters:
             self._parameters[name] = value  # copies that are no longer leaves, which torch would keep elsewhere
-        elif name.endswith(TENSOR_SUFFIXES) and compat.transformers_loads_adapter():
-            pass  # the first release's adapters hold a copy of their base's head, without its scheme
+        elif name.endswith(TENSOR_SUFFIXES) and compat.is_from_loader(value) and self._is_loaded():
+            pass  # `load_adapter`: an adapter may hold a copy of its base's head, without its scheme
         elif name not in self.__dict__.get("slots", ()):
             super().__setattr__(name, value)
         elif isinstance(value, WeightView):
@@ -183,18 +187,14 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         with self._held_parameters_only():
             super()._save_to_state_dict(destination, prefix, keep_vars)
         compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = state_dicts.descriptors(self)
-        if compat.peft_saves_adapter():
-            state_dicts.save_for_adapter(self, destination, prefix)
-        elif self.holder is self and compat.torch_drops_frozen_parameters():
-            destination.update((prefix + stand_in_key(name), None) for name in self.slots)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         metadata, *_, errors = args
         for name in self.slots:
             if problem := state_dicts.conflict(self, name, state_dict, prefix, metadata):
                 state_dict = {key: value for key, value in state_dict.items() if not key.startswith(prefix + name)}
-                # The first release's adapters hold a copy of their base's head, which this base can do without.
-                if not (prefix.endswith(".base_layer.") and compat.peft_loads_adapter()):
+                # An adapter may hold a copy of its base's head, which this base can do without.
+                if not state_dicts.is_adapters_copy(self, prefix, metadata):
                     errors.append(problem)
         # Under `strict=False` a float weight would be passed over in silence.
         for name in [name for name in self.slots if prefix + name in state_dict]:
@@ -208,15 +208,6 @@ class PackedModule(compat.Replicated, LayoutKeeper):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._show_stand_ins()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = super().__deepcopy__(memo)
-        if compat.peft_copies_module_to_save():
-            # It is about to train the copy, or to look for the copy's keys among an adapter's float tensors.
-            for name in list(twin.slots):
-                twin.unpack(name)
-                getattr(twin, name).requires_grad_(False)
-        return twin
 
     def describe_slots(self) -> str:
         return ", ".join(

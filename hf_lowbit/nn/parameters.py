@@ -17,6 +17,7 @@ from hf_lowbit import compat
 from hf_lowbit.nn.slots import COLUMN_DTYPES, DATA_SUFFIX, SlotHolder
 from hf_lowbit.nn.view import WeightView
 
+STAND_IN_SUFFIX = "_stand_in"
 _DATA: Any = Tensor.data
 WRITES = re.compile(r"(?!requires_grad|share_memory|detach)_?[a-z]\w*[a-z]_|__setitem__")
 """The names of torch's operations in place."""
@@ -59,7 +60,7 @@ class ColumnBytes(FrozenParameter):
         _DATA.__set__(self, value)
 
 
-class Hollow(Tensor):
+class EmptyPlaceholder(Tensor):
     """A stand-in, or its `.data`. A write to no values would be lost without a word."""
 
     @classmethod
@@ -68,16 +69,16 @@ class Hollow(Tensor):
         with compat.DisableTorchFunctionSubclass():
             written = compat.tree_leaves(args[:1] or kwargs.get("tensor")) if WRITES.fullmatch(name) else ()
             is_from_its_like = name == "copy_" and isinstance(args[1], Tensor) and not args[1].numel()
-            if any(isinstance(tensor, Hollow) for tensor in written) and not is_from_its_like:
+            if any(isinstance(tensor, EmptyPlaceholder) for tensor in written) and not is_from_its_like:
                 raise RuntimeError(
                     f"cannot call `{name}` on this parameter: it stands for a packed weight and holds no values. "
                     "Write to the layer's `.weight`, or `dequantize()` the model first."
                 )
             result = func(*args, **kwargs)
-            return result.as_subclass(Hollow) if func is Tensor.detach else result
+            return result.as_subclass(EmptyPlaceholder) if func is Tensor.detach else result
 
 
-class StandIn(compat.LoadedParameter, Hollow, FrozenParameter):
+class StandIn(compat.LoadedParameter, EmptyPlaceholder, FrozenParameter):
     """Has a packed weight's dtype, device and rows, and no columns. Unfrozen, it becomes the float weight itself."""
 
     owner: weakref.ref[SlotHolder]
@@ -115,7 +116,7 @@ class StandIn(compat.LoadedParameter, Hollow, FrozenParameter):
 
 def stand_in_key(name: str) -> str:
     # Under their own names, PEFT's `target_parameters` would adapt stacks of experts that nothing reads.
-    return name if name == "weight" else f"{name}_stand_in"
+    return name if name == "weight" else name + STAND_IN_SUFFIX
 
 
 class ParameterTable(dict[str, Any]):

@@ -29,13 +29,7 @@ def conflict(module: SlotHolder, name: str, given: dict[str, Any], prefix: str, 
     return None
 
 
-def save_for_adapter(module: SlotHolder, destination: dict[str, Any], prefix: str) -> None:
-    """PEFT copies the embedding and the head into an adapter, which has to load over any base."""
-    is_adapted = prefix.endswith(".base_layer.")
-    may_be_copied = isinstance(module, nn.Embedding) or not any(map(str.isdigit, prefix.split(".")))
-    if "weight" in module.slots and (is_adapted or may_be_copied):
-        for key in stored_tensors("weight", module.packed()):
-            del destination[prefix + key]
-        # Training leaves an adapted layer as the base has it. Any other is copied since the base's may differ.
-        if not is_adapted:
-            destination[prefix + "weight"] = module.weight.data
+def is_adapters_copy(module: SlotHolder, prefix: str, metadata: dict[str, Any]) -> bool:
+    """Whether the given tensors are an adapted embedding's or head's, without the scheme that a state dict names."""
+    is_embedding_or_head = isinstance(module, nn.Embedding) or not any(map(str.isdigit, prefix.split(".")))
+    return prefix.endswith(".base_layer.") and is_embedding_or_head and SCHEMES not in metadata

@@ -37,7 +37,7 @@ def test_widening_to_bfloat16_keeps_float32_buffers(tmp_path, monkeypatch):
     model = load(loud_model(tmp_path, 1e5), compute_dtype="auto")
     assert (model.dtype, model.model.rotary_emb.inv_freq.dtype) == (torch.bfloat16, torch.float32)
     assert model.get_input_embeddings()(torch.tensor([1])).dtype == torch.bfloat16
-    assert logits(model).isfinite().all()
+    assert relative_error(logits(model), logits(load(tmp_path))) < 0.05
 
 
 def test_an_offloaded_model_is_widened_too(tmp_path):
@@ -72,5 +72,6 @@ def test_the_users_float16_is_left_alone(tmp_path):
 
 def test_a_model_that_cannot_be_probed_is_widened(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("hf_lowbit.hf.headroom.example_inputs", lambda *_: {})
-    assert logits(load(loud_model(tmp_path, 1e5), compute_dtype="auto")).isfinite().all()
+    folder = loud_model(tmp_path, 1e5)
+    assert relative_error(logits(load(folder, compute_dtype="auto")), logits(load(folder))) < 0.01
     assert "could not be checked" in caplog.text

@@ -15,7 +15,7 @@ from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from hf_lowbit import compat, summary
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import dequantize
-from hf_lowbit.hf.parallel import Cut
+from hf_lowbit.hf.tensor_parallel import Cut
 from hf_lowbit.methods import quantize_weight
 
 TENSOR = {"tp_size": 2}

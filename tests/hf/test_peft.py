@@ -3,7 +3,9 @@ import copy
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_lowbit import LowBitConfig, quantize, summary
@@ -171,3 +173,29 @@ def test_the_loss_falls_under_the_trainer_with_checkpointing(tmp_path):
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < 0.7 * losses[0]
     assert packed_layers(model) == layers
+
+
+@pytest.mark.filterwarnings("error:A packed weight was written to")
+def test_a_second_adapter_brings_its_own_head(folder, tmp_path):
+    first = train(adapted(exact(folder), **METHODS["modules_to_save"]))
+    model = copy.deepcopy(adapted(exact(folder), **METHODS["modules_to_save"]))
+    model.load_adapter(saved(first, tmp_path), "second")
+    model.set_adapter("second")
+    assert torch.equal(logits(model.eval()), logits(first))
+
+
+def test_an_adapter_saved_by_transformers_holds_no_packed_bytes(folder, tmp_path):
+    model = exact(folder)
+    model.add_adapter(peft.LoraConfig(**METHODS["embeddings"]))
+    stored = load_file(saved(model, tmp_path) / "adapter_model.safetensors")
+    assert len(stored) == 4 and all(tensor.is_floating_point() for tensor in stored.values())
+
+
+def test_a_wrapped_model_s_state_dict_can_leave_out_the_frozen_weights(folder, tmp_path):
+    model = exact(folder)
+    model.add_adapter(peft.LoraConfig(**METHODS["lora"]))
+    wrapped = torch.nn.Sequential(model)
+    state = get_model_state_dict(wrapped, options=StateDictOptions(ignore_frozen_params=True))
+    assert state.keys() == {name for name, parameter in wrapped.named_parameters() if parameter.requires_grad}
+    torch.save(wrapped.state_dict(), tmp_path / "state.pt")
+    assert vars(torch.load(tmp_path / "state.pt", weights_only=True)) == vars(wrapped.state_dict()) != {}

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "no float parameter": ("olmo", {}),
 }
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
@@ -185,9 +188,20 @@ def test_a_model_that_says_it_is_quantized_is_refused(tmp_path):
         quantize(quantize(tiny_model()))
 
 
-def test_smollm_answers_through_a_pipeline():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    chat = pipeline("text-generation", name, model_kwargs={"quantization_config": LowBitConfig(bits=4)})
+@pytest.fixture(scope="module")
+def chat():
+    return pipeline("text-generation", SMOLLM, model_kwargs={"quantization_config": LowBitConfig(bits=4)})
+
+
+def test_smollm_at_4_bits_stays_close_to_float(chat):
+    """On these 438 tokens, x86 gives 0.072 in float32 and 0.074 in bfloat16. A rise of 25% passes 0.09."""
+    tokens = chat.tokenizer(Path(__file__).with_name("passage.txt").read_text("utf-8"), return_tensors="pt").input_ids
+    floats = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    actual, expected = (logits(model, tokens)[0].log_softmax(-1) for model in (chat.model, floats))
+    assert torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True) < 0.085
+
+
+def test_smollm_answers_through_a_pipeline(chat):
     turns = chat([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=16, do_sample=False)
     assert "Paris" in turns[0]["generated_text"][-1]["content"]
     report = summary(chat.model)

@@ -13,8 +13,9 @@ from hf_lowbit.checkpoint.importing.source import Entry, Matrix, Stack
 from hf_lowbit.compat import Concatenate, MergeModulelist, WeightConverter, WeightRenaming
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats import Scheme
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.planning.recipe.assignment import Assignment, Target, matches
+from hf_lowbit.planning.recipe.assignment import matches
 
 
 class Routes(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.readers.tensors import (
-    FLOATS,
+    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -43,7 +43,7 @@ class Awq(Reader):
     def _matrix(self, name: str, tensors: Tensors) -> CodedMatrix:
         codes = tensors.take(f"{name}.qweight", ["I32"], None, None)
         inputs, outputs = len(codes), 8 * codes.shape[1]
-        scales = tensors.take(f"{name}.scales", FLOATS, None, outputs)
+        scales = tensors.take(f"{name}.scales", PLAIN_FLOATS, None, outputs)
         zeros = tensors.take(f"{name}.qzeros", ["I32"], len(scales), codes.shape[1])
         _, group_size = agreeing(name, [(4, self.group_size)], inputs, words(inputs, 4), len(scales))
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_lowbit.checkpoint.importing.readers.tensors import FLOATS, Reader, Tensors, setting
+from hf_lowbit.checkpoint.importing.readers.tensors import Reader, Tensors, setting
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, FloatMatrix
+from hf_lowbit.formats.headers import PLAIN_FLOATS
 
 KINDS = ("nf4", "fp4")
 BLOCK_SIZES = [2**power for power in range(5, 13)]
@@ -22,12 +23,12 @@ def _four_bits(name: str, kind: str, tensors: Tensors) -> FloatMatrix:
     if min(outputs, inputs) < 1 or len(octets) != -(-outputs * inputs // 2):
         raise ValueError(f"{name} has {len(octets)} bytes, which disagrees with its shape of {state['shape']}")
     count, is_nested = -(-outputs * inputs // block), "nested_offset" in state
-    levels = tensors.take(f"{name}.quant_map", FLOATS, 16)
-    maxima = tensors.take(f"{name}.absmax", ["U8"] if is_nested else FLOATS, count)
+    levels = tensors.take(f"{name}.quant_map", PLAIN_FLOATS, 16)
+    maxima = tensors.take(f"{name}.absmax", ["U8"] if is_nested else PLAIN_FLOATS, count)
     if is_nested:
         outer_block, offset = setting(state, "nested_blocksize", BLOCK_SIZES), float(state["nested_offset"])
-        outer_levels = tensors.take(f"{name}.nested_quant_map", FLOATS, 256)
-        outer_maxima = tensors.take(f"{name}.nested_absmax", FLOATS, -(-count // outer_block))
+        outer_levels = tensors.take(f"{name}.nested_quant_map", PLAIN_FLOATS, 256)
+        outer_maxima = tensors.take(f"{name}.nested_absmax", PLAIN_FLOATS, -(-count // outer_block))
 
     def floats(rows: slice) -> Tensor:
         start, stop = rows.start * inputs, rows.stop * inputs
@@ -44,7 +45,7 @@ def _four_bits(name: str, kind: str, tensors: Tensors) -> FloatMatrix:
 
 def _eight_bits(module: str, tensors: Tensors) -> CodedMatrix:
     codes = tensors.take(f"{module}.weight", ["I8"], None, None)
-    maxima = tensors.take(f"{module}.SCB", FLOATS, len(codes))
+    maxima = tensors.take(f"{module}.SCB", PLAIN_FLOATS, len(codes))
     if (key := f"{module}.weight_format") in tensors and tensors.take(key).any():
         raise ValueError(f"{key} names a tiled layout, and only rows can be read")
 

@@ -8,7 +8,7 @@ import torch
 from hf_lowbit.checkpoint.importing.readers.small_floats import ACTIVATION_SCALES, block_shape, fp8_matrix
 from hf_lowbit.checkpoint.importing.readers.tensors import (
     FLOAT8,
-    FLOATS,
+    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -64,7 +64,7 @@ class CompressedTensors(Reader):
         for module in tensors.before(".weight_scale"):
             name = f"{module}.weight"
             if name in tensors and tensors.left[name].dtype in FLOAT8 and self.blocks:
-                weight, scales = tensors.take(name, FLOAT8, None, None), tensors.take(f"{name}_scale", FLOATS)
+                weight, scales = tensors.take(name, FLOAT8, None, None), tensors.take(f"{name}_scale", PLAIN_FLOATS)
                 yield name, fp8_matrix(name, weight, scales, self.blocks)
             else:
                 yield name, self._integers(name, tensors)
@@ -77,7 +77,7 @@ class CompressedTensors(Reader):
         else:
             stream = tensors.take(name, ["I8"], None, None)
             outputs, inputs = stream.shape
-        scales = tensors.take(f"{name}_scale", FLOATS, outputs, None)
+        scales = tensors.take(f"{name}_scale", PLAIN_FLOATS, outputs, None)
         stored = stream.shape[1] if is_packed else words(inputs, 8)
         bits, group_size = agreeing(name, self.grids, inputs, stored, scales.shape[1])
         fitting = [(bits, group_size), *[(bits, -1)] * (group_size == inputs)]

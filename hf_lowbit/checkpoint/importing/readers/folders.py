@@ -17,9 +17,10 @@ from hf_lowbit.checkpoint.importing.readers.compressed_tensors import Compressed
 from hf_lowbit.checkpoint.importing.readers.gptq import Gptq
 from hf_lowbit.checkpoint.importing.readers.mlx import Mlx
 from hf_lowbit.checkpoint.importing.readers.small_floats import Fp8, Mxfp4
-from hf_lowbit.checkpoint.importing.readers.tensors import FLOATS, Reader, Tensors, reading, setting
+from hf_lowbit.checkpoint.importing.readers.tensors import Reader, Tensors, reading, setting
 from hf_lowbit.checkpoint.importing.source import Entry, Source
 from hf_lowbit.config import QUANT_METHOD
+from hf_lowbit.formats.headers import PLAIN_FLOATS
 
 READERS: dict[str, type[Reader]] = {
     "gptq": Gptq,
@@ -95,7 +96,7 @@ def read_folder(name: str, config: PreTrainedConfig, reader: Reader, hub: dict[s
             raise ValueError(f"its config says {reader.title}, but none of its tensors is in that format")
         for key, stored in list(tensors.left.items()):
             # Transformers would cast these to float, and they would pass for weights.
-            if key.endswith((".weight", "_proj")) and stored.dtype not in FLOATS:
+            if key.endswith((".weight", "_proj")) and stored.dtype not in PLAIN_FLOATS:
                 raise ValueError(f"{key} is {stored.dtype}, but has none of the scales that {reader.title} needs")
             entries[key] = tensors.take(key)
     settings = _fetch(name, "generation_config.json", hub)

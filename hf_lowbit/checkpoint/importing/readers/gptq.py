@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.readers.tensors import (
-    FLOATS,
+    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -47,7 +47,7 @@ class Gptq(Reader):
     def _matrix(self, name: str, tensors: Tensors) -> CodedMatrix:
         codes = tensors.take(f"{name}.qweight", ["I32"], None, None)
         outputs = codes.shape[1]
-        scales = tensors.take(f"{name}.scales", FLOATS, None, outputs)
+        scales = tensors.take(f"{name}.scales", PLAIN_FLOATS, None, outputs)
         groups = tensors.take(f"{name}.g_idx", ["I32", "I64"], None) if f"{name}.g_idx" in tensors else None
         if groups is None and self.is_reordered:
             raise ValueError(f"it lacks the tensor {name}.g_idx, which desc_act needs")

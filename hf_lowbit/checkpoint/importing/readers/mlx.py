@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.readers.small_floats import MX_GROUP, mxfp4_matrix
-from hf_lowbit.checkpoint.importing.readers.tensors import FLOATS, Reader, Tensors, agreeing, group_size_in, setting
+from hf_lowbit.checkpoint.importing.readers.tensors import Reader, Tensors, agreeing, group_size_in, setting
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, Matrix, fused_experts, unpack_bits
-from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.formats.headers import PLAIN_FLOATS
+from hf_lowbit.methods.targets import Target
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 MODES = ("affine", "mxfp4")
@@ -53,9 +54,9 @@ class Mlx(Reader):
         is_affine = setting(own, "mode", MODES, "affine") == "affine"
         declared = (setting(own, "bits", WIDTHS, 4), group_size_in(own, 64)) if is_affine else (4, MX_GROUP)
         is_stack = len(tensors.left[f"{name}.scales"].shape) == 3
-        scales = tensors.take(f"{name}.scales", FLOATS if is_affine else ["U8"], *[None] * (2 + is_stack))
+        scales = tensors.take(f"{name}.scales", PLAIN_FLOATS if is_affine else ["U8"], *[None] * (2 + is_stack))
         stream = tensors.take(f"{name}.weight", ["U32"], *scales.shape[:-1], None)
         agreeing(name, [declared], scales.shape[-1] * declared[1], stream.shape[-1], scales.shape[-1])
-        parts = [stream, scales, *([tensors.take(f"{name}.biases", FLOATS, *scales.shape)] if is_affine else [])]
+        parts = [stream, scales, *([tensors.take(f"{name}.biases", PLAIN_FLOATS, *scales.shape)] if is_affine else [])]
         each = zip(*parts, strict=True) if is_stack else [tuple(parts)]
         return [_affine(*declared, *one) if is_affine else mxfp4_matrix(*one) for one in each]

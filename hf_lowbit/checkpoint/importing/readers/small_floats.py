@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_lowbit.checkpoint.importing.readers.tensors import FLOAT8, FLOATS, Reader, Tensors, setting
+from hf_lowbit.checkpoint.importing.readers.tensors import FLOAT8, Reader, Tensors, setting
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, FloatMatrix, Stack, unpack_bits
-from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.formats.headers import PLAIN_FLOATS
+from hf_lowbit.methods.targets import Target
 
 MX_GROUP = 32
 MXFP4_BITS = 5
@@ -87,7 +88,10 @@ class Fp8(Reader):
             for name in tensors.before(suffix):
                 if name in tensors:
                     weight = tensors.take(name, FLOAT8, None, None)
-                    yield name, fp8_matrix(name, weight, tensors.take(name + suffix, FLOATS + EXPONENTS), [self.block])
+                    yield (
+                        name,
+                        fp8_matrix(name, weight, tensors.take(name + suffix, PLAIN_FLOATS + EXPONENTS), [self.block]),
+                    )
 
 
 class Mxfp4(Reader):

@@ -10,10 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.source import Entry
-from hf_lowbit.formats.headers import PLAIN_FLOATS, read_headers
-from hf_lowbit.planning.recipe.assignment import Target
+from hf_lowbit.formats.headers import read_headers
+from hf_lowbit.methods.targets import Target
 
-FLOATS = PLAIN_FLOATS
 FLOAT8 = ("F8_E4M3", "F8_E5M2")
 
 

@@ -33,13 +33,13 @@ def apply_and_map(model: PreTrainedModel, fn: Callable[[torch.Tensor], torch.Ten
     return model
 
 
-def stay_on_cpu(model: PreTrainedModel) -> None:
+def pin_to_cpu(model: PreTrainedModel) -> None:
     if _has_slower_accelerator():
         vars(model)["_apply"] = WeakMethod(apply_and_map, model)
         _map_if_on_the_cpu(model)
 
 
-def stop_staying(model: PreTrainedModel) -> None:
+def unpin_from_cpu(model: PreTrainedModel) -> None:
     """A float model gains from the accelerator."""
     if vars(model).pop("_apply", None) is not None and vars(model).get("hf_device_map") == ON_THE_CPU:
         del model.hf_device_map

@@ -21,12 +21,13 @@ from hf_lowbit.formats.record import Record
 from hf_lowbit.formats.scheme import BLOCK, GROUP_SIZES, WHOLE_ROW, Scheme
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods.packing import install_target
+from hf_lowbit.methods.targets import Target
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.modules import DTYPE_MARKER
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.view import WeightView
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
-from hf_lowbit.planning.recipe.assignment import Target, assign_recorded, name_in_model
+from hf_lowbit.planning.recipe.assignment import assign_recorded, name_in_model
 
 SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16", torch.int32: "I32"}
 DESCRIPTOR_FORMS = [("I32", (len(VERSION_1_FIELDS) + added,)) for added in (0, 1)]

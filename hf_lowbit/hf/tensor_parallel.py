@@ -21,10 +21,10 @@ from hf_lowbit.formats.scheme import Scheme, round_up
 from hf_lowbit.formats.tiles import gather_rows
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods.packing import weight_named
+from hf_lowbit.methods.targets import Assignment, Target
 from hf_lowbit.nn import PackedModule, stored_tensors
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
-from hf_lowbit.planning.recipe.assignment import Assignment, Target
 
 Axis = Literal["experts", "rows", "columns"]
 
@@ -46,7 +46,7 @@ class Cut(NamedTuple):
 
     @property
     def margins(self) -> tuple[int, int]:
-        """The held columns before and after the rank's own. They meet zeros, so they add nothing to the product."""
+        """The held columns before and after the rank's own. They meet zeros, so they add nothing to the matmul."""
         if self.axis != "columns":
             return 0, 0
         return self.indices[0] - self.columns.start, self.columns.stop - self.indices[-1] - 1
