@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib.metadata
-import importlib.util
 import io
 import multiprocessing
 import os
@@ -22,7 +21,7 @@ from packaging.requirements import Requirement
 from hf_lowbit_cli import main
 
 ROOT = Path(__file__).parents[1]
-NEEDS_A_PEER = re.compile(r"\.gguf\b|\bnf4\b|loading\.py")
+NEEDS_A_PEER = re.compile(r"\.gguf\b|\bnf4\b|loading\.py quantize")
 """Benchmarks beside llama.cpp or bitsandbytes, which the tests' environment does not install."""
 
 
@@ -45,17 +44,6 @@ def only_parsing():
 
     with then_stop("parse_args"), then_stop("parse_intermixed_args"), contextlib.suppress(Parsed):
         yield
-
-
-@contextlib.contextmanager
-def without_llama_cpp():
-    names = ("llama_cpp", "llama_cpp.llama_speculative") if importlib.util.find_spec("llama_cpp") is None else ()
-    sys.modules.update(dict.fromkeys(names, mock.Mock()))
-    try:
-        yield
-    finally:
-        for name in names:
-            del sys.modules[name]
 
 
 def _forked_command(arguments, errors):
@@ -163,12 +151,12 @@ class Reader(contextlib.ExitStack):
     def _script(self, arguments, runs):
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch("sys.argv", arguments))
+            stack.enter_context(mock.patch("sys.path", [str((ROOT / arguments[0]).parent), *sys.path]))
             if runs:
                 provide((ROOT / arguments[0]).read_text("utf-8"), self.stand_ins, self.hub)
                 Path("docs").mkdir(exist_ok=True)  # where a clone keeps its plots
             else:
                 stack.enter_context(only_parsing())
-                stack.enter_context(without_llama_cpp())
             runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
 
     def _pip(self, arguments, runs):
