@@ -4,8 +4,8 @@ import torch
 from conformance import affine_cases, build, cases, check, trellis_cases
 
 from hf_lowbit.backends.bitblas.layout import LAYOUT
-from hf_lowbit.backends.selection import BITBLAS
-from hf_lowbit.backends.triton.dispatch import DECODE, DENSE
+from hf_lowbit.backends.dispatch import DECODE, DENSE
+from hf_lowbit.backends.selection import named
 
 CASES = [*cases(), *affine_cases(), *trellis_cases()]
 
@@ -16,8 +16,13 @@ def check_route(route, actual, inputs, weight, bias):
     check(actual, inputs, weight, bias, operand_dtype=operand_dtype)
 
 
+def run_route(route, inputs, weight, bias):
+    """One unchecked matmul. BitBLAS's back end has Triton's routes and its own."""
+    return named("bitblas").kernel(route, weight, len(inputs))(inputs, weight, bias)
+
+
 def run_case(case, routes, device="cpu", repacked=False):
     inputs, weight, bias = build(case, device)
     held = LAYOUT.repack(weight) if repacked else weight
     for route in routes:
-        check_route(route, BITBLAS.run(route, inputs, held, bias), inputs, weight, bias)
+        check_route(route, run_route(route, inputs, held, bias), inputs, weight, bias)

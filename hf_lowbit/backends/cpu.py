@@ -1,25 +1,11 @@
 """The SIMD kernels of the native core."""
 
-import functools
-import warnings
-
 import torch
 
 from hf_lowbit.backends import native
 from hf_lowbit.backends.base import Backend, Obstacle
 from hf_lowbit.backends.gpus import Gpu
-from hf_lowbit.backends.native.abi import CODES
-from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
-
-
-@functools.cache
-def _warn_once(error: str) -> None:
-    warnings.warn(
-        f"hf_lowbit's CPU core cannot be loaded ({error}), so the slow reference back end runs instead. "
-        "Reinstall hf_lowbit with a C++17 compiler on the path.",
-        stacklevel=1,
-    )
 
 
 def _contiguous(weight: PackedWeight) -> PackedWeight:
@@ -32,22 +18,15 @@ def _contiguous(weight: PackedWeight) -> PackedWeight:
 class CpuBackend(Backend):
     name, title = "cpu", "the CPU core"
     runs_on_gpu = False
+    dtypes = tuple(native.DTYPES)
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cpu"
 
     def obstacle(self, gpu: Gpu | None) -> Obstacle | None:
-        problem = native.load_error()
-        return None if problem is None else Obstacle(problem, "reinstall hf_lowbit with a C++ compiler on PATH")
-
-    def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
-        if device.type != "cpu":
-            return f"the layer is on {device.type}"
-        if scheme.code not in CODES:
-            return f"it has no kernel for the {scheme.code} code"
-        if dtype not in native.DTYPES:
-            return f"it takes float32, bfloat16 and float16, not {dtype}"
-        if error := native.load_error():
-            _warn_once(error)
-            return f"the core cannot be loaded: {error}"
-        return None
+        if (error := native.load_error()) is None:
+            return None
+        return Obstacle(f"the core cannot be loaded: {error}", "reinstall hf_lowbit with a C++17 compiler on PATH")
 
     def matmul(
         self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool

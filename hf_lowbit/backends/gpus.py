@@ -53,6 +53,14 @@ def describe(device: torch.device) -> Gpu | None:
     return Gpu(found.name, found.total_memory, capability, bandwidth, found.multi_processor_count, is_amd)
 
 
+INTERPRETER = Gpu("Triton's interpreter", 0, 8.0, multiprocessors=1)
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """For a device that a back end for GPUs has accepted."""
+    return describe(device) or INTERPRETER
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

@@ -29,11 +29,11 @@ def _grouped_matmul(inputs: Tensor, experts: Tensor, weight: PackedWeight, run: 
 
 
 def _by_expert(
-    inputs: Tensor, experts: Tensor, weight: PackedWeight, width: int, product: Callable[[Tensor, PackedWeight], Tensor]
+    inputs: Tensor, experts: Tensor, weight: PackedWeight, width: int, matmul: Callable[[Tensor, PackedWeight], Tensor]
 ) -> Tensor:
     chosen, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
     parts = [
-        product(rows, weight.expert(expert)) if expert < weight.scheme.experts else rows.new_zeros(len(rows), width)
+        matmul(rows, weight.expert(expert)) if expert < weight.scheme.experts else rows.new_zeros(len(rows), width)
         for expert, rows in zip(chosen, inputs.split(counts) if counts else (), strict=True)
     ]
     return torch.cat(parts).to(inputs.dtype) if parts else inputs.new_zeros(0, width)

@@ -1,6 +1,7 @@
 """Layouts that back ends keep a weight in, in place of the stored bytes."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 
@@ -8,13 +9,29 @@ from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import STORED, PackedWeight
 
 
+class Strides(NamedTuple):
+    row_words: int
+    """The 32-bit words of one row's codes."""
+    scales_start: int
+    """In float16 values."""
+    groups: int
+    scale_to_zero: int
+    """From a scale to its zero point, in float16 values."""
+
+
 class Layout(ABC):
-    """The same codes and scales in another order. A `PackedWeight` names the one that its data has."""
+    """The same codes and scales in row-major order. A `PackedWeight` names the layout that its data has.
+
+    Each row's codes come in turn, with the even ones of every eight before the odd ones, then scales, then zero points.
+    """
 
     name: str
 
     @abstractmethod
     def data_shape(self, scheme: Scheme) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def strides(self, scheme: Scheme) -> Strides: ...
 
     @abstractmethod
     def repack(self, weight: PackedWeight) -> PackedWeight:
@@ -26,10 +43,6 @@ class Layout(ABC):
 
 
 LAYOUTS: dict[str, Layout] = {}
-
-
-def register(layout: Layout) -> None:
-    LAYOUTS[layout.name] = layout
 
 
 def check_in_layout(weight: PackedWeight) -> None:

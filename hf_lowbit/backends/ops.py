@@ -1,7 +1,7 @@
 """The three verbs on a packed weight: matmul, lookup and dequantize.
 
 Each goes straight to its back end in eager mode. Autograd, `torch.func` and the compiler need a `torch.library`
-operator, whose dispatch costs several times a small layer's product, so only they go through one.
+operator, whose dispatch costs several times a small layer's matmul, so only they go through one.
 """
 
 import contextlib
@@ -36,8 +36,8 @@ def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, run: RunOp
     ):
         return _matmul(inputs, weight, bias, run)
     if not is_compiling() and is_transformed():
-        product = _Product.apply(inputs, weight.data, weight.columns, _Settings(weight, run))
-        return product if bias is None else product + bias.to(product.dtype)
+        outputs = _MatmulFunction.apply(inputs, weight.data, weight.columns, _Settings(weight, run))
+        return outputs if bias is None else outputs + bias.to(outputs.dtype)
     return matmul_op(inputs, weight.data, weight.columns, bias, descriptor_of(weight.scheme), *run, weight.layout)
 
 
@@ -96,7 +96,7 @@ def _lookup(indices: Tensor, weight: PackedWeight, dtype: torch.dtype, requested
 
 
 def _dequantize(weight: PackedWeight, dtype: torch.dtype, backend: str) -> Tensor:
-    # Any other back end that was asked for may take products alone, or one dtype.
+    # Any other back end that was asked for may take matmuls alone, or one dtype.
     requested = backend if backend == "reference" else "auto"
     return _on_backend(weight, dtype, requested, lambda by, weight: by.dequantize(weight, dtype))
 
@@ -165,7 +165,7 @@ def _(grad: Tensor, data: Tensor, columns: Any, scheme: list[int], *run: Any) ->
 
 
 def _input_grad(ctx: Any, grad: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or is_transformed():  # this product may be differentiated in its turn
+    if torch.is_grad_enabled() or is_transformed():  # this matmul may be differentiated in its turn
         return grad @ dequantize_op(*ctx.saved_tensors, ctx.scheme, grad.dtype, ctx.layout, ctx.backend)
     return _input_gradient_op(grad, *ctx.saved_tensors, ctx.scheme, ctx.layout, ctx.backend)
 
@@ -200,7 +200,7 @@ class _Settings:
         self.scheme, self.layout, self.run = weight.scheme, weight.layout, run
 
 
-class _Product(torch.autograd.Function):
+class _MatmulFunction(torch.autograd.Function):
     """For `torch.func` and forward-mode derivatives, which an operator's own autograd does not serve."""
 
     generate_vmap_rule = True

@@ -3,15 +3,11 @@
 import torch
 
 from hf_lowbit.backends.base import Backend
-from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight, coded_values, transform_input
 
 
 class ReferenceBackend(Backend):
     name, title = "reference", "the reference"
-
-    def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
-        return None
 
     def matmul(
         self, inputs: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, int8_activations: bool
@@ -24,6 +20,6 @@ class ReferenceBackend(Backend):
         with torch.autocast(inputs.device.type, enabled=False):
             transformed = transform_input(inputs.to(wide), weight)
             for rows, strip in weight.strips():
-                product = transformed @ coded_values(strip.data, strip.scheme).to(wide).T
-                result[..., rows] = product if bias is None else product + bias[rows]
+                outputs = transformed @ coded_values(strip.data, strip.scheme).to(wide).T
+                result[..., rows] = outputs if bias is None else outputs + bias[rows]
         return result

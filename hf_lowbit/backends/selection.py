@@ -2,25 +2,23 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from hf_lowbit.backends import gpus
-from hf_lowbit.backends.base import Backend, BackendFailure
+from hf_lowbit.backends import dispatch, gpus
+from hf_lowbit.backends.base import Backend, BackendFailure, GpuBackend, Obstacle
 from hf_lowbit.backends.bitblas.backend import BitblasBackend
 from hf_lowbit.backends.cpu import CpuBackend
 from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.backends.reference import ReferenceBackend
-from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import TritonBackend
 from hf_lowbit.formats.scheme import Scheme
 
-BITBLAS, TRITON, CPU, REFERENCE = BitblasBackend(), TritonBackend(), CpuBackend(), ReferenceBackend()
-BACKENDS: list[Backend] = [BITBLAS, TRITON, CPU, REFERENCE]
-"""Fastest first."""
+BACKENDS: list[Backend] = [BitblasBackend(), TritonBackend(), CpuBackend(), ReferenceBackend()]
+"""Fastest first. The last takes any layer."""
 BACKEND_NAMES = tuple(backend.name for backend in BACKENDS)
 
 _failures: dict[tuple[str, Scheme, torch.device], str] = {}
@@ -55,33 +53,29 @@ def _candidates(on_gpu: bool) -> list[Backend]:
     return [backend for backend in BACKENDS if backend.runs_on_gpu in (None, on_gpu)]
 
 
-def _is_proven(backend: Backend, gpu: Gpu | None) -> bool:
-    return gpu is None or not isinstance(backend, TritonBackend) or backend.is_proven(gpu)
+def _awaits_autotuning(backend: Backend, scheme: Scheme, gpu: Gpu | None, dtype: torch.dtype) -> str | None:
+    if gpu and backend.needs_autotuning(gpu) and dispatch.preferred_backend(scheme, gpu, dtype) != backend.name:
+        return f"on {gpu.architecture} it serves only where `hf-lowbit bench --tune` has found it faster"
+    return None
 
 
-def _reluctance(backend: Backend, scheme: Scheme, gpu: Gpu | None, dtype: torch.dtype) -> str | None:
-    if gpu is None or _is_proven(backend, gpu) or dispatch.preferred_backend(scheme, gpu, dtype) == backend.name:
-        return None
-    return f"on {gpu.architecture} it serves only where `hf-lowbit bench --tune` has found it faster"
-
-
-def contenders(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: str) -> list[TritonBackend]:
-    """The back ends that a measurement must compare for a layer on a GPU."""
+def contenders(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: str) -> list[GpuBackend]:
+    """The back ends that autotuning must compare for a layer on a GPU."""
     gpu, chosen = gpus.describe(device), choose(scheme, device, dtype, requested).backend
-    able = [b for b in (BITBLAS, TRITON) if b.refusal(scheme, device, dtype) is None]
-    is_open = requested == "auto" and not all(_is_proven(backend, gpu) for backend in able)
+    able = [b for b in BACKENDS if isinstance(b, GpuBackend) and b.refusal(scheme, device, dtype) is None]
+    is_open = requested == "auto" and gpu is not None and any(backend.needs_autotuning(gpu) for backend in able)
     return [backend for backend in able if is_open or backend is chosen]
 
 
-def build_ahead(schemes: Iterable[Scheme], dtype: torch.dtype, machine: Iterable[Gpu]) -> list[Path]:
+def build_ahead(schemes: Collection[Scheme], dtype: torch.dtype, machine: Collection[Gpu]) -> list[Path]:
     """Puts into the cache what these linear layers would have to build on such GPUs, and returns its folders."""
-    return BITBLAS.build_ahead(schemes, dtype, machine)
+    return [folder for backend in BACKENDS for folder in backend.build_ahead(schemes, dtype, machine)]
 
 
 def first_for(devices: Sequence[Gpu], bits: int) -> Backend:
     """The back end that linear layers of this width would get on all of these GPUs, in a dtype that it takes."""
     able = (backend for backend in _candidates(True) if bits in backend.widths)
-    return next(b for b in able if all(_is_proven(b, gpu) and b.obstacle(gpu) is None for gpu in devices))
+    return next(b for b in able if not any(b.needs_autotuning(gpu) or b.obstacle(gpu) for gpu in devices))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,22 +86,24 @@ def choose(scheme: Scheme, device: torch.device, dtype: torch.dtype, requested: 
             return Choice(named(requested), "requested")
         raise ValueError(f"backend={requested!r} cannot run a {scheme.bits}-bit layer on {device}: {refusal}")
     gpu = gpus.describe(device)
+    candidates = _candidates(gpu is not None)
     refusals: list[str] = []
-    for backend in _candidates(gpu is not None):
+    for backend in candidates:
         refusal = _failures.get((backend.name, scheme._replace(experts=0), device))
-        refusal = refusal or backend.refusal(scheme, device, dtype) or _reluctance(backend, scheme, gpu, dtype)
+        refusal = refusal or backend.refusal(scheme, device, dtype) or _awaits_autotuning(backend, scheme, gpu, dtype)
         if refusal is None:
             break
         refusals.append(f"not {backend.name}: {refusal}")
-    if gpu and backend is REFERENCE and (obstacle := TRITON.obstacle(gpu)) is not None:
-        advice = f" To mend that: {obstacle.remedy}" if obstacle.remedy else ""
-        _warn_once("slow", f"hf_lowbit runs its slow reference back end on {gpu.name}: {obstacle.problem}.{advice}")
-    elif gpu is None and device.type not in ("cpu", "meta"):
+    if gpu is None and device.type not in ("cpu", "meta"):
         _warn_once(
             device.type,
             f"hf_lowbit has no kernels for {device.type}, so its slow reference back end runs there. "
             'The CPU has them: use `model.cpu()`, or `device="cpu"` wherever the model was moved.',
         )
+    elif device.type != "meta" and backend is candidates[-1] and (obstacle := candidates[-2].obstacle(gpu)):
+        place = gpu.name if gpu else "the CPU"
+        advice = f" To mend that: {obstacle.remedy}" if obstacle.remedy else ""
+        _warn_once(place, f"hf_lowbit runs its slow reference back end on {place}: {obstacle.problem}.{advice}")
     return Choice(backend, "; ".join(refusals) or "fastest")
 
 
@@ -123,6 +119,19 @@ def give_up(backend: Backend, scheme: Scheme, device: torch.device, requested: s
         f"hf_lowbit's {backend.name} back end failed on {layer}: {failure}. The next back end takes every layer "
         "that it fails on; `hf_lowbit.summary(model)` lists them.",
     )
+
+
+def _without_gpu() -> Obstacle:
+    if torch.version.cuda is None and torch.version.hip is None:
+        return Obstacle("no GPU: this torch is a CPU build", "if the machine has a GPU, install a CUDA or ROCm torch")
+    return Obstacle("no GPU is visible", "if the machine has one, check its driver and CUDA_VISIBLE_DEVICES")
+
+
+def diagnose() -> list[tuple[str, str | None, str | None]]:
+    """`(name, problem, remedy)` for each back end, for `hf-lowbit doctor`. One that can run has neither."""
+    gpu = gpus.describe(torch.device("cuda"))
+    obstacles = {b.name: _without_gpu() if b.runs_on_gpu and gpu is None else b.obstacle(gpu) for b in BACKENDS}
+    return [(name, None, None) if found is None else (name, *found) for name, found in obstacles.items()]
 
 
 def forget() -> None:

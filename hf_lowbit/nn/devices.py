@@ -10,13 +10,13 @@ from torch import nn
 
 from hf_lowbit import backends, compat
 from hf_lowbit.backends import Backend, RunOptions, choose, named
-from hf_lowbit.backends.triton.backend import TritonBackend
+from hf_lowbit.backends.base import GpuBackend
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.weight import STORED
 from hf_lowbit.nn import LowBitLinear, PackedModule
 
 
-class Service(NamedTuple):
+class LayerBackend(NamedTuple):
     backend: str
     reason: str
     dispatch: str | None = None
@@ -50,7 +50,7 @@ def _repacking_backend(module: PackedModule) -> Backend | None:
     return backend if backend.layout is not None else None
 
 
-def _packed_modules(model: nn.Module) -> dict[str, PackedModule]:
+def packed_modules(model: nn.Module) -> dict[str, PackedModule]:
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
 
 
@@ -66,7 +66,7 @@ def _run_options(module: PackedModule, config: LowBitConfig, is_head: bool) -> R
 
 def choose_backends(model: nn.Module, config: LowBitConfig) -> None:
     """Lets the model run, with its weights still in the stored layout."""
-    packed, head = _packed_modules(model), getattr(model, "get_output_embeddings", lambda: None)()
+    packed, head = packed_modules(model), getattr(model, "get_output_embeddings", lambda: None)()
     for module in packed.values():
         module.run_options = _run_options(module, config, module is head)
     # Linear layers first: their refusal is the one that names what was asked for.
@@ -82,7 +82,7 @@ def choose_backends(model: nn.Module, config: LowBitConfig) -> None:
 def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
     """Chooses, builds and checks each layer's back end, so that a failure comes now and not at the first call."""
     choose_backends(model, config)
-    packed = _packed_modules(model)
+    packed = packed_modules(model)
     for module in packed.values():
         module.may_repack = _why_not_repacked(module) is None
     repacking = {name: backend for name, module in packed.items() if (backend := _repacking_backend(module))}
@@ -105,17 +105,17 @@ def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
 
 @torch.no_grad()
 def compile_kernels(model: nn.Module) -> None:
-    """Compiles and checks, for each kind of layer, the Triton kernels that any number of rows could call for."""
+    """Compiles and checks, for each kind of layer, the GPU kernels that any number of rows could call for."""
     calls: dict[Hashable, Callable[[], object]] = {}
-    for module in model.modules():
-        if not isinstance(module, PackedModule) or module.is_offloaded or module.is_sharded:
+    for module in packed_modules(model).values():
+        if module.is_offloaded or module.is_sharded:
             continue
         for name in module.slots:
             weight, dtype, run = module.packed(name), module.float_dtype(name), module.run_options
             scheme, device, bias = weight.scheme, weight.data.device, module._parameters.get("bias")
             if device.type == "meta":
                 continue
-            if not isinstance(backend := choose(scheme, device, dtype, run.backend).backend, TritonBackend):
+            if not isinstance(backend := choose(scheme, device, dtype, run.backend).backend, GpuBackend):
                 continue
             kind, first = (scheme, weight.layout, device, dtype, bias is None), torch.zeros(1, device=device).long()
             if isinstance(module, nn.Embedding):
@@ -132,22 +132,22 @@ def compile_kernels(model: nn.Module) -> None:
 
 
 def runs_on_triton(model: nn.Module) -> bool:
-    """Whether every packed weight does, as BitBLAS's do too. The reference back end may wait for the host."""
+    """Whether every packed weight runs on GPU kernels. The reference back end may wait for the host."""
     chosen = (
         choose(slot.scheme, execution_device(module, name), module.float_dtype(name), module.run_options.backend)
-        for module in _packed_modules(model).values()
+        for module in packed_modules(model).values()
         for name, slot in module.slots.items()
     )
-    return all(isinstance(choice.backend, TritonBackend) for choice in chosen)
+    return all(isinstance(choice.backend, GpuBackend) for choice in chosen)
 
 
-def service_of(module: PackedModule, name: str, requested: str) -> Service:
+def service_of(module: PackedModule, name: str, requested: str) -> LayerBackend:
     """The back end that runs a weight now. `requested` is what the model's config asked for."""
     weight, dtype, device = module.packed(name), module.float_dtype(name), execution_device(module, name)
     try:
         backend, reason = choose(weight.scheme, device, dtype, module.run_options.backend)
     except ValueError as error:
-        return Service("none", str(error))
+        return LayerBackend("none", str(error))
     wanted = backend if requested == "auto" else named(requested)
     if wanted.stand_in is not None and backend.name in (wanted.name, wanted.stand_in) and weight.layout == STORED:
         refusal = (
@@ -157,6 +157,6 @@ def service_of(module: PackedModule, name: str, requested: str) -> Service:
             or "it has not been moved since it was unpickled"
         )
         backend, reason = named(wanted.stand_in), f"not {wanted.name}: {refusal}"
-    if not isinstance(backend, TritonBackend) or (isinstance(module, nn.Embedding) and not module.tied):
-        return Service(backend.name, reason)
-    return Service(backend.name, reason, str(backend.dispatch(weight.matrices()[0], device, dtype)))
+    if not isinstance(backend, GpuBackend) or (isinstance(module, nn.Embedding) and not module.tied):
+        return LayerBackend(backend.name, reason)
+    return LayerBackend(backend.name, reason, str(backend.dispatch(weight.matrices()[0], device, dtype)))

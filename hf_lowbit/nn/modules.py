@@ -10,10 +10,10 @@ from hf_lowbit import compat
 from hf_lowbit.compat import get_device
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.nn import PackedModule, WeakMethod, features
+from hf_lowbit.nn.devices import packed_modules
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import pickled_by_name
-from hf_lowbit.planning.recipe.assignment import adapter_modules
 
 DTYPE_MARKER = "lowbit_dtype_marker"
 
@@ -25,13 +25,20 @@ def packed_schemes(model: nn.Module, weights: dict[str, LayerWeight] | None = No
     return {weight.name: weight.packed.scheme for weight in firsts if weight is not None and weight.is_packed}
 
 
-def _packed_modules(model: nn.Module) -> list[PackedModule]:
-    return [module for module in model.modules() if isinstance(module, PackedModule)]
-
-
 def refuse_sharded(model: nn.Module, action: str) -> None:
-    if any(module.is_sharded for module in _packed_modules(model)):
+    if any(module.is_sharded for module in packed_modules(model).values()):
         raise ValueError(f"cannot {action} a packed model that is split across ranks; do that in a single process")
+
+
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT added to the model."""
+    return {
+        part
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        if (container := module._modules.get(name.partition(".")[0])) is not None
+        for part in container.modules()
+    }
 
 
 def refuse_adapters(model: nn.Module) -> None:
@@ -52,9 +59,9 @@ def refuse_split_ties(model: PreTrainedModel, device_map: Any) -> None:
 
 def unpack_all(model: nn.Module, dtype: torch.dtype | None) -> None:
     refuse_sharded(model, "dequantize")
-    if any(module.is_offloaded for module in _packed_modules(model)):
+    if any(module.is_offloaded for module in packed_modules(model).values()):
         raise ValueError("cannot dequantize a model whose layers are offloaded; load it without offloading")
-    for module in _packed_modules(model):
+    for module in packed_modules(model).values():
         # Unpacking one module also unpacks those tied to it.
         for name in list(getattr(module, "slots", ())):
             module.unpack(name, dtype)
@@ -72,7 +79,7 @@ def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_emb
     """`num_parameters` of the float model, where the stock method would count packed bytes."""
     named = model.named_parameters()
     counts = {id(p): p.numel() for name, p in named if p.requires_grad or not (only_trainable or _is_stored(name, p))}
-    for module in [] if only_trainable else _packed_modules(model):
+    for module in [] if only_trainable else packed_modules(model).values():
         counts |= {id(module.holder.packed(name).data): slot.scheme.parameters for name, slot in module.slots.items()}
     for table in model.modules() if exclude_embeddings else ():
         if isinstance(table, nn.Embedding):
@@ -85,7 +92,7 @@ def adapt_to_packed_layers(model: PreTrainedModel) -> None:
     model.num_parameters = WeakMethod(count_parameters, model)
     # Names are stored as the model has them: Transformers' conversions would split or permute packed bytes.
     compat.set_weight_conversions(model, [])
-    packed = _packed_modules(model)
+    packed = [*packed_modules(model).values()]
     held = (parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     if packed and not any(parameter.is_floating_point() for parameter in held):
         # For `model.dtype` in a compiled model without learned norms, which sees no stand-ins.

@@ -39,7 +39,7 @@ class Address(int):
 class WeightView(compat.LoadedParameter, torch.Tensor):
     """A tensor with the float weight's shape, dtype and values, and no memory of its own.
 
-    Model code reads `.weight` freely, so reading has to be right: products and lookups run on the packed kernels,
+    Model code reads `.weight` freely, so reading has to be right: matmuls and lookups run on the packed kernels,
     and any other operation dequantizes for its own duration. Writing to it, or to a slice of it, turns the layer
     back into a float one first, since rounding the result again could undo the write.
     """

@@ -201,7 +201,7 @@ def test_calls_from_several_threads_at_once():
 
 def test_without_the_core_the_reference_runs_after_one_warning(monkeypatch):
     monkeypatch.setattr(native.library, "_load", lambda: "no such library")
-    backends.choose.cache_clear()
+    backends.selection.forget()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -212,4 +212,4 @@ def test_without_the_core_the_reference_runs_after_one_warning(monkeypatch):
         with pytest.raises(ValueError, match="no such library"):
             backends.matmul(inputs, weight, bias, backends.RunOptions("cpu"))
     finally:
-        backends.choose.cache_clear()
+        backends.selection.forget()

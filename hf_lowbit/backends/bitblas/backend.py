@@ -11,29 +11,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hf_lowbit.backends import gpus
-from hf_lowbit.backends.base import BackendFailure, Obstacle
+from hf_lowbit.backends import checks, gpus
+from hf_lowbit.backends.base import BackendFailure, Kernel, Obstacle
 from hf_lowbit.backends.bitblas import cache
 from hf_lowbit.backends.bitblas.layout import LAYOUT, Shape, grids, operands, padded_shape
-from hf_lowbit.backends.gpus import Gpu
+from hf_lowbit.backends.dispatch import BATCH, DECODE, MOST_ROWS, Dispatch, Routes
+from hf_lowbit.backends.gpus import Gpu, gpu_of
 from hf_lowbit.backends.layouts import stored
-from hf_lowbit.backends.triton import checks
-from hf_lowbit.backends.triton.arrivals import arrivals_on
-from hf_lowbit.backends.triton.backend import (
-    OLDEST_CAPABILITY,
-    Product,
-    TritonBackend,
-    gpu_of,
-    kernels,
-    triton_routes,
-)
-from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, MOST_ROWS, Dispatch, Routes
+from hf_lowbit.backends.triton.backend import OLDEST_CAPABILITY, TritonBackend, kernels, triton_routes
+from hf_lowbit.backends.triton.split_k import counters_on
 from hf_lowbit.formats import PackedWeight, Scheme
 from hf_lowbit.formats.scheme import TILE_ROWS
 
 BITBLAS = "bitblas"
 """The back end, and the route through its operator."""
-CODES = ("grid", "symmetric", "affine", "ordered_affine")
 NEWEST_NATIVE_CAPABILITY = 8.9
 """Later GPUs run kernels that were written for sm_80."""
 WIDE_LAYER = 8192
@@ -70,7 +61,7 @@ class Operator:
             self.rows.call(*map(ctypes.c_void_p, addresses), ctypes.c_int(rows), ctypes.c_void_p(stream))
 
 
-class OperatorProduct:
+class OperatorMatmul:
     """An operator between Triton's transform of the inputs and its scaling of the outputs."""
 
     def __init__(self, operator: Operator, weight: PackedWeight, rows: int, guarded: bool = False) -> None:
@@ -127,7 +118,7 @@ class BitblasBackend(TritonBackend):
     name, title = BITBLAS, "BitBLAS"
     widths = (2, 4)
     """It has no 3-bit type, and its 8-bit kernel crashes the process."""
-    only_dtype = torch.float16
+    dtypes = (torch.float16,)
     layout = LAYOUT
     stand_in = TritonBackend.name
 
@@ -142,42 +133,34 @@ class BitblasBackend(TritonBackend):
     def obstacle(self, gpu: Gpu | None) -> Obstacle | None:
         if gpu is None or gpu.is_amd:
             return Obstacle("it needs an NVIDIA GPU")
-        if gpu.compute_capability < OLDEST_CAPABILITY:
-            return Obstacle(f"it needs sm_70 or newer, not {gpu.architecture}")
-        if (obstacle := building_obstacle()) is not None and not cache.has_operators(gpu.architecture):
+        obstacle = building_obstacle()
+        if obstacle and gpu.compute_capability >= OLDEST_CAPABILITY and not cache.has_operators(gpu.architecture):
             return obstacle
-        # The input transform on either side of its product is a Triton kernel.
+        # The input transform on either side of its matmul is a Triton kernel.
         return super().obstacle(gpu)
 
-    def is_proven(self, gpu: Gpu) -> bool:
-        return gpu.compute_capability <= NEWEST_NATIVE_CAPABILITY
+    def needs_autotuning(self, gpu: Gpu) -> bool:
+        return gpu.compute_capability > NEWEST_NATIVE_CAPABILITY
+
+    def runs_on(self, device: torch.device) -> bool:
+        return gpus.describe(device) is not None
 
     def refusal(self, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str | None:
-        if (gpu := gpus.describe(device)) is None:
-            return f"it needs a CUDA GPU, and the layer is on {device.type}"
-        if (obstacle := self.obstacle(gpu)) is not None:
-            return obstacle.problem
-        if (refusal := self._layer_refusal(scheme, dtype)) is not None:
-            return refusal
-        if (obstacle := building_obstacle()) is not None and not cache.find(_job(scheme, device)):
+        refusal = super().refusal(scheme, device, dtype)
+        if refusal is None and (obstacle := building_obstacle()) is not None and not cache.find(_job(scheme, device)):
             return f"the cache has no operator for this layer, and {obstacle.problem}"
-        return None
+        return refusal
 
-    def _layer_refusal(self, scheme: Scheme, dtype: torch.dtype) -> str | None:
-        if scheme.bits not in self.widths:
-            return f"it takes 2 and 4 bits, not {scheme.bits}"
-        if scheme.code not in CODES:
-            return f"it takes only evenly spaced levels, which the {scheme.code} code does not have"
-        if dtype != torch.float16:
-            return f"it takes float16, not {str(dtype).removeprefix('torch.')}"
+    def layer_refusal(self, scheme: Scheme, dtype: torch.dtype) -> str | None:
+        if (refusal := super().layer_refusal(scheme, dtype)) is not None:
+            return refusal
         shape = padded_shape(scheme)
         if max(shape.out_features, MOST_ROWS) * max(shape.in_features, MOST_ROWS) >= 2**31:
             return "the layer is too large for its 32-bit offsets"
         return None
 
     def build_ahead(self, schemes: Iterable[Scheme], dtype: torch.dtype, machine: Iterable[Gpu]) -> list[Path]:
-        """Builds the operators of linear layers for GPUs that need not be here, and returns their folders."""
-        refusals = {scheme: self._layer_refusal(scheme, dtype) for scheme in schemes}
+        refusals = {scheme: self.layer_refusal(scheme, dtype) for scheme in schemes}
         shapes = {padded_shape(scheme) for scheme, refusal in refusals.items() if refusal is None}
         if not shapes:
             raise ValueError(f"BitBLAS takes none of the layers: {next(iter(refusals.values()), 'none is linear')}")
@@ -199,11 +182,11 @@ class BitblasBackend(TritonBackend):
             scales, zeros = grids(heads.unflatten(1, (-1, TILE_ROWS)).transpose(1, 2).squeeze(2), scheme)
         reach = torch.maximum(zeros.float().abs(), (2**scheme.bits - 1 - zeros.float()).abs())
         fits = float((scales.abs() * reach).max()) <= LARGEST_WEIGHT
-        return None if fits else "its weights are too large for float16 products"
+        return None if fits else "its weights are too large for a float16 matmul"
 
     def added_bytes(self, scheme: Scheme) -> int:
         """A float16 zero point for each group, unless the code stores one."""
-        takes = self._layer_refusal(scheme, torch.float16) is None and not scheme.experts
+        takes = self.layer_refusal(scheme, torch.float16) is None and not scheme.experts
         lacks_zeros = takes and scheme.rules.head_values == 1
         return 2 * scheme.out_features * scheme.groups if lacks_zeros else 0
 
@@ -220,7 +203,7 @@ class BitblasBackend(TritonBackend):
     def prepare(self, weight: PackedWeight, dtype: torch.dtype, may_repack: bool) -> PackedWeight:
         if not may_repack or weight.scheme.experts or self.repacking_refusal(weight):
             return super().prepare(weight, dtype, False)
-        arrivals_on(weight.data.device)
+        counters_on(weight.data.device)
         weight = weight if is_repacked(weight) else LAYOUT.repack(weight)
         with torch.cuda.device(weight.data.get_device()):
             self._check_operator(weight)
@@ -230,7 +213,7 @@ class BitblasBackend(TritonBackend):
         """Has BitBLAS search for this repacked layer's kernels. They are kept only if they pass the check."""
         if not is_repacked(weight):
             return
-        if not self.is_proven(gpu := gpu_of(weight.data.device)):
+        if self.needs_autotuning(gpu := gpu_of(weight.data.device)):
             raise ValueError(f"BitBLAS cannot search for kernels on {gpu.architecture}; --tune alone works there")
         if (obstacle := building_obstacle()) is not None:
             raise ValueError(f"BitBLAS cannot search for kernels: {obstacle.problem}")
@@ -252,13 +235,13 @@ class BitblasBackend(TritonBackend):
 
     def _check_operator(self, weight: PackedWeight) -> bool:
         def multiply(inputs: Tensor) -> Tensor:
-            return OperatorProduct(self._operator(weight), weight, len(inputs), guarded=True)(inputs, weight)
+            return OperatorMatmul(self._operator(weight), weight, len(inputs), guarded=True)(inputs, weight)
 
         def check() -> bool:
             original = stored(weight)
             # A list, so that every kernel runs.
             return all(
-                [checks.check_product(multiply, n, original, torch.float16, "its operator") for n in CHECKED_ROWS]
+                [checks.check_matmul(multiply, n, original, torch.float16, "its operator") for n in CHECKED_ROWS]
             )
 
         return self._check_once(weight, BITBLAS, check)
@@ -268,7 +251,7 @@ class BitblasBackend(TritonBackend):
             return self._check_operator(weight)
         return super().check_route(route, rows, dtype, weight, bias)
 
-    def product(self, route: str, weight: PackedWeight, rows: int) -> Product:
+    def kernel(self, route: str, weight: PackedWeight, rows: int) -> Kernel:
         if route == BITBLAS:
-            return OperatorProduct(self._operator(weight), weight, rows)
-        return super().product(route, weight, rows)
+            return OperatorMatmul(self._operator(weight), weight, rows)
+        return super().kernel(route, weight, rows)

@@ -22,8 +22,6 @@ from huggingface_hub.utils import tqdm
 from hf_lowbit.backends import gpus
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import Shape
-from hf_lowbit.backends.triton.backend import gpu_of
-from hf_lowbit.planning.machine import hardware
 
 BUILDER = Path(__file__).with_name("builder.py")
 LIBRARIES = ("one_row.so", "rows.so")
@@ -50,7 +48,7 @@ class Job(NamedTuple):
 
     @classmethod
     def on(cls, shape: Shape, device: torch.device) -> "Job":
-        return cls(shape, gpu_of(device).architecture, device.index or 0)
+        return cls(shape, gpus.gpu_of(device).architecture, device.index or 0)
 
     def name(self, tuned: bool) -> str:
         bits, group_size, out_features, in_features = self.shape
@@ -144,7 +142,7 @@ def build(wanted: Iterable[Job], *, tuned: bool = False, retry: bool = False) ->
     if not missing:
         return
     # Tuning times kernels, so it must have the GPU to itself.
-    pool = ThreadPoolExecutor(1 if tuned else min(PARALLEL_BUILDS, hardware.usable_cores()))
+    pool = ThreadPoolExecutor(1 if tuned else min(PARALLEL_BUILDS, torch.get_num_threads()))
     try:
         jobs = [pool.submit(_build, job, tuned, retry) for job in missing]
         title = f"{'Tuning' if tuned else 'Building'} BitBLAS operators (once)"

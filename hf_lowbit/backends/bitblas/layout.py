@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from hf_lowbit.backends.layouts import register
-from hf_lowbit.backends.triton.row_major import RowMajor, Strides
+from hf_lowbit.backends.layouts import LAYOUTS, Layout, Strides
 from hf_lowbit.formats.affine import Affine
 from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme, round_up
@@ -92,7 +91,7 @@ def _whole_tiles(weight: PackedWeight) -> PackedWeight:
     return weight._replace(scheme=weight.scheme._replace(out_features=weight.scheme.tiles * TILE_ROWS))
 
 
-class BitblasLayout(RowMajor):
+class BitblasLayout(Layout):
     name = "bitblas"
 
     def data_shape(self, scheme: Scheme) -> tuple[int, ...]:
@@ -128,5 +127,4 @@ class BitblasLayout(RowMajor):
         return result
 
 
-LAYOUT = BitblasLayout()
-register(LAYOUT)
+LAYOUT = LAYOUTS[BitblasLayout.name] = BitblasLayout()

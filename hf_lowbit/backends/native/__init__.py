@@ -14,7 +14,7 @@ from hf_lowbit.backends.native.library import (
     takes,
     use_instruction_set,
 )
-from hf_lowbit.backends.native.weights import dequantize, describe, matmul, powers, quantize, round_to_trellis
+from hf_lowbit.backends.native.weights import dequantize, describe, matmul, powers, quantize, round_to_levels
 
 __all__ = [
     "DTYPES",
@@ -32,7 +32,7 @@ __all__ = [
     "matmul",
     "powers",
     "quantize",
-    "round_to_trellis",
+    "round_to_levels",
     "takes",
     "use_instruction_set",
 ]

@@ -9,6 +9,7 @@ import torch
 
 from hf_lowbit.backends.native.abi import CODES, Linear, Weight, flat_format
 from hf_lowbit.backends.native.library import DTYPES, address, check, core, float_fields, floats
+from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.weight import PackedWeight
 
 # A `lowbit_linear` as bytes, which costs a fraction of building its nested ctypes structures.
@@ -57,11 +58,11 @@ def quantize(target: PackedWeight, source: torch.Tensor, candidates: Sequence[tu
     check(core().lowbit_quantize(describe(target), floats(source), byref(pairs), len(candidates)))
 
 
-def round_to_trellis(block: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+def round_to_levels(block: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     """The nearest codes to float32 `[BLOCK, rows]` in the levels' unit, and their levels less the midpoint."""
     levels = block.clone(memory_format=torch.contiguous_format)
     codes = torch.empty_like(levels)
-    check(core().lowbit_round_to_trellis(bits, floats(levels), floats(codes)))
+    check(getattr(core(), f"lowbit_round_to_{scheme.code}")(scheme.bits, floats(levels), floats(codes)))
     return codes, levels
 
 

@@ -32,7 +32,7 @@ def _strips(weight: PackedWeight, dtype: torch.dtype, gain: Tensor | None) -> It
         )
 
 
-def product(inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+def matmul(inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     scheme, rows = weight.scheme, inputs.numel() // weight.scheme.in_features
     outputs = inputs.new_empty(*inputs.shape[:-1], scheme.out_features)
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):

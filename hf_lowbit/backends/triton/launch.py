@@ -1,6 +1,6 @@
 """Starts the Triton kernels on the current device and stream, without waiting for the GPU.
 
-Each class settles the grid and the compiled kernels for one kind of call: a scheme, a layout, a number of rows, a
+Each class fixes the grid and the compiled kernels for one kind of call: a scheme, a layout, a number of rows, a
 device and the tensors' dtypes. An instance must be given no other.
 """
 
@@ -12,15 +12,14 @@ import torch
 import triton
 from torch import Tensor
 
+from hf_lowbit.backends.dispatch import batch_tile
 from hf_lowbit.backends.layouts import LAYOUTS
-from hf_lowbit.backends.triton.arrivals import PER_STREAM, arrivals_on, is_capturing
-from hf_lowbit.backends.triton.dispatch import batch_tile
-from hf_lowbit.backends.triton.kernels import products, transforms
-from hf_lowbit.backends.triton.row_major import RowMajor
+from hf_lowbit.backends.triton.kernels import matmul, transforms
+from hf_lowbit.backends.triton.split_k import PER_STREAM, counters_on, is_capturing
 from hf_lowbit.formats.affine import Affine, OrderedAffine
 from hf_lowbit.formats.grid import MAX_ROTATION, Grid, zero_rule
 from hf_lowbit.formats.scheme import BLOCK, TILE_ROWS, Scheme, round_up
-from hf_lowbit.formats.trellis import LEVELS, Trellis
+from hf_lowbit.formats.table import TableCode
 from hf_lowbit.formats.weight import PackedWeight
 
 DECODE_BLOCKS = 8
@@ -67,7 +66,7 @@ class KernelConstants(NamedTuple):
     matrix_bytes: int
     raised_by: int
     levels: int
-    """A trellis's, as the bytes of one number; otherwise 0."""
+    """A table code's, as the bytes of one number; otherwise 0."""
     has_ptx: bool
     row_major: bool = False
     row_words: int = 0
@@ -77,7 +76,8 @@ class KernelConstants(NamedTuple):
 
 @functools.cache
 def _constants(scheme: Scheme, layout: str) -> KernelConstants:
-    has_zeros, is_trellis = isinstance(scheme.rules, Affine), isinstance(scheme.rules, Trellis)
+    has_zeros = isinstance(scheme.rules, Affine)
+    levels = scheme.rules.levels[scheme.bits] if isinstance(scheme.rules, TableCode) else ()
     target = None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
     zero_base, zero_step = (0.0, 0.0) if has_zeros else zero_rule(scheme)
     constants = KernelConstants(
@@ -99,11 +99,11 @@ def _constants(scheme: Scheme, layout: str) -> KernelConstants:
         groups=scheme.groups,
         head_words=scheme.head_bytes // 4,
         matrix_bytes=scheme.tiles * scheme.groups * scheme.group_bytes,
-        raised_by=4 if scheme.bits <= 4 and not is_trellis else 0,
-        levels=int.from_bytes(LEVELS[scheme.bits], "little") if is_trellis else 0,
+        raised_by=4 if scheme.bits <= 4 and not levels else 0,
+        levels=int.from_bytes(levels, "little"),
         has_ptx=target is not None and target.backend == "cuda",
     )
-    if isinstance(own := LAYOUTS.get(layout), RowMajor):
+    if (own := LAYOUTS.get(layout)) is not None:
         return constants._replace(row_major=True, raised_by=scheme.bits, **own.strides(scheme)._asdict())
     return constants
 
@@ -128,7 +128,7 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, int], *constants: object, **options: int) -> None:
         self.kernel, self.grid, self.constants = kernel, (*grid, 1), constants
         self.options = options | {"enable_fp_fusion": True}
-        self.start: Callable[..., None] = self._settle
+        self.start: Callable[..., None] = self._first_launch
 
     def resident_programs(self, *pointers: object) -> int:
         """How many a multiprocessor runs at once, which differs between versions of Triton."""
@@ -138,7 +138,7 @@ class Launch:
         compiled[self.grid]  # loads it, which is when its registers are counted
         return min(REGISTER_FILE // round_up(compiled.n_regs, 8), MOST_RESIDENT)
 
-    def _settle(self, *arguments: object, stream: int) -> None:
+    def _first_launch(self, *arguments: object, stream: int) -> None:
         if triton.knobs.runtime.interpret:
             self.kernel[self.grid](*arguments)
         else:
@@ -178,7 +178,7 @@ def restore_gradient(coded: Tensor, weight: PackedWeight, gain: Tensor | None) -
 
 
 def restoring(weight: PackedWeight, rows: int, width: int) -> Launch:
-    """From a float32 product `[rows, width]` of what `Transform` gave to the layer's outputs."""
+    """From a float32 matmul `[rows, width]` of what `Transform` gave to the layer's outputs."""
     grid = rows, cdiv(weight.scheme.out_features, RESTORE_CHUNK)
     return Launch(transforms.restore_outputs, grid, constants_of(weight), width, RESTORE_CHUNK)
 
@@ -189,8 +189,8 @@ def _output_shape(shape: torch.Size, out_features: int) -> tuple[int, ...]:
     return *shape[:-1], out_features
 
 
-class SplitProduct:
-    """Cuts the inputs into as many splits as the GPU can run at once, so that no program waits for a second wave."""
+class SplitKMatmul:
+    """Split-K: cuts the inputs into as many splits as the GPU can run at once, so that there is no second wave."""
 
     launch: Launch
 
@@ -203,7 +203,7 @@ class SplitProduct:
         self.steps, self.step_weights = cdiv(scheme.padded_in, step_blocks * BLOCK), outputs * step_blocks * BLOCK
         self.splits, self.stream = 0, stream_query(device)
         # Counters made inside a capture would be cleared only when that graph runs.
-        self.arrivals = None if is_capturing(weight.data) else arrivals_on(device)
+        self.counters = None if is_capturing(weight.data) else counters_on(device)
 
     def _split(self, operands: tuple[Tensor | None, ...], outputs: Tensor) -> None:
         workspace = outputs.new_empty(0, dtype=torch.float32), outputs.new_empty(0, dtype=torch.int32)
@@ -219,21 +219,21 @@ class SplitProduct:
         count, sums = (self.programs, self.rows * self.splits * self.out_features) if self.splits > 1 else (0, 0)
         # torch's allocator keeps the splits' sums apart between streams and graphs.
         partials = inputs.new_empty(sums, dtype=torch.float32)
-        if self.arrivals is None:
-            arrivals = inputs.new_zeros(count, dtype=torch.int32)
+        if self.counters is None:
+            counters = inputs.new_zeros(count, dtype=torch.int32)
         else:
-            arrivals = self.arrivals.counters(count, stream)
-        launch.start(*operands, partials, arrivals, outputs, *launch.constants, stream=stream)
+            counters = self.counters.take(count, stream)
+        launch.start(*operands, partials, counters, outputs, *launch.constants, stream=stream)
         return outputs
 
 
-class Decode(SplitProduct):
+class Decode(SplitKMatmul):
     def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
         blocks = max(DECODE_BLOCKS, weight.scheme.rotation // BLOCK)
         outputs = DECODE_STEP // blocks // (1 if weight.scheme.bits <= 4 else 2)
         super().__init__(weight, rows, 1, outputs, blocks, multiprocessors)
         constants = rows, constants_of(weight), outputs, blocks
-        self.launch = Launch(products.decode, (self.programs, 1), *constants, num_stages=1)
+        self.launch = Launch(matmul.decode, (self.programs, 1), *constants, num_stages=1)
 
     def __call__(
         self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None, experts: Tensor | None = None
@@ -241,7 +241,7 @@ class Decode(SplitProduct):
         return self.multiply(inputs, (inputs, weight.data, weight.columns, experts, bias), self.stream())
 
 
-class Batch(SplitProduct):
+class Batch(SplitKMatmul):
     def __init__(self, weight: PackedWeight, rows: int, multiprocessors: int) -> None:
         scheme, tile = weight.scheme, batch_tile(rows)
         outputs = BATCH_SUMS // tile
@@ -251,7 +251,7 @@ class Batch(SplitProduct):
         constants = rows, constants_of(weight), tile, outputs, BATCH_BLOCKS
         # A stage holds each plane of all its outputs in shared memory, and many GPUs give a program only 99 KiB.
         stages = {"num_stages": 2} if scheme.bits in (5, 6, 7) and tile == 16 else {}
-        self.launch = Launch(products.batch, (self.programs, 1), *constants, **stages)
+        self.launch = Launch(matmul.batch, (self.programs, 1), *constants, **stages)
 
     def __call__(self, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         stream = self.stream()

@@ -15,12 +15,11 @@ import numpy
 import pytest
 import torch
 
-from hf_lowbit.backends import gpus, selection
+from hf_lowbit.backends import dispatch, gpus, selection
 from hf_lowbit.backends.bitblas import backend as bitblas_backend
 from hf_lowbit.backends.bitblas import cache as bitblas_cache
 from hf_lowbit.backends.bitblas.builder import DRIVER_SYMBOLS
 from hf_lowbit.backends.bitblas.layout import Shape
-from hf_lowbit.backends.triton import dispatch
 from hf_lowbit.backends.triton.backend import is_interpreted, kernels
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 from conformance import Case, build, check
-from gpu_conformance import run_case
+from gpu_conformance import run_case, run_route
 from safetensors.torch import load_file
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 from torch import nn
@@ -72,7 +72,7 @@ def test_small_and_large_inputs_keep_their_precision(bitblas_gpu):
     # Larger inputs would take the true outputs past float16's range.
     normal = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
     inputs = (normal * torch.tensor([[1e-3], [1e-4], [3e3]])).half()
-    actual = backends.selection.BITBLAS.run(BITBLAS, inputs, LAYOUT.repack(weight), None)
+    actual = run_route(BITBLAS, inputs, LAYOUT.repack(weight), None)
     expected = inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual, expected, strict=True)) < 1e-3
 

@@ -103,7 +103,7 @@ def test_operators_built_ahead_serve_where_nothing_can_be_built(builder, pretend
     assert len(json.loads(capsys.readouterr().out)["operators"]) == runs() == 3
     pretend((9, 0), installed=("triton",), nvcc=False)
     built, other = (Scheme.for_shape(shape, 4) for shape in ((300, 64), (600, 64)))
-    assert selection.choose(built, torch.device("cpu"), torch.float16, "bitblas").backend is selection.BITBLAS
+    assert selection.choose(built, torch.device("cpu"), torch.float16, "bitblas").backend is selection.named("bitblas")
     assert bitblas_cache.libraries_of(Job(Shape(4, 32, 384, 256), "sm_90")).is_dir() and runs() == 3
     with pytest.raises(ValueError, match="no operator for this layer, and BitBLAS is not installed"):
         selection.choose(other, torch.device("cpu"), torch.float16, "bitblas")

@@ -7,7 +7,7 @@ import torch
 from tiny import saved, tiny_model
 
 from hf_lowbit import backends
-from hf_lowbit.backends.triton import dispatch
+from hf_lowbit.backends import dispatch
 from hf_lowbit.backends.triton.backend import triton_routes
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit_cli import main

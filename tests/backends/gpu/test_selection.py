@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from hf_lowbit import backends
+from hf_lowbit.backends import dispatch
+from hf_lowbit.backends.dispatch import Dispatch
 from hf_lowbit.backends.gpus import Gpu
-from hf_lowbit.backends.selection import BITBLAS
-from hf_lowbit.backends.triton import dispatch
-from hf_lowbit.backends.triton.dispatch import Dispatch
 from hf_lowbit.formats import PackedWeight
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 
@@ -24,7 +23,7 @@ NEWER = [(9, 0), (10, 0), (12, 0)]
 
 def routes(scheme, gpu, dtype, with_bitblas):
     weight = PackedWeight.empty(scheme, "meta")
-    return BITBLAS.routes(weight._replace(layout="bitblas") if with_bitblas else weight, gpu, dtype)
+    return backends.named("bitblas").routes(weight._replace(layout="bitblas") if with_bitblas else weight, gpu, dtype)
 
 
 def dispatch_for(*layer):
@@ -60,7 +59,7 @@ def test_no_gpu_lands_on_the_reference(capability, installed, pretend):
         (dict(capability=(8, 0), nvcc=False), LAYER, "nvcc was not found"),
         (dict(capability=(9, 4), is_amd=True), LAYER, "NVIDIA"),
         (dict(capability=(8, 0)), LAYER._replace(bits=8), "2 and 4 bits"),
-        (dict(capability=(8, 0)), LAYER._replace(code="trellis"), "evenly spaced levels"),
+        (dict(capability=(8, 0)), LAYER._replace(code="trellis"), "no kernel for the trellis code"),
         (dict(capability=(8, 0)), Scheme.for_shape((262144, 8192), 4), "32-bit offsets"),
     ],
 )

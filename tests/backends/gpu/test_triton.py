@@ -7,22 +7,23 @@ import numpy
 import pytest
 import torch
 from conformance import AFFINE_CODES, Case, build, cases, check
-from gpu_conformance import CASES, check_route, run_case
+from gpu_conformance import CASES, check_route, run_case, run_route
 from tiny import TOKENS, load, logits, relative_error, saved, tiny_model
 
 from hf_lowbit import LowBitConfig, backends, formats, quantize, summary
-from hf_lowbit.backends import RunOptions, selection
+from hf_lowbit.backends import RunOptions, gpus, named, selection
 from hf_lowbit.backends.base import BackendFailure
 from hf_lowbit.backends.bitblas.layout import LAYOUT
-from hf_lowbit.backends.selection import TRITON
-from hf_lowbit.backends.triton import arrivals
+from hf_lowbit.backends.dispatch import BATCH, DECODE, DENSE
+from hf_lowbit.backends.gpus import INTERPRETER
 from hf_lowbit.backends.triton import backend as triton_backend
-from hf_lowbit.backends.triton.backend import INTERPRETER, triton_routes
-from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
+from hf_lowbit.backends.triton import split_k
+from hf_lowbit.backends.triton.backend import triton_routes
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.methods import quantize_weight
 from hf_lowbit.nn.devices import compile_kernels
 
+TRITON = named("triton")
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 RUN = RunOptions("triton")
@@ -90,7 +91,7 @@ def test_trellis_code(bits, group_size, width):
 def test_a_column_order_out_of_range_reaches_no_other_memory():
     inputs, weight, bias = build(Case(4, 32, True, torch.float16, 1, 16, 64, affine="ordered_affine"))
     weight.columns[:2] = torch.tensor([-1, 1 << 20])
-    assert all(TRITON.run(route, inputs, weight, bias).isfinite().all() for route in (DECODE, BATCH))
+    assert all(run_route(route, inputs, weight, bias).isfinite().all() for route in (DECODE, BATCH))
     triton_backend.kernels().dequantize(weight, torch.empty(16, 64))
 
 
@@ -100,7 +101,7 @@ def test_conformance(bits):
     for case in (case for case in CASES if case.bits == bits):
         inputs, weight, bias = build(case)
         route = TRITON.dispatch(weight, inputs.device, case.dtype).route(case.rows)
-        check_route(route, TRITON.run(route, inputs, weight, bias), inputs, weight, bias)
+        check_route(route, run_route(route, inputs, weight, bias), inputs, weight, bias)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +120,9 @@ def test_several_tiles_of_rows_and_outputs(rows):
 def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
-    monkeypatch.setattr(triton_backend, "INTERPRETER", dataclasses.replace(INTERPRETER, multiprocessors=2))
+    monkeypatch.setattr(gpus, "INTERPRETER", dataclasses.replace(INTERPRETER, multiprocessors=2))
     inputs, weight, bias = build(Case(4, 64, False, torch.float16, 1, 20, 512))
-    in_order, place = TRITON.run(route, inputs, weight, bias), InterpreterBuilder.set_grid_idx
+    in_order, place = run_route(route, inputs, weight, bias), InterpreterBuilder.set_grid_idx
     splits = []
 
     def backwards(self, x, y, z):
@@ -129,7 +130,7 @@ def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
         place(self, x, self.grid_dim[1] - 1 - y, z)
 
     monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", backwards)
-    assert torch.equal(TRITON.run(route, inputs, weight, bias), in_order)
+    assert torch.equal(run_route(route, inputs, weight, bias), in_order)
     assert splits[-1] == (2 if route == DECODE else 4)
 
 
@@ -138,7 +139,7 @@ def test_result_does_not_depend_on_which_split_ends_last(route, monkeypatch):
 def test_values_outside_float16s_range(route, portable, deviation):
     weight = quantized(16, 128, portable=portable, deviation=deviation)
     inputs = (torch.randn(4, 128) * torch.tensor([[1e-20], [1e-6], [1e5], [0.0]])).bfloat16()
-    actual, expected = TRITON.run(route, inputs, weight, None), inputs.double() @ formats.dequantize(weight).double().T
+    actual, expected = run_route(route, inputs, weight, None), inputs.double() @ formats.dequantize(weight).double().T
     assert max(relative_error(*pair) for pair in zip(actual[:3], expected[:3], strict=True)) < 2**-7
     assert not actual[3].any()
 
@@ -148,7 +149,7 @@ def test_a_non_finite_row_stays_non_finite_and_alone(route):
     inputs = torch.randn(3, 64).half()
     inputs[0, 5], inputs[2, 9] = torch.nan, torch.inf
     with numpy.errstate(all="ignore"):
-        finite = TRITON.run(route, inputs, quantized(16, 64), None).isfinite()
+        finite = run_route(route, inputs, quantized(16, 64), None).isfinite()
     assert finite[1].all() and not finite[::2].any()
 
 
@@ -184,12 +185,12 @@ def test_a_warmed_up_model_meets_no_new_kernel():
 
 
 def test_launches_that_could_overlap_share_no_counters(monkeypatch):
-    monkeypatch.setattr(arrivals, "RESERVED", 2 * arrivals.PER_STREAM + 8)
-    store = arrivals.Arrivals(torch.device("cpu"))
-    given = [store.counters(4, stream) for stream in (0, 1)]
-    assert store.counters(4, 0) is given[0]
-    monkeypatch.setattr(arrivals, "is_capturing", lambda tensor: True)
-    given += [store.counters(4, 0) for _ in range(3)]
+    monkeypatch.setattr(split_k, "RESERVED", 2 * split_k.PER_STREAM + 8)
+    store = split_k.SplitKCounters(torch.device("cpu"))
+    given = [store.take(4, stream) for stream in (0, 1)]
+    assert store.take(4, 0) is given[0]
+    monkeypatch.setattr(split_k, "is_capturing", lambda tensor: True)
+    given += [store.take(4, 0) for _ in range(3)]
     assert all(counters.add_(1).eq(1).all() and len(counters) >= 4 for counters in given)
 
 
@@ -240,7 +241,7 @@ def test_input_gradient(case, monkeypatch):
 def test_dense_route_keeps_float16s_precision_under_any_column_scale(deviation, size):
     weight, inputs = quantized(16, 128, deviation=deviation), (torch.randn(2, 128) * size).half()
     expected = inputs.double() @ formats.dequantize(weight).double().T
-    assert relative_error(TRITON.run(DENSE, inputs, weight, None), expected) < 1e-3
+    assert relative_error(run_route(DENSE, inputs, weight, None), expected) < 1e-3
 
 
 def test_gradient_and_in_place_change_of_the_result():

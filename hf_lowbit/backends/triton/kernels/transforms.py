@@ -1,4 +1,4 @@
-"""A code's input transform, applied to inputs before a product or to weights as they are dequantized."""
+"""A code's input transform, applied to inputs before a matmul or to weights as they are dequantized."""
 
 # mypy: allow-untyped-defs
 

@@ -2,7 +2,8 @@ import pytest
 from gpu_conformance import CASES, run_case
 from gpu_host import CAN_RUN, DEVICE, MARKS, sized
 
-from hf_lowbit.backends.triton.backend import gpu_of, triton_routes
+from hf_lowbit.backends.gpus import gpu_of
+from hf_lowbit.backends.triton.backend import triton_routes
 
 pytestmark = MARKS
 

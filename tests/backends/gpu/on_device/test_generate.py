@@ -6,7 +6,7 @@ from gpu_host import DEVICE, HAS_GPU, MARKS, llama, run_on, sized
 from tiny import logits, relative_error
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.backends.selection import TRITON
+from hf_lowbit.backends.selection import named
 from hf_lowbit_cli.bench.generation import timed_generate, with_graphs
 
 pytestmark = MARKS
@@ -54,8 +54,8 @@ def test_eager(packed, plain, record_property):
 
 def test_graphed(packed, record_property, monkeypatch):
     record_property("With graphs, tokens a second", f"{rate(packed, graphed(packed)):.1f}")
-    calls, matmul = [], TRITON.matmul
-    monkeypatch.setattr(TRITON, "matmul", lambda *arguments: calls.append(None) or matmul(*arguments))
+    calls, matmul = [], named("triton").matmul
+    monkeypatch.setattr(named("triton"), "matmul", lambda *arguments: calls.append(None) or matmul(*arguments))
     assert_a_step_gives_the_references_logits(packed, graphed(packed))
     # Python sees the prompt's pass, and at most the warming and recording of a new graph.
     assert 0 < len(calls) <= 4 * (7 * packed.config.num_hidden_layers + 1)

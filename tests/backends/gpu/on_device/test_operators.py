@@ -9,7 +9,7 @@ from gpu_host import DEVICE, MARKS, OPERATOR_SCHEMES, require_operator
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
 from hf_lowbit.backends.bitblas.backend import BITBLAS
-from hf_lowbit.backends.triton.dispatch import BATCH, DECODE, DENSE
+from hf_lowbit.backends.dispatch import BATCH, DECODE, DENSE
 
 pytestmark = MARKS
 

@@ -9,7 +9,8 @@ from tiny import relative_error
 
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.backends.triton.backend import gpu_of, triton_routes
+from hf_lowbit.backends.gpus import gpu_of
+from hf_lowbit.backends.triton.backend import triton_routes
 
 pytestmark = MARKS
 

@@ -1,4 +1,4 @@
-"""The counters through which the splits of a product learn which of them ends last.
+"""The counters through which the splits of a split-K matmul learn which of them ends last.
 
 A kernel finds them zero and leaves them zero, so nothing has to be launched to clear them. Launches that could overlap
 never share any: each stream has its own, and so has each launch in a CUDA graph, which may be replayed on any stream.
@@ -19,7 +19,7 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-class Arrivals:
+class SplitKCounters:
     """One device's. They are allocated together and early, since `torch.compile` lets nothing that is allocated while
     it warms up a graph outlive the call.
     """
@@ -31,20 +31,20 @@ class Arrivals:
         if self.free.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # other streams must see the zeros
 
-    def _take(self, count: int) -> Tensor | None:
+    def _reserve(self, count: int) -> Tensor | None:
         with self.lock:
             if count > len(self.free):
                 return None
             taken, self.free = self.free[:count], self.free[count:]
             return taken
 
-    def counters(self, count: int, stream: int) -> Tensor:
+    def take(self, count: int, stream: int) -> Tensor:
         if is_capturing(self.free):
-            found = self._take(count)
-        elif (found := self.by_stream.get(stream)) is None and (found := self._take(PER_STREAM)) is not None:
+            found = self._reserve(count)
+        elif (found := self.by_stream.get(stream)) is None and (found := self._reserve(PER_STREAM)) is not None:
             self.by_stream[stream] = found
         # Once all are given out, a launch pays for clearing its own.
         return self.free.new_zeros(count) if found is None else found
 
 
-arrivals_on = functools.cache(Arrivals)
+counters_on = functools.cache(SplitKCounters)

@@ -68,10 +68,10 @@ def _store(total, bias, outputs, rows, columns, inside, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _finish(total, partials, arrivals, bias, outputs, rows, columns, inside, LAYOUT: tl.constexpr):
+def _finish(total, partials, counters, bias, outputs, rows, columns, inside, LAYOUT: tl.constexpr):
     """Whichever split ends last adds up all of them in a fixed order, so the result does not depend on timing.
 
-    It also sets its count of `arrivals` back to zero, for the next launch.
+    It also sets its entry of `counters` back to zero, for the next launch.
     """
     splits = tl.num_programs(1)
     if splits == 1:
@@ -81,9 +81,9 @@ def _finish(total, partials, arrivals, bias, outputs, rows, columns, inside, LAY
         tl.store(sums + tl.program_id(1) * LAYOUT.out_features, total, inside)
         # One thread does the atomic, so the others' stores must be ordered before its release.
         tl.debug_barrier()
-        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel", scope="gpu") == splits - 1:
+        if tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel", scope="gpu") == splits - 1:
             tl.debug_barrier()
-            tl.store(arrivals + tl.program_id(0), 0)
+            tl.store(counters + tl.program_id(0), 0)
             whole = tl.zeros(total.shape, tl.float32)
             for first in range(0, splits, 4):
                 for later in tl.static_range(4):
@@ -95,7 +95,7 @@ def _finish(total, partials, arrivals, bias, outputs, rows, columns, inside, LAY
 
 @triton.jit(
     do_not_specialize=["count"],
-    do_not_specialize_on_alignment=["inputs", "column_tensor", "experts", "bias", "arrivals"],
+    do_not_specialize_on_alignment=["inputs", "column_tensor", "experts", "bias", "counters"],
 )
 def decode(
     inputs,
@@ -104,7 +104,7 @@ def decode(
     experts,
     bias,
     partials,
-    arrivals,
+    counters,
     outputs,
     count,
     LAYOUT: tl.constexpr,
@@ -146,7 +146,7 @@ def decode(
         totals = tl.sum(values * drops, 2)
         sums += scale * (_sum_of_products(codes, values) - zero * totals)
     total = tl.sum(sums, 0) * 2.0**-SHRINK * power_of_two(exponent)
-    _finish(total, partials, arrivals, bias, outputs, row, columns, columns < LAYOUT.out_features, LAYOUT)
+    _finish(total, partials, counters, bias, outputs, row, columns, columns < LAYOUT.out_features, LAYOUT)
 
 
 @triton.jit
@@ -160,14 +160,14 @@ def _is_stored(columns, blocks, LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr, BLO
     return mask
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bias", "arrivals"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bias", "counters"])
 def batch(
     transformed,
     units,
     data,
     bias,
     partials,
-    arrivals,
+    counters,
     outputs,
     count,
     LAYOUT: tl.constexpr,
@@ -205,4 +205,4 @@ def batch(
         sums += tl.dot(weights, tl.load(transformed + blocks * 32)) * scale
     total = tl.sum(sums, 0) * 2.0**9 * tl.load(units + rows, rows < count, 0.0)
     inside = (rows < count) & (outputs_here[:, None] < LAYOUT.out_features)
-    _finish(total, partials, arrivals, bias, outputs, rows.to(tl.int64), outputs_here[:, None], inside, LAYOUT)
+    _finish(total, partials, counters, bias, outputs, rows.to(tl.int64), outputs_here[:, None], inside, LAYOUT)

@@ -1,4 +1,4 @@
-"""Which kernel multiplies how many rows: a default, or what `hf-lowbit bench --tune` measured."""
+"""Which GPU kernel multiplies how many rows: a default, or what autotuning (`hf-lowbit bench --tune`) measured."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from hf_lowbit.backends.gpus import Gpu
 from hf_lowbit.formats.scheme import Scheme
 
 DECODE, BATCH, DENSE = "decode", "batch", "dense"
-"""The two Triton kernels, and dequantizing for torch's own matmul. A back end built on this one may add a route."""
+"""A GEMV kernel, a GEMM kernel, and dequantizing for torch's own matmul. A back end may add a route."""
 MOST_ROWS = 512
 """More always go the dense way, which bounds the other kernels' workspace and their 32-bit offsets."""
 BATCH_TILES = (16, 32, 64)

@@ -57,18 +57,18 @@ def probe_inputs(rows: int, weight: PackedWeight, dtype: torch.dtype, width: int
     return values.to(weight.data.device, dtype)
 
 
-def reference_product(inputs: Tensor, weight: PackedWeight) -> Tensor:
+def reference_matmul(inputs: Tensor, weight: PackedWeight) -> Tensor:
     return ReferenceBackend().matmul(inputs.float(), stored(weight), None, False)
 
 
-def check_product(
+def check_matmul(
     multiply: Callable[[Tensor], Tensor], rows: int, weight: PackedWeight, dtype: torch.dtype, what: str
 ) -> bool:
     with failing_as(what):
         inputs = probe_inputs(rows + SPARE_ROWS, weight, dtype)
         # The kernel goes first, or its empty output could be memory in which the reference left the right answer.
         actual = multiply(inputs[:rows])
-        return compare(actual, reference_product(inputs, weight), what)
+        return compare(actual, reference_matmul(inputs, weight), what)
 
 
 def check_gradient(multiply: Callable[[Tensor], Tensor], weight: PackedWeight, dtype: torch.dtype) -> bool:
