@@ -1,36 +1,35 @@
-"""KL divergence from the float32 model against bytes: hf_lowbit beside llama.cpp and other quantizers.
+"""KL divergence from the float model: by method, KV cache width and vision tower width, and of GGUF files."""
 
-    python benchmarks/quality.py MODEL --text prose=wiki.txt --results results.json --plot plot.png \
-        bits=4 bits=4,calibration=self nf4 hqq4 rtn3 autoround4:other.txt gguf/Q4_K_M.gguf
-
-A method is a list of `LowBitConfig` fields, `nf4`, `hqq` or `rtn` with a width, `autoround` with a width and the text
-that it is tuned on, a GGUF file or a packed folder.
-Ours and llama.cpp's run end to end on their own kernels. The others' weights are dequantized into a model that computes
-in float32, which favours them. A method that `--results` already holds is not run again.
-"""
-
-import argparse
 import functools
 import hashlib
+import itertools
 import json
+import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import common
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.nn.functional import kl_div
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, DynamicCache
 from transformers.pytorch_utils import Conv1D
 
-from hf_lowbit import LowBitConfig, summary
+import hf_lowbit
+from hf_lowbit import LowBitConfig, engine, quantize, summary
+from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.text.tables import table
+from hf_lowbit_cli.bench.memory import PeakMemory
 from hf_lowbit_cli.evaluate.quality import compare, load_computing_in_float32, read_windows, window_logits
 
 PEER_GROUP = 64
 PEER_GROUP_BITS = 32
 """NF4 keeps a float32 maximum for each group, and the others a 16-bit scale and a 16-bit zero point."""
+
+REPEATED = {"action": "append", "nargs": None, "help": "may be given several times"}
 
 Logits = Callable[[torch.Tensor], Iterable[torch.Tensor]]
 
@@ -71,6 +70,7 @@ def open_peer(name: str, rounded: Callable[[torch.Tensor, int], torch.Tensor], b
     return functools.partial(window_logits, model), size
 
 
+@torch.enable_grad()
 def open_auto_round(name: str, bits: int, text: str) -> tuple[Logits, int]:
     """Its default 200 steps for each block, on batches that a CPU can afford, with as many bits a weight as ours."""
     from auto_round import AutoRound
@@ -86,13 +86,9 @@ def open_auto_round(name: str, bits: int, text: str) -> tuple[Logits, int]:
 
 
 def open_gguf(path: str, window_tokens: int) -> tuple[Logits, int]:
-    import gguf
-    import llama_cpp
+    from gguf import GGUFReader
 
-    threads = torch.get_num_threads()
-    model = llama_cpp.Llama(
-        path, n_ctx=window_tokens, logits_all=True, n_threads=threads, n_threads_batch=threads, verbose=False
-    )
+    model = common.llama_cpp(path, window_tokens, logits_all=True)
 
     def logits(windows: torch.Tensor) -> Iterable[torch.Tensor]:
         for window in windows:
@@ -100,7 +96,7 @@ def open_gguf(path: str, window_tokens: int) -> tuple[Logits, int]:
             model.eval(window.tolist())
             yield torch.tensor(model.scores[: len(window)])
 
-    return logits, sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+    return logits, sum(int(tensor.n_bytes) for tensor in GGUFReader(path).tensors)
 
 
 def open_packed(name: str, **options: Any) -> tuple[Logits, int]:
@@ -174,7 +170,7 @@ def report(methods: dict[str, list[dict[str, Any]]], peers: list[str]) -> str:
     return table(lines, figures_from=1)
 
 
-def plot(methods: dict[str, list[dict[str, Any]]], path: Path) -> None:
+def draw(methods: dict[str, list[dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 5), layout="constrained")
@@ -196,50 +192,181 @@ def plot(methods: dict[str, list[dict[str, Any]]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("methods", nargs="*")
-    parser.add_argument("--text", action="append", default=[], metavar="LABEL=FILE", help="may be given several times")
-    parser.add_argument("--windows", type=int, default=4)
-    parser.add_argument("--window-tokens", type=int, default=512)
-    parser.add_argument("--results", type=Path, help="a JSON Lines file to read and add to")
-    parser.add_argument("--plot", type=Path, help="an image of this model's results")
-    parser.add_argument("--over", action="append", default=[], metavar="METHOD", help="give ratios to this one")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the float model's logits between runs")
-    args = parser.parse_intermixed_args()
-    if (args.methods and not args.text) or not all("=" in text for text in args.text):
-        parser.error("give the text to measure on as --text LABEL=FILE")
+def methods(
+    model: str,
+    methods: Sequence[str] = (),
+    *,
+    text: Annotated[Sequence[str], REPEATED | {"metavar": "LABEL=FILE"}] = (),
+    windows: int = 4,
+    window_tokens: int = 512,
+    results: Annotated[Path | None, {"help": "a JSON Lines file to read and add to"}] = None,
+    plot: Annotated[Path | None, {"help": "an image of this model's results"}] = None,
+    over: Annotated[Sequence[str], REPEATED | {"help": "give ratios to this method"}] = (),
+    cache: Annotated[Path | None, {"help": "a folder that keeps the float model's logits between runs"}] = None,
+) -> None:
+    """KL divergence against bytes: hf_lowbit beside llama.cpp and other quantizers.
 
-    lines = args.results.read_text().splitlines() if args.results and args.results.exists() else []
-    setting = {"model": args.model, "windows": args.windows, "window_tokens": args.window_tokens}
+    A method is a list of `LowBitConfig` fields (bits=4,calibration=self), `nf4`, `hqq` or `rtn` with a width (hqq4),
+    `autoround` with a width and the text that it is tuned on (autoround4:other.txt), a GGUF file or a packed folder.
+    Ours and llama.cpp's run end to end on their own kernels. The others' weights are dequantized into a model that
+    computes in float32, which favours them. A method that --results already holds is not run again.
+    """
+    if (methods and not text) or not all("=" in pair for pair in text):
+        raise SystemExit("give the text to measure on as --text LABEL=FILE")
+
+    lines = results.read_text().splitlines() if results and results.exists() else []
+    setting = {"model": model, "windows": windows, "window_tokens": window_tokens}
     rows = [row for row in map(json.loads, lines) if setting.items() <= row.items()]
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    files = dict(text.split("=", 1) for text in args.text)
-    texts = {label: read_windows(file, tokenizer, args.windows, args.window_tokens) for label, file in files.items()}
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    files = dict(pair.split("=", 1) for pair in text)
+    texts = {label: read_windows(file, tokenizer, windows, window_tokens) for label, file in files.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        for method in args.methods:
+        for method in methods:
             shown = Path(method).name if Path(method).exists() else method.partition(":")[0]
             todo = [label for label in texts if not any((row["method"], row["text"]) == (shown, label) for row in rows)]
             if not todo:
                 continue
-            expected = {label: float_logits(args.model, texts[label], args.cache or Path(scratch)) for label in todo}
-            logits, size = open_method(args.model, method, args.window_tokens)
+            expected = {label: float_logits(model, texts[label], cache or Path(scratch)) for label in todo}
+            logits, size = open_method(model, method, window_tokens)
             for label in todo:
-                windows = zip(logits(texts[label]), expected[label], texts[label], strict=True)
-                errors = [compare([ours], [theirs], window[None]).kl_divergence for ours, theirs, window in windows]
+                triples = zip(logits(texts[label]), expected[label], texts[label], strict=True)
+                errors = [compare([ours], [theirs], window[None]).kl_divergence for ours, theirs, window in triples]
                 rows.append(setting | {"text": label, "method": shown, "bytes": size, "kl": errors})
-                if args.results:
-                    with args.results.open("a") as results:
-                        print(json.dumps(rows[-1]), file=results)
+                if results:
+                    with results.open("a") as file:
+                        print(json.dumps(rows[-1]), file=file)
             del logits
-    methods: dict[str, list[dict[str, Any]]] = {}
+    by_method: dict[str, list[dict[str, Any]]] = {}
     for row in sorted(rows, key=lambda row: row["text"]):
-        methods.setdefault(row["method"], []).append(row)
-    print(report(methods, args.over))
-    if args.plot:
-        plot(methods, args.plot)
+        by_method.setdefault(row["method"], []).append(row)
+    print(report(by_method, over))
+    if plot:
+        draw(by_method, plot)
+
+
+def kv_cache(model: str, text: Path, *, tokens: int = 4096, scored: int = 1024) -> None:
+    """With and without KV cache quantization, on the last --scored tokens of one long text read through the cache."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    inputs = tokenizer(text.read_text("utf-8"), return_tensors="pt", truncation=True, max_length=tokens)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    def predictions() -> torch.Tensor:
+        given = {CACHE_ARGUMENT: DynamicCache(config=loaded.config), "logits_to_keep": scored}
+        return loaded(inputs.input_ids, **given).logits[0].float().log_softmax(-1)
+
+    expected = predictions()
+    quantize(loaded, LowBitConfig())
+    errors = []
+    for kv_bits in (None, "auto"):
+        engine.accelerate_on_cpu(loaded, LowBitConfig(kv_bits=kv_bits))
+        errors.append(kl_div(predictions(), expected, reduction="none", log_target=True).sum(-1))
+        print(f"kv_bits={kv_bits}: {errors[-1].mean():.4f}")
+    added = errors[1] - errors[0]
+    print(f"added: {added.mean():.4f}, with a standard error of {added.std() / len(added) ** 0.5:.4f}")
+
+
+QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}]
+
+
+def images(
+    model: str,
+    images: Sequence[str],
+    *,
+    parts: Sequence[str],
+    bits: int = 4,
+    widths: Sequence[int] = (4, 5, 6, 8),
+    new_tokens: int = 48,
+) -> None:
+    """A vision-language model's answers about images, by the width of its vision tower and connector.
+
+    --parts names those two, and --bits is the language model's. The float32 model describes each image, and each
+    packed model is scored on the tokens of those descriptions.
+    """
+    from PIL import Image
+
+    processor = AutoProcessor.from_pretrained(model, do_image_splitting=False)
+    prompt = processor.apply_chat_template(QUESTION, add_generation_prompt=True)
+    loaded, cases = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32), []
+    for path in images:
+        inputs = processor(text=prompt, images=[Image.open(path).convert("RGB")], return_tensors="pt")
+        answer = loaded.generate(
+            **inputs, max_new_tokens=new_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        inputs.update(input_ids=answer.sequences[:, :-1], attention_mask=None)
+        cases.append((inputs, torch.cat(answer.logits)))
+
+    rows = [["vision tower and connector", "MiB", "KL divergence", "on the worst image"]]
+    for width in widths:
+        config = LowBitConfig(bits, overrides={part: {"bits": width} for part in parts})
+        loaded, errors = AutoModelForImageTextToText.from_pretrained(model, quantization_config=config), []
+        for inputs, expected in cases:
+            logits = loaded(**inputs, logits_to_keep=len(expected)).logits
+            errors.append(compare(logits, expected[None], inputs.input_ids[:, -len(expected) :]).kl_divergence)
+        mean, size = sum(errors) / len(errors), summary(loaded).bytes / 2**20
+        rows.append([f"{width} bits", f"{size:.0f}", f"{mean:.3f}", f"{max(errors):.3f}"])
+    print(table(rows, figures_from=1))
+
+
+def gguf(files: Sequence[str], *, text: str, windows: int = 2, compute_dtype: str = "auto") -> None:
+    """A GGUF file opened with `hf_lowbit.load`, beside llama.cpp on the same file, in windows of 512 tokens."""
+    for path in files:
+        print(f"{path}\n{gguf_fidelity(path, text, windows, compute_dtype)}", flush=True)
+
+
+def gguf_fidelity(path: str, text: str, count: int, compute_dtype: str) -> str:
+    with PeakMemory() as memory:
+        model = hf_lowbit.load(path, compute_dtype=compute_dtype)
+    size, windows = (
+        hf_lowbit.summary(model).bytes,
+        read_windows(text, hf_lowbit.load_tokenizer(path), count),
+    )
+    ours, theirs = list(window_logits(model, windows)), list(open_gguf(path, windows.shape[1])[0](windows))
+    folder, name = os.path.split(os.path.abspath(path))
+    unpacked = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.float32)
+    exact = list(window_logits(unpacked, windows))
+    quality = compare(ours, theirs, windows)
+    our_error, their_error = (compare(logits, exact, windows).kl_divergence for logits in (ours, theirs))
+    return (
+        f"KL from llama.cpp {quality.kl_divergence:.4f} on {windows.numel()} tokens; from the file's weights in "
+        f"float32 {our_error:.4f}, and {their_error:.4f} there; perplexity {quality.perplexity:.3f}, and "
+        f"{quality.float_perplexity:.3f} there; {size / 2**20:.0f} MiB, {size / os.path.getsize(path):.3f}x the file; "
+        f"loading peaks at {(memory.bytes - size) / 2**20:+.0f} MiB"
+    )
+
+
+REQUESTS = (
+    "Explain {} to a child.",
+    "What do people most often get wrong about {}?",
+    "Write a short email to a colleague about {}.",
+    "Give me three practical tips on {}, with a reason for each.",
+    "Write a poem about {}.",
+    "Ask me two quiz questions on {}, then answer them.",
+)
+TOPICS = (
+    *("compound interest", "vaccines", "baking bread", "the Roman Empire", "sorting a list in Python"),
+    *("learning Spanish", "black holes", "renting a flat", "long division", "training for a marathon"),
+)
+
+
+def chat_text(
+    out: Path, *, model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", seed: int = 0, new_tokens: int = 160
+) -> None:
+    """Writes conversations to measure on.
+
+    The writer should be another model than the one measured, which would find its own text too easy.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    writer = AutoModelForCausalLM.from_pretrained(model, quantization_config=LowBitConfig(bits=8))
+    questions = [request.format(topic) for request, topic in itertools.product(REQUESTS, TOPICS)]
+    torch.manual_seed(seed)
+    chats = [[{"role": "user", "content": questions[index]}] for index in torch.randperm(len(questions))]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    tokens = writer.generate(**inputs, max_new_tokens=new_tokens, do_sample=True, temperature=0.7)
+    answers = tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    finished = [[*chat, {"role": "assistant", "content": answer}] for chat, answer in zip(chats, answers, strict=True)]
+    # One system message for all, since a text that repeats is too easy as well.
+    out.write_text(tokenizer.apply_chat_template([*itertools.chain(*finished)], tokenize=False), "utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    common.main(__doc__, methods, kv_cache, images, gguf, chat_text)
