@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.backends import RunOptions, gpus, selection
+from hf_lowbit.backends import RunOptions, checks, gpus, selection
 from hf_lowbit.backends.bitblas.layout import LAYOUT
-from hf_lowbit.backends.triton import checks, launch
+from hf_lowbit.backends.triton import launch
 from hf_lowbit.formats.scheme import BLOCK, Scheme
 from hf_lowbit.formats.trellis import Trellis
 from hf_lowbit.formats.weight import PackedWeight
@@ -54,7 +54,7 @@ def eager_call(target: str, scheme: Scheme) -> tuple[int, float, float]:
     inputs, few = torch.empty(1, 1, scheme.in_features, dtype=torch.float16), torch.ones(1, 1, 8)
     gpu = gpus.Gpu(target, 0, gpus.parse_capability(target), multiprocessors=MULTIPROCESSORS[target])
     selection.forget()
-    with mock.patch.object(gpus, "describe", return_value=gpu), mock.patch.object(checks, "check_product"):
+    with mock.patch.object(gpus, "describe", return_value=gpu), mock.patch.object(checks, "check_matmul"):
         layer(inputs)
     launches.clear()
     layer(inputs)
@@ -104,7 +104,7 @@ def main() -> None:
         weights[", affine code"] = PackedWeight.empty(scheme._replace(rotation=0, code="affine"), "cpu")
         if args.bits in Trellis.widths:
             weights[", trellis code"] = PackedWeight.empty(Scheme.for_shape(SHAPE, args.bits, code="trellis"), "cpu")
-        if args.bits in selection.BITBLAS.widths:
+        if args.bits in selection.named("bitblas").widths:
             weights[", BitBLAS's layout"] = LAYOUT.repack(weights[""])
         lines = [
             [name + kind, *(f"{instructions_a_weight(target, weight, rows):.2f}" for target in args.targets)]

@@ -9,11 +9,10 @@ import torch
 from huggingface_hub.utils import tqdm
 from torch import nn
 
-from hf_lowbit.backends import RunOptions, selection
-from hf_lowbit.backends.base import BackendFailure
-from hf_lowbit.backends.triton import dispatch
-from hf_lowbit.backends.triton.backend import TritonBackend, gpu_of
-from hf_lowbit.backends.triton.checks import probe_inputs, reference_product
+from hf_lowbit.backends import RunOptions, dispatch, selection
+from hf_lowbit.backends.base import BackendFailure, GpuBackend
+from hf_lowbit.backends.checks import probe_inputs, reference_matmul
+from hf_lowbit.backends.gpus import gpu_of
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.text.tables import table
@@ -68,7 +67,7 @@ def layers_of(model: nn.Module) -> Iterator[Layer]:
                     yield weight, dtype, module.run_options, module.may_repack
 
 
-def _tune_layer(backend: TritonBackend, weight: PackedWeight, dtype: torch.dtype, rounds: int) -> TunedLayer:
+def _tune_layer(backend: GpuBackend, weight: PackedWeight, dtype: torch.dtype, rounds: int) -> TunedLayer:
     scheme, device = weight.scheme, weight.data.device
     routes = backend.routes(weight, gpu_of(device), dtype)
     copies, seconds = [weight._replace(data=data) for data in rotation(weight.data)], {}
@@ -77,9 +76,9 @@ def _tune_layer(backend: TritonBackend, weight: PackedWeight, dtype: torch.dtype
         for route in routes.possible:
             if route == dispatch.DECODE and rows > MOST_DECODE_ROWS:
                 continue
-            product = backend.product(route, weight, rows)
-            calls = [functools.partial(product, inputs, copy, None) for copy in copies]
-            checked_error(calls[-1](), reference_product(inputs, weight), f"the {route} kernel on {scheme}")
+            kernel = backend.kernel(route, weight, rows)
+            calls = [functools.partial(kernel, inputs, copy, None) for copy in copies]
+            checked_error(calls[-1](), reference_matmul(inputs, weight), f"the {route} kernel on {scheme}")
             timers[route] = functools.partial(_mean, timer(calls, device), timer(calls, device, eager=True))
         seconds[rows] = in_turns(timers, rounds)
     best = dispatch.Dispatch.of(((rows, min(by, key=by.__getitem__)) for rows, by in seconds.items()), measured=True)

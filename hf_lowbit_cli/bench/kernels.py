@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hf_lowbit import backends, compat
 from hf_lowbit.backends import RunOptions, gpus, native
-from hf_lowbit.backends.triton.backend import TritonBackend
-from hf_lowbit.backends.triton.checks import probe_inputs, reference_product
+from hf_lowbit.backends.base import GpuBackend
+from hf_lowbit.backends.checks import probe_inputs, reference_matmul
 from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import unpack
@@ -100,7 +100,7 @@ class TorchInt4(NamedTuple):
             lambda inputs, a, b: multiply(inputs, a, scheme.group_size, b), copies, [grids.clone() for _ in copies]
         )
         inputs = probe_inputs(1, weight, torch.bfloat16)
-        checked_error(found.calls(inputs, weight)[0](), reference_product(inputs, weight), "its result")
+        checked_error(found.calls(inputs, weight)[0](), reference_matmul(inputs, weight), "its result")
         return found
 
     def calls(self, inputs: Tensor, weight: PackedWeight) -> list[Call]:
@@ -130,7 +130,7 @@ def _measure_layer(
         if int4 is not None:
             calls["int4"] = int4.calls(inputs, weight)
         results = {name: each[-1]() for name, each in calls.items()}
-        expected, where = reference_product(inputs, weight), f"product of {rows} rows and {scheme}"
+        expected, where = reference_matmul(inputs, weight), f"product of {rows} rows and {scheme}"
         errors = {name: checked_error(result, expected, f"the {name} {where}") for name, result in results.items()}
         timers = {name: timer(each, device) for name, each in calls.items()}
         if device.type == "cuda":
@@ -143,7 +143,7 @@ def _measure_layer(
             out_features=scheme.out_features,
             in_features=scheme.in_features,
             backend=backend.name,
-            route=backend.dispatch(weight, device, dtype).route(rows) if isinstance(backend, TritonBackend) else None,
+            route=backend.dispatch(weight, device, dtype).route(rows) if isinstance(backend, GpuBackend) else None,
             weight_bytes=scheme.nbytes,
             error=errors["packed"],
             seconds=seconds["packed"],
