@@ -37,10 +37,10 @@ from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
-from hf_lowbit_cli.bench.contenders import LlamaCppContender, TransformersContender
 from hf_lowbit_cli.bench.generation import prompt_tokens, timed_generate
 from hf_lowbit_cli.bench.memory import PeakMemory
-from hf_lowbit_cli.bench.speed import race, random_prompt
+from hf_lowbit_cli.bench.runtimes import LlamaCppRuntime, TransformersRuntime
+from hf_lowbit_cli.bench.speed import compare_speed, random_prompt
 
 GREEDY: dict[str, Any] = {"eos_token_id": [], "pad_token_id": 0, "do_sample": False}
 """With no end token, every run is as long as asked."""
@@ -72,7 +72,7 @@ def our_decode_at_depth(model: PreTrainedModel, prompt: list[int], new_tokens: i
 
 
 def llama_cpp_decode_at_depth(path: str, flash_attention: bool, prompt: list[int], new_tokens: int) -> Rate:
-    peer = LlamaCppContender(path, path, flash_attention)
+    peer = LlamaCppRuntime(path, path, flash_attention)
     peer.import_code()
     peer.load(len(prompt) + new_tokens)
     peer.generate(prompt[:-1], 1)
@@ -100,7 +100,7 @@ def depth(model: str, gguf: Sequence[str], *, depth: int = 3072, new_tokens: int
 def load_and_generate(name: str, length: int, new_tokens: int, rounds: int) -> str:
     """Runs in a new process. Memory is sampled in a round of its own, since the sampler would slow the others."""
     logging.disable_progress_bar()
-    ours, prompt = TransformersContender("hf_lowbit", name, LowBitConfig(), {}), random_prompt(name, length)
+    ours, prompt = TransformersRuntime("hf_lowbit", name, LowBitConfig(), {}), random_prompt(name, length)
     ours.import_code()
     with PeakMemory() as memory:
         loading = common.seconds(lambda: ours.load(length + new_tokens))
@@ -378,11 +378,13 @@ def gguf(
     """A GGUF file opened with `hf_lowbit.load`, beside llama.cpp on the same file."""
     for path in files:
         contenders = [
-            TransformersContender("hf_lowbit", path, LowBitConfig(compute_dtype=compute_dtype), {"at_own_width": True}),
-            LlamaCppContender("llama.cpp", path),
-            LlamaCppContender("llama.cpp, flash attention", path, True),
+            TransformersRuntime("hf_lowbit", path, LowBitConfig(compute_dtype=compute_dtype), {"at_own_width": True}),
+            LlamaCppRuntime("llama.cpp", path),
+            LlamaCppRuntime("llama.cpp, flash attention", path, True),
         ]
-        report = race(contenders, random_prompt(path, prompt_tokens), new_tokens, rounds, torch.get_num_threads())
+        report = compare_speed(
+            contenders, random_prompt(path, prompt_tokens), new_tokens, rounds, torch.get_num_threads()
+        )
         print(f"{path}\n{report}", flush=True)
 
 

@@ -37,10 +37,10 @@ LLAMA_3_8B = {(4096, 4096): 64, (1024, 4096): 64, (14336, 4096): 64, (4096, 1433
 def instructions_a_weight(target: str, weight: PackedWeight, rows: int) -> float:
     """Of the kernel that reads the weight: its inner loop, times its threads, over the weights of one turn."""
     described_gpu.pretend(target)
-    product = (launch.Decode if rows == 1 else launch.Batch)(weight, rows, MULTIPROCESSORS[target])
-    product(torch.empty(rows, weight.scheme.in_features, dtype=torch.float16), weight, None)
+    kernel_call = (launch.Decode if rows == 1 else launch.Batch)(weight, rows, MULTIPROCESSORS[target])
+    kernel_call(torch.empty(rows, weight.scheme.in_features, dtype=torch.float16), weight, None)
     kernel, _ = launches[-1]
-    return described_gpu.loop_instructions(kernel) / product.step_weights
+    return described_gpu.loop_instructions(kernel) / kernel_call.step_weights
 
 
 @torch.no_grad()

@@ -64,8 +64,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     group.add_argument("--portable", action="store_true", help="plain integers that can be exported")
     group.add_argument("--compute-dtype", choices=["auto", *COMPUTE_DTYPES])
     group.add_argument("--backend", choices=["auto", *BACKEND_NAMES])
-    group.add_argument("--int8-activations", action=argparse.BooleanOptionalAction, help="on a CPU (default: on)")
-    group.add_argument("--kv-bits", type=number_or_word, help="8, 16, auto, or none for the compute dtype")
+    group.add_argument("--int8-activations", action=argparse.BooleanOptionalAction, help="W4A8 on a CPU (default: on)")
+    group.add_argument("--kv-bits", type=number_or_word, help="KV cache: 8, 16, auto, or none for the compute dtype")
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, *, max_new_tokens: int) -> None:
@@ -73,9 +73,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, *, max_new_tokens: i
         "--max-new-tokens", type=positive_integer, default=max_new_tokens, help="(default: %(default)s)"
     )
     parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
-    parser.add_argument(
-        "--no-draft", dest="draft", action="store_false", help="one token a pass, with no guessing ahead"
-    )
+    parser.add_argument("--no-draft", dest="draft", action="store_false", help="turn speculative decoding off")
     parser.add_argument(
         "--no-graphs",
         dest="graphs",
@@ -110,11 +108,11 @@ def _counts(text: str) -> list[int]:
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("kernels")
-    group.add_argument("--kernels", action="store_true", help="time single products beside torch's, not a model")
+    group.add_argument("--kernels", action="store_true", help="time single matmuls beside torch's, not a model")
     group.add_argument(
         "--tune",
         action="store_true",
-        help="on a GPU, measure and keep the fastest kernel for each row count of MODEL's layers or of --shapes",
+        help="autotuning on a GPU: keep the fastest kernel for each row count of MODEL's layers or of --shapes",
     )
     group.add_argument(
         "--tune-bitblas",

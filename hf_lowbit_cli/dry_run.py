@@ -6,7 +6,7 @@ import json
 from hf_lowbit.hf.plan import plan_model
 from hf_lowbit.planning.machine.described import on_device, resolve_hardware
 from hf_lowbit.text.documents import check_extension, write_document
-from hf_lowbit_cli.options import config_from, leaves_width_open
+from hf_lowbit_cli.commands.options import config_from, leaves_width_open
 
 
 def print_plan(args: argparse.Namespace) -> None:

@@ -8,8 +8,8 @@ import torch
 from hf_lowbit.backends import gpus
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit_cli import options
 from hf_lowbit_cli.bench import kernel_tuning, kernels
+from hf_lowbit_cli.commands import options
 
 
 def _device(args: argparse.Namespace) -> torch.device:

@@ -1,4 +1,4 @@
-"""Times single products on their device, with weights that are not in its cache."""
+"""Times single matmuls on their device, with weights that are not in its cache."""
 
 import statistics
 import time
@@ -69,7 +69,7 @@ def in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
 
 
 def memory_bandwidth(device: torch.device, rounds: int) -> float:
-    """Bytes a second: the best of a sum, a matrix-vector product and, on a GPU, a copy, all far beyond the cache."""
+    """Bytes a second: the best of a sum, a GEMV and, on a GPU, a copy, all far beyond the cache."""
     block = torch.ones(2 * CACHE_MULTIPLE * cache_bytes(device) // (4 * 4096), 4096, device=device, dtype=torch.float32)
     half = len(block) // 2
     ways: list[Call] = [block.sum, lambda: block @ block[0]]

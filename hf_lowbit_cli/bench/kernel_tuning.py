@@ -17,7 +17,7 @@ from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.text.tables import table
 from hf_lowbit_cli.bench.kernel_timing import in_turns, timer
-from hf_lowbit_cli.bench.kernels import checked_error, on_device, rotation
+from hf_lowbit_cli.bench.kernels import checked_error, on_device, uncached_copies
 
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, dispatch.MOST_ROWS)
 MOST_DECODE_ROWS = 16
@@ -70,7 +70,7 @@ def layers_of(model: nn.Module) -> Iterator[Layer]:
 def _tune_layer(backend: GpuBackend, weight: PackedWeight, dtype: torch.dtype, rounds: int) -> TunedLayer:
     scheme, device = weight.scheme, weight.data.device
     routes = backend.routes(weight, gpu_of(device), dtype)
-    copies, seconds = [weight._replace(data=data) for data in rotation(weight.data)], {}
+    copies, seconds = [weight._replace(data=data) for data in uncached_copies(weight.data)], {}
     for rows in ROWS:
         inputs, timers = probe_inputs(rows, weight, dtype), {}
         for route in routes.possible:

@@ -1,4 +1,4 @@
-"""`hf-lowbit bench --kernels`: one packed product beside the float one and torch's own int4 operator."""
+"""`hf-lowbit bench --kernels`: one quantized matmul beside the float one and torch's own int4 operator."""
 
 import functools
 import itertools
@@ -63,7 +63,7 @@ def quantized_layers(
         yield backends.prepare(weight, dtype, run, may_repack=True)
 
 
-def rotation(tensor: Tensor) -> list[Tensor]:
+def uncached_copies(tensor: Tensor) -> list[Tensor]:
     return [tensor, *(tensor.clone() for _ in range(copies_needed(tensor.nbytes, tensor.device) - 1))]
 
 
@@ -95,7 +95,7 @@ class TorchInt4(NamedTuple):
             tiled = tile((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
         else:
             tiled = tile(codes.int().contiguous(), 1)
-        copies = rotation(tiled)
+        copies = uncached_copies(tiled)
         found = cls(
             lambda inputs, a, b: multiply(inputs, a, scheme.group_size, b), copies, [grids.clone() for _ in copies]
         )
@@ -114,8 +114,8 @@ def _measure_layer(
     weight: PackedWeight, row_counts: Sequence[int], dtype: torch.dtype, run: RunOptions, rounds: int, notes: set[str]
 ) -> Iterator[Cell]:
     scheme, device = weight.scheme, weight.data.device
-    packed = [weight._replace(data=data) for data in rotation(weight.data)]
-    floats = rotation(backends.dequantize(weight, dtype))
+    packed = [weight._replace(data=data) for data in uncached_copies(weight.data)]
+    floats = uncached_copies(backends.dequantize(weight, dtype))
     try:
         int4 = TorchInt4.of(weight)
     except RuntimeError as error:
@@ -130,7 +130,7 @@ def _measure_layer(
         if int4 is not None:
             calls["int4"] = int4.calls(inputs, weight)
         results = {name: each[-1]() for name, each in calls.items()}
-        expected, where = reference_matmul(inputs, weight), f"product of {rows} rows and {scheme}"
+        expected, where = reference_matmul(inputs, weight), f"matmul of {rows} rows and {scheme}"
         errors = {name: checked_error(result, expected, f"the {name} {where}") for name, result in results.items()}
         timers = {name: timer(each, device) for name, each in calls.items()}
         if device.type == "cuda":

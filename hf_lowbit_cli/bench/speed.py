@@ -20,15 +20,15 @@ from hf_lowbit.hf.pretrained import load_config
 from hf_lowbit.planning.recipe.precision import automatic_dtype
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
-from hf_lowbit_cli.bench.contenders import Contender, LlamaCppContender, TransformersContender
 from hf_lowbit_cli.bench.generation import Timing
 from hf_lowbit_cli.bench.memory import PeakMemory
+from hf_lowbit_cli.bench.runtimes import LlamaCppRuntime, Runtime, TransformersRuntime
 from hf_lowbit_cli.evaluate.quality import float_model_name
 
 SETTLE_SECONDS = 0.1
 """For the last runtime's threads to stop spinning."""
 
-_loaded: list[Contender] = []
+_loaded: list[Runtime] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +80,15 @@ class SpeedReport:
         )
 
 
-def _load(contender: Contender, threads: int, context_length: int) -> tuple[int, float, int]:
+def _load(runtime: Runtime, threads: int, context_length: int) -> tuple[int, float, int]:
     torch.set_num_threads(threads)
     logging.disable_progress_bar()
-    contender.import_code()
+    runtime.import_code()
     with PeakMemory() as memory:
         start = time.perf_counter()
-        weight_bytes = contender.load(context_length)
+        weight_bytes = runtime.load(context_length)
         seconds = time.perf_counter() - start
-    _loaded.append(contender)
+    _loaded.append(runtime)
     # Mapped weights are not the process's own memory, but running needs them all the same.
     return weight_bytes, seconds, max(memory.bytes, weight_bytes)
 
@@ -98,18 +98,20 @@ def _generate(prompt: list[int], new_tokens: int) -> Timing:
     return _loaded[0].generate(prompt, new_tokens)
 
 
-def race(contenders: Sequence[Contender], prompt: list[int], new_tokens: int, rounds: int, threads: int) -> SpeedReport:
-    """Times the contenders against the first of them."""
+def compare_speed(
+    runtimes: Sequence[Runtime], prompt: list[int], new_tokens: int, rounds: int, threads: int
+) -> SpeedReport:
+    """Times the runtimes against the first of them."""
     if new_tokens < 2:
         raise ValueError("timing decode takes at least 2 new tokens")
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in contenders]
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in runtimes]
         results = []
-        for worker, contender in zip(workers, contenders, strict=True):
-            loading = worker.submit(_load, contender, threads, len(prompt) + new_tokens).result()
+        for worker, runtime in zip(workers, runtimes, strict=True):
+            loading = worker.submit(_load, runtime, threads, len(prompt) + new_tokens).result()
             worker.submit(_generate, prompt[:32], 2).result()  # pages the weights in
-            results.append(Result(contender.label, *loading, [], []))
+            results.append(Result(runtime.label, *loading, [], []))
         for _ in range(rounds):
             for worker, result in zip(workers, results, strict=True):
                 timing = worker.submit(_generate, prompt, new_tokens).result()
@@ -118,23 +120,23 @@ def race(contenders: Sequence[Contender], prompt: list[int], new_tokens: int, ro
     return SpeedReport(results, len(prompt), new_tokens, threads, native.active_instruction_set())
 
 
-def standard_contenders(
+def standard_runtimes(
     name: str, config: LowBitConfig, float_name: str | None, gguf_files: Sequence[str], **options: Any
-) -> list[Contender]:
+) -> list[Runtime]:
     """The packed model, the float one in the same dtype unless `float_name` is "none", and llama.cpp."""
     remote = options.get("trust_remote_code", False)
-    contenders: list[Contender] = [TransformersContender("hf_lowbit", name, config, options)]
+    runtimes: list[Runtime] = [TransformersRuntime("hf_lowbit", name, config, options)]
     if float_name != "none":
         float_name = float_model_name(name, float_name, remote)
         dtype = automatic_dtype(load_config(float_name, remote), config, options.get("device_map", "auto"))
         label = f"Transformers {str(dtype).removeprefix('torch.')}"
-        contenders.append(TransformersContender(label, float_name, None, options | {"dtype": dtype}))
+        runtimes.append(TransformersRuntime(label, float_name, None, options | {"dtype": dtype}))
     # Which attention is the faster depends on the processor and on the length of the text.
     for flash, path in itertools.product((False, True), gguf_files):
         if not Path(path).is_file():
             raise ValueError(f"there is no GGUF file at {path}")
-        contenders.append(LlamaCppContender(f"llama.cpp {Path(path).stem}{', flash attention' * flash}", path, flash))
-    return contenders
+        runtimes.append(LlamaCppRuntime(f"llama.cpp {Path(path).stem}{', flash attention' * flash}", path, flash))
+    return runtimes
 
 
 def random_prompt(name: str, length: int, trust_remote_code: bool = False) -> list[int]:

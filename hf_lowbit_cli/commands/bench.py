@@ -4,8 +4,9 @@ import argparse
 
 import torch
 
-from hf_lowbit_cli import kernel_bench, options
-from hf_lowbit_cli.bench.speed import race, random_prompt, standard_contenders
+from hf_lowbit_cli import kernel_bench
+from hf_lowbit_cli.bench.speed import compare_speed, random_prompt, standard_runtimes
+from hf_lowbit_cli.commands import options
 
 
 def run(args: argparse.Namespace) -> None:
@@ -17,6 +18,6 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         raise ValueError("name a MODEL, or pass --kernels")
     config, loading = options.config_from(args), options.loading_options(args)
-    contenders = standard_contenders(args.model, config, args.float_model, args.gguf, **loading)
+    runtimes = standard_runtimes(args.model, config, args.float_model, args.gguf, **loading)
     prompt = random_prompt(args.model, args.prompt_tokens, args.trust_remote_code)
-    options.print_report(race(contenders, prompt, args.new_tokens, args.rounds, threads), args)
+    options.print_report(compare_speed(runtimes, prompt, args.new_tokens, args.rounds, threads), args)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 
 from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit_cli import options
-from hf_lowbit_cli.conversation import ContextFull, Conversation
+from hf_lowbit_cli.commands import options
+from hf_lowbit_cli.generation.conversation import ContextFull, Conversation
 
 
 def _typed_lines() -> Iterator[str]:

@@ -3,7 +3,7 @@
 import argparse
 
 from hf_lowbit.planning.checkup import check_this_machine
-from hf_lowbit_cli.options import print_report
+from hf_lowbit_cli.commands.options import print_report
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoProcessor
 
 from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit_cli import options
+from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.evaluate import quality
 from hf_lowbit_cli.evaluate.references import read_references
 from hf_lowbit_cli.evaluate.speech import measure_speech

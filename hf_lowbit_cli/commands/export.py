@@ -2,8 +2,8 @@
 
 import argparse
 
+from hf_lowbit_cli.commands.options import print_report
 from hf_lowbit_cli.convert.exporting import export
-from hf_lowbit_cli.options import print_report
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from hf_lowbit.planning.fitting import assignment_for
 from hf_lowbit.planning.machine.described import resolve_hardware
 from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.recipe.assignment import assign_recorded
-from hf_lowbit_cli.options import config_from, leaves_width_open
+from hf_lowbit_cli.commands.options import config_from, leaves_width_open
 
 
 def run(args: argparse.Namespace) -> None:

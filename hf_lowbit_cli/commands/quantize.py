@@ -4,9 +4,9 @@ import argparse
 
 from hf_lowbit.checkpoint.publishing.upload import Destination
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit_cli.commands.options import config_from, loading_options, print_report
 from hf_lowbit_cli.convert.quantizing import push_folder, quantize_to_folder
 from hf_lowbit_cli.dry_run import print_plan
-from hf_lowbit_cli.options import config_from, loading_options, print_report
 
 
 def _destination(args: argparse.Namespace) -> Destination | None:

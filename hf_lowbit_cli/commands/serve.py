@@ -13,8 +13,8 @@ from hf_lowbit import compat
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.hf.pretrained import load_config, load_model, tokenizer_source
 from hf_lowbit.planning.recipe.skeleton import packed_config
-from hf_lowbit_cli import options
-from hf_lowbit_cli.bench.settings import prepare_to_answer
+from hf_lowbit_cli.commands import options
+from hf_lowbit_cli.generation.settings import prepare_to_answer
 from hf_lowbit_cli.serving.engine import Engine
 from hf_lowbit_cli.serving.generation import ForStockServer
 from hf_lowbit_cli.serving.requests import Rules

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from hf_lowbit.hf.pretrained import load_model
-from hf_lowbit_cli import options
+from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.evaluate.transcription import Transcriber, audio_files
 
 

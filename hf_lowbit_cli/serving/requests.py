@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_lowbit_cli.bench.settings import PLAIN_DECODING
+from hf_lowbit_cli.generation.settings import PLAIN_DECODING
 
 # With no dot or backslash after a slash, it is no path out of a folder either.
 DATA_URL = re.compile(r"data:[\w+-]+/\w[\w.+-]*(;[\w=.+-]+)*;base64,[A-Za-z0-9+/=\s]*", re.ASCII)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 import hf_lowbit
 from hf_lowbit.text.detokenizer import Detokenizer
-from hf_lowbit_cli.bench.contenders import TransformersContender
+from hf_lowbit_cli.bench.runtimes import TransformersRuntime
 from hf_lowbit_cli.serving.sampler import Penalties, Sampler
 
 LEFT_BY_OTHERS = {
@@ -90,7 +90,7 @@ def test_a_checkpoint_s_settings_cost_no_cache_and_its_stop_strings_hold(folder,
     read.clear()
     succeeds("generate", folder, "x", "--no-draft")
     assert list(map(len, read)) in ([4, 1, 1], [4, 1, 1, 1])
-    contender = TransformersContender("packed", str(folder), None, {})
+    contender = TransformersRuntime("packed", str(folder), None, {})
     contender.load(16)
     assert contender.generate([VOCABULARY[":"]] * 3, 6).new_tokens == 6
     assert list(map(len, read[-6:])) == [3, 1, 1, 1, 1, 1]

@@ -12,8 +12,9 @@ from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.backends import native
 from hf_lowbit.planning.machine.described import resolve_hardware
 from hf_lowbit.text.sizes import format_size
-from hf_lowbit_cli import main, options
+from hf_lowbit_cli import main
 from hf_lowbit_cli.arguments import add_model_arguments
+from hf_lowbit_cli.commands import options
 
 REMOTE_CODE = """\
 from pathlib import Path

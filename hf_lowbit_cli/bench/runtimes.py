@@ -13,10 +13,10 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit_cli.bench.generation import Timing, timed_generate, with_graphs
-from hf_lowbit_cli.bench.settings import decode_plainly
+from hf_lowbit_cli.generation.settings import decode_plainly
 
 
-class Contender(Protocol):
+class Runtime(Protocol):
     label: str
 
     def import_code(self) -> None:
@@ -30,7 +30,7 @@ class Contender(Protocol):
 
 
 @dataclasses.dataclass
-class TransformersContender:
+class TransformersRuntime:
     label: str
     name: str
     config: LowBitConfig | None
@@ -53,7 +53,7 @@ class TransformersContender:
 
 
 @dataclasses.dataclass
-class LlamaCppContender:
+class LlamaCppRuntime:
     label: str
     path: str
     flash_attention: bool = False

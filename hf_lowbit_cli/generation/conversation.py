@@ -1,4 +1,4 @@
-"""A chat's turns, and the cache that spares the model from reading them again."""
+"""A chat's turns, and the KV cache that spares the model from reading them again."""
 
 import contextlib
 import signal
@@ -14,7 +14,7 @@ from hf_lowbit import compat
 from hf_lowbit.text.chat import chat_tokens
 from hf_lowbit.text.stops import AnswerStream
 from hf_lowbit_cli.bench.generation import with_graphs
-from hf_lowbit_cli.bench.settings import prepare_to_answer
+from hf_lowbit_cli.generation.settings import prepare_to_answer
 
 
 class ContextFull(ValueError):
