@@ -1,7 +1,7 @@
-"""The start of the `hf-lowbit` command.
+"""The `hf-lowbit` command.
 
-It stands beside `hf_lowbit`, since importing that takes seconds, and needs only the standard library until the
-arguments are parsed. A command's work is `run(args)` in its module of `hf_lowbit_cli.commands`.
+The modules at this level need only the standard library, so `--help` waits for no import of torch. Everything else is
+in the folders: a command is `run(args)` in its module of `commands`.
 """
 
 import argparse
@@ -10,8 +10,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from hf_lowbit_cli.arguments import check_model_names
 from hf_lowbit_cli.launcher import launch
-from hf_lowbit_cli.models import check_model_names
 from hf_lowbit_cli.parser import add_commands
 
 __all__ = ["add_commands", "main", "run_command"]

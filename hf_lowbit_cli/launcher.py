@@ -17,16 +17,12 @@ def _prepend(variable: str, folder: str) -> None:
         os.environ[variable] = os.pathsep.join(filter(None, [folder, listed]))
 
 
-def register_in_children() -> None:
-    """Every Python that this process starts, at any depth, will import hf_lowbit along with Transformers."""
-    _prepend("PYTHONPATH", str(STARTUP))
-
-
 def launch(words: list[str]) -> int:
     program, *arguments = words[words[:1] == ["--"] :] or [""]
     if not program:
         raise ValueError("name the program to run, as in: hf-lowbit run lm_eval --model hf ...")
-    register_in_children()
+    # Every Python that it starts, at any depth, will import hf_lowbit along with Transformers.
+    _prepend("PYTHONPATH", str(STARTUP))
     # So that `python` is ours even where the environment was not activated.
     _prepend("PATH", sysconfig.get_path("scripts"))
     if program.endswith(".py") and os.path.isfile(program):

@@ -58,7 +58,7 @@ def prompt_tokens(tokenizer: Any, prompt: str, *, chat: bool = True) -> torch.Te
 
 
 def with_graphs(model: PreTrainedModel, settings: dict[str, Any], length: int) -> dict[str, Any]:
-    """`generate`'s settings for up to `length` tokens, with CUDA graphs in place of speculative decoding where they can serve."""
+    """Settings for up to `length` tokens, with CUDA graphs in place of speculative decoding where they can serve."""
     gpu, devices = gpus.describe(model.device), {parameter.device for parameter in model.parameters()}
     # torch's compiler needs Triton too.
     if gpu is None or len(devices) > 1 or backends.named("triton").obstacle(gpu):

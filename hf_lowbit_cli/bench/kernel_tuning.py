@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -16,7 +15,7 @@ from hf_lowbit.backends.gpus import gpu_of
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.text.tables import table
-from hf_lowbit_cli.bench.kernel_timing import in_turns, timer
+from hf_lowbit_cli.bench.kernel_timing import Timer, in_turns, timer
 from hf_lowbit_cli.bench.kernels import checked_error, on_device, uncached_copies
 
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, dispatch.MOST_ROWS)
@@ -42,9 +41,6 @@ class TunedLayer:
 class TuningReport:
     layers: list[TunedLayer]
     path: str
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         rows = [
@@ -86,7 +82,7 @@ def _tune_layer(backend: GpuBackend, weight: PackedWeight, dtype: torch.dtype, r
     return TunedLayer(gpu_of(device).name, scheme.shape, scheme.bits, seconds, str(best), backend.name)
 
 
-def _mean(in_graph: Any, eager: Any) -> float:
+def _mean(in_graph: Timer, eager: Timer) -> float:
     """One table serves compiled and eager generation, and only the second pays for each launch on the host."""
     return (in_graph() + eager()) / 2
 

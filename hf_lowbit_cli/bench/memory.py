@@ -1,21 +1,17 @@
 """The peak of a process's own memory, leaving out mapped files, which the system can drop at will."""
 
 import threading
-from pathlib import Path
 from typing import Self
 
 import psutil
 
 SAMPLE_SECONDS = 0.005
-STATUS = Path("/proc/self/status")
 
 
 def anonymous_bytes() -> int:
     """Where the system does not tell mapped files apart, this is all resident memory."""
-    for line in STATUS.read_text().splitlines() if STATUS.exists() else ():
-        if line.startswith("RssAnon:"):
-            return int(line.split()[1]) * 1024
-    return psutil.Process().memory_info().rss
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 class PeakMemory:

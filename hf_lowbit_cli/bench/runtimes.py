@@ -1,10 +1,14 @@
-"""The runtimes that `hf-lowbit bench` times. Each is loaded in a process of its own."""
+"""The runtimes that `hf-lowbit bench` times. Each is loaded in a process of its own.
+
+`import_code` is apart from `load`, so that imports count towards no one's time or memory. `load` returns the bytes of
+the weights, and `generate` is greedy.
+"""
 
 import dataclasses
 import importlib
 import os
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import numpy
 import torch
@@ -14,19 +18,6 @@ from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit_cli.bench.generation import Timing, timed_generate, with_graphs
 from hf_lowbit_cli.generation.settings import decode_plainly
-
-
-class Runtime(Protocol):
-    label: str
-
-    def import_code(self) -> None:
-        """Kept apart from `load`, so that imports count towards no one's time or memory."""
-
-    def load(self, context_length: int) -> int:
-        """Returns the bytes of the weights."""
-
-    def generate(self, prompt: list[int], new_tokens: int) -> Timing:
-        """Greedy, from an empty cache."""
 
 
 @dataclasses.dataclass
@@ -86,3 +77,6 @@ class LlamaCppRuntime:
         for _ in range(new_tokens - 1):
             token = self._next_token([token])
         return Timing(len(prompt) - kept, new_tokens, first - start, time.perf_counter() - first)
+
+
+Runtime = TransformersRuntime | LlamaCppRuntime

@@ -1,1 +1,1 @@
-"""A module per command, each with `run(args)`."""
+"""A module per command, each with `run(args)`, and the `options` that they share."""

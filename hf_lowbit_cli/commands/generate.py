@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from hf_lowbit.compat import load_image
-from hf_lowbit.hf.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model, load_processor
 from hf_lowbit.text.files import decode_text
 from hf_lowbit_cli.bench.generation import prompt_tokens
 from hf_lowbit_cli.commands import options
@@ -22,7 +22,7 @@ def _with_images(args: argparse.Namespace, prompt: str) -> Mapping[str, Tensor]:
     for path in args.image:
         if not os.path.isfile(path):
             raise ValueError(f"there is no image file {path}")
-    processor = options.load_processor(args)
+    processor = load_processor(args.model, args.trust_remote_code)
     if getattr(processor, "image_processor", None) is None:
         raise ValueError(f"{args.model} takes no images")
     images = [load_image(os.path.abspath(path)) for path in args.image]

@@ -1,6 +1,7 @@
 """Turns the arguments that several commands share into what the library takes."""
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
@@ -32,7 +33,7 @@ def leaves_width_open(args: argparse.Namespace) -> bool:
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keyword arguments for `interop.pretrained.load_model`, beside the config."""
+    """Keyword arguments for `load_model`, beside the config."""
     device = args.device
     if device is None and "plan" in args:
         saved = read_plan(args.plan)
@@ -53,18 +54,6 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_processor(args: argparse.Namespace) -> ProcessorMixin | PreTrainedTokenizerBase:
-    """The tokenizer, for a model that takes only text."""
-    return pretrained.load_processor(args.model, args.trust_remote_code)
-
-
-def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
-    """With the processor's chat template, if it has none of its own."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
-    return tokenizer
-
-
 def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `generate`."""
     if not args.temperature >= 0:
@@ -75,5 +64,6 @@ def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def print_report(report: Any, args: argparse.Namespace) -> None:
-    """Prints anything that has `to_dict` and a readable `str`."""
-    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    """Prints a dataclass that has a readable `str`. Its JSON is its fields, unless it has a `to_dict`."""
+    to_dict = getattr(type(report), "to_dict", dataclasses.asdict)
+    print(json.dumps(to_dict(report), indent=2) if args.json else report)

@@ -4,9 +4,9 @@ import argparse
 
 from hf_lowbit.checkpoint.publishing.upload import Destination
 from hf_lowbit.config import LowBitConfig
+from hf_lowbit_cli.commands import plan
 from hf_lowbit_cli.commands.options import config_from, loading_options, print_report
 from hf_lowbit_cli.convert.quantizing import push_folder, quantize_to_folder
-from hf_lowbit_cli.dry_run import print_plan
 
 
 def _destination(args: argparse.Namespace) -> Destination | None:
@@ -19,8 +19,7 @@ def _destination(args: argparse.Namespace) -> Destination | None:
 
 def run(args: argparse.Namespace) -> None:
     if args.dry_run:
-        print_plan(args)
-        return
+        return plan.run(args)
     if any(value is not None for value in (args.hardware, args.context_length, args.batch_size, args.plan_output)):
         raise ValueError("--hardware, --context-length, --batch-size and --output need --dry-run")
     to, config, options = _destination(args), config_from(args), loading_options(args)

@@ -11,7 +11,7 @@ import transformers
 
 from hf_lowbit import compat
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.hf.pretrained import load_config, load_model, tokenizer_source
+from hf_lowbit.hf.pretrained import load_config, load_model, load_processor, tokenizer_source
 from hf_lowbit.planning.recipe.skeleton import packed_config
 from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.generation.settings import prepare_to_answer
@@ -51,14 +51,16 @@ def application(args: argparse.Namespace) -> tuple[Any, Engine | None]:
 
     config, engine = options.config_from(args), None
     if compat.server_takes_an_engine():
-        processor = options.load_processor(args)
+        processor = load_processor(args.model, args.trust_remote_code)
         model = load_model(args.model, config, **options.loading_options(args))
         engine = Engine(model, processor, args.batch_size)
         app = compat.server_app(args.model, model, processor, engine.put, engine.results)
     else:
         app, model, processor = _stock_server(args, config)
         model.generate = ForStockServer(model, processor)
-    prepare_to_answer(model, options.tokenizer_of(processor))
+    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
+    prepare_to_answer(model, tokenizer)
     template = str(getattr(processor, "chat_template", None) or "")
     return Guard(app, Rules(args.model, template, args.fetch_media)), engine
 

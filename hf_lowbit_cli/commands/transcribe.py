@@ -1,16 +1,17 @@
 """Transcribe audio files with a speech model such as Whisper."""
 
 import argparse
+import dataclasses
 import json
 
-from hf_lowbit.hf.pretrained import load_model
+from hf_lowbit.hf.pretrained import load_model, load_processor
 from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.evaluate.transcription import Transcriber, audio_files
 
 
 def run(args: argparse.Namespace) -> None:
     files = [file for path in args.audio for file in audio_files(path)]
-    processor = options.load_processor(args)
+    processor = load_processor(args.model, args.trust_remote_code)
     model = load_model(args.model, options.config_from(args), **options.loading_options(args))
     transcripts = Transcriber(
         model,
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
         timestamps=args.timestamps,
     ).transcribe_files(files)
     if args.json:
-        print(json.dumps([transcript.to_dict() for transcript in transcripts], indent=2, ensure_ascii=False))
+        print(json.dumps([*map(dataclasses.asdict, transcripts)], indent=2, ensure_ascii=False))
         return
     for transcript in transcripts:
         print(f"{transcript.file}:\n{transcript}" if len(files) > 1 else transcript, flush=True)

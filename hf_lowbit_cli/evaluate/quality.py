@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,9 +14,7 @@ from hf_lowbit.checkpoint.publishing.card import CONVERTED_FROM
 from hf_lowbit.checkpoint.publishing.lineage import is_tuned
 from hf_lowbit.hf.pretrained import load_config, load_model, load_tokenizer
 from hf_lowbit.text.files import read_text
-
-DEFAULT_WINDOWS = 8
-DEFAULT_WINDOW_TOKENS = 512
+from hf_lowbit_cli.arguments import WINDOW_TOKENS, WINDOWS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +27,6 @@ class Quality:
     windows: int
     window_tokens: int
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
     def __str__(self) -> str:
         return (
             f"perplexity       {self.perplexity:.3f} (float32: {self.float_perplexity:.3f})\n"
@@ -41,9 +36,7 @@ class Quality:
         )
 
 
-def read_windows(
-    path: str, tokenizer: Any, windows: int = DEFAULT_WINDOWS, window_tokens: int = DEFAULT_WINDOW_TOKENS
-) -> torch.Tensor:
+def read_windows(path: str, tokenizer: Any, windows: int = WINDOWS, window_tokens: int = WINDOW_TOKENS) -> torch.Tensor:
     """The first tokens of a text file as `[windows, window_tokens]`. A short file gives fewer or shorter ones.
 
     Each begins with the start token if the tokenizer gives texts one: some models predict nonsense without it.
@@ -117,14 +110,11 @@ def load_computing_in_float32(name: str, **options: Any) -> Any:
     return model
 
 
-def windows_for(
-    name: str,
-    path: str,
-    windows: int = DEFAULT_WINDOWS,
-    window_tokens: int = DEFAULT_WINDOW_TOKENS,
-    trust_remote_code: bool = False,
-) -> torch.Tensor:
-    """`read_windows` for a named model, within its context length. Only a causal language model is taken."""
+def text_measurement(
+    name: str, path: str, options: dict[str, Any], windows: int = WINDOWS, window_tokens: int = WINDOW_TOKENS
+) -> Callable[[PreTrainedModel], Quality]:
+    """Compares a model with the float one called `name`. The text is read now, so a mistake in it costs no loading."""
+    trust_remote_code = options.get("trust_remote_code", False)
     source = load_config(name, trust_remote_code)
     classes = source.architectures or ["ForCausalLM"]
     predicts_text = classes[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
@@ -133,4 +123,5 @@ def windows_for(
         raise ValueError(f"a text file measures causal language models, and {name} is not one")
     positions = getattr(source.get_text_config(), "max_position_embeddings", None) or window_tokens
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
-    return read_windows(path, tokenizer, windows, min(window_tokens, positions))
+    tokens = read_windows(path, tokenizer, windows, min(window_tokens, positions))
+    return lambda model: measure_quality(model, load_computing_in_float32(name, **options), tokens)

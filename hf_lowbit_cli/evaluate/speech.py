@@ -1,15 +1,18 @@
 """A speech recognition model's word error rate, speed and size beside the float model's."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+import torch
+from transformers import AutoProcessor, PreTrainedModel
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 from transformers.utils import logging
 
+from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit_cli.evaluate.references import read_references
 from hf_lowbit_cli.evaluate.transcription import Transcriber, read_audio, speech_module
@@ -29,9 +32,6 @@ class SpeechQuality:
     audio_seconds: float
     batch_size: int
     beams: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         return (
@@ -93,3 +93,14 @@ def measure_speech(
         batch_size=batch_size,
         beams=beams,
     )
+
+
+def speech_measurement(
+    name: str, folder: str, options: dict[str, Any], **decoding: Any
+) -> Callable[[PreTrainedModel], SpeechQuality]:
+    """Compares a model with the float one called `name`. A mistake in the transcripts shows now, before any loading."""
+    read_references(folder)
+    speech_module("jiwer")
+    processor = AutoProcessor.from_pretrained(name, trust_remote_code=options.get("trust_remote_code", False))
+    load_float = functools.partial(load_model, name, None, **options, dtype=torch.float32)
+    return lambda model: measure_speech(model, load_float(), processor, folder, **decoding)

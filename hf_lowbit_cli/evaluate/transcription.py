@@ -61,9 +61,6 @@ class Transcript:
     text: str
     segments: list[Segment] | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
     def __str__(self) -> str:
         if self.segments is None:
             return self.text

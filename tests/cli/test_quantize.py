@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shlex
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 from tiny import load, logits, saved, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config
 
-from hf_lowbit_cli.evaluate import card_figures
 from hf_lowbit_cli.evaluate.quality import load_computing_in_float32, measure_quality, read_windows
 
 
@@ -25,7 +25,7 @@ def test_the_figures_in_the_card_are_those_of_the_saved_checkpoint():
     report = json.loads(succeeds("quantize", "float", "out", "--eval", "text.txt", "--json"))
     models = (AutoModelForCausalLM.from_pretrained(name) for name in ("out", "float"))
     quality = measure_quality(*models, read_windows("text.txt", AutoTokenizer.from_pretrained("out")))
-    assert report["evaluation"] == quality.to_dict() and quality.kl_divergence > 0
+    assert report["evaluation"] == dataclasses.asdict(quality) and quality.kl_divergence > 0
     assert report["bytes"] == os.path.getsize("out/model.safetensors")
     card = Path("out/README.md").read_text()
     assert f"| Perplexity | {quality.perplexity:.3f} | {quality.float_perplexity:.3f} |" in card
@@ -59,7 +59,7 @@ def test_a_failed_measurement_keeps_the_checkpoint(monkeypatch):
     def out_of_memory(*arguments):
         raise MemoryError("no room for the float model")
 
-    monkeypatch.setattr(card_figures, "measure_quality", out_of_memory)
+    monkeypatch.setattr("hf_lowbit_cli.evaluate.quality.measure_quality", out_of_memory)
     assert "The checkpoint is whole" in fails("quantize", "float", "out", "--eval", "text.txt")
     assert torch.equal(logits(load("out")), logits(load("float")))
     assert "Not measured" in Path("out/README.md").read_text()

@@ -11,9 +11,8 @@ from published import fails, succeeds
 from hf_lowbit import config
 from hf_lowbit_cli import arguments, commands
 from hf_lowbit_cli.convert import exporting
-from hf_lowbit_cli.evaluate import quality
 
-COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[!_]*.py"))
+COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[!_]*.py") if path.stem != "options")
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from hf_lowbit_cli import main; sys.exit(main())"
 
 
@@ -39,7 +38,6 @@ def test_a_sign_of_life_comes_before_the_imports():
 def test_the_choices_and_defaults_are_the_librarys():
     assert (config.BACKEND_NAMES, (*config.COMPUTE_DTYPES,)) == (arguments.BACKEND_NAMES, arguments.COMPUTE_DTYPES)
     assert (arguments.EXPORT_FORMATS, arguments.SHARD_SIZE) == (exporting.FORMATS, exporting.SHARD_SIZE)
-    assert (arguments.WINDOWS, arguments.WINDOW_TOKENS) == (quality.DEFAULT_WINDOWS, quality.DEFAULT_WINDOW_TOKENS)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """whisper-tiny through the pipeline, the command and `measure_speech`."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_a_folder_is_measured_beside_the_float_model(speech, model, processor, t
     report = measure_speech(model, stock, processor, tmp_path, batch_size=2, language="en")
     assert report.word_error_rate < USABLE and report.float_word_error_rate < USABLE
     assert report.clips == 2 and report.bytes <= 0.32 * report.float_bytes
-    assert f"{report.word_error_rate:.2%}" in str(report) and json.dumps(report.to_dict())
+    assert f"{report.word_error_rate:.2%}" in str(report) and json.dumps(dataclasses.asdict(report))
 
 
 def test_the_word_error_rate_counts_words_and_not_spelling(processor):
