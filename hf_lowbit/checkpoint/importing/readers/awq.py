@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.readers.tensors import (
-    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -15,6 +14,7 @@ from hf_lowbit.checkpoint.importing.readers.tensors import (
     words,
 )
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, unpack_bits
+from hf_lowbit.formats.headers import PLAIN_FLOATS
 
 
 def _outputs(packed: Tensor, rows: slice) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from hf_lowbit.checkpoint.importing.readers.small_floats import ACTIVATION_SCALES, block_shape, fp8_matrix
 from hf_lowbit.checkpoint.importing.readers.tensors import (
     FLOAT8,
-    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -18,6 +17,7 @@ from hf_lowbit.checkpoint.importing.readers.tensors import (
     words,
 )
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, unpack_bits, unpack_rows
+from hf_lowbit.formats.headers import PLAIN_FLOATS
 
 FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 INTEGERS = ("I32", "I64")

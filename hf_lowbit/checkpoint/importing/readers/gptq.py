@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from hf_lowbit.checkpoint.importing.readers.tensors import (
-    PLAIN_FLOATS,
     Reader,
     Tensors,
     agreeing,
@@ -16,6 +15,7 @@ from hf_lowbit.checkpoint.importing.readers.tensors import (
     words,
 )
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, Codes, Entry, unpack_bits, unpack_rows
+from hf_lowbit.formats.headers import PLAIN_FLOATS
 
 WIDTHS = (2, 3, 4, 8)
 ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
