@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_lowbit import compat
 from hf_lowbit.checkpoint import notice, serialization
 from hf_lowbit.checkpoint.publishing import lineage
 from hf_lowbit.checkpoint.publishing.saving import attach_publishing, note_origin
@@ -24,7 +25,7 @@ from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.peft_hooks import add_state_dict_hook
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
-from hf_lowbit.hf.tensor_parallel import Shards, refuse_unsupported_parallelism
+from hf_lowbit.hf.tensor_parallel import Shards
 from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.calibration.source import CheckpointWeights, Conversion, FloatWeights
 from hf_lowbit.methods.targets import Assignment
@@ -78,7 +79,8 @@ class LoadJob:
         """Marks the config, so that `choose_dtype` can tell "auto" from a `dtype=` equal to the checkpoint's."""
         notice.pass_over(model_config)
         check_limits(model_config.to_dict())
-        refuse_unsupported_parallelism(model_config)
+        if getattr(model_config, "distributed_config", None) is not None:
+            compat.require_tensor_parallelism()  # without `Shards`, Transformers would cut packed tensors by bytes
         if self.config.compute_dtype == "auto" and self.dtype_for_auto is None:
             self.dtype_for_auto = automatic_dtype(model_config, self.config, self.device_map)
             model_config.dtype = UNDECIDED
@@ -125,9 +127,7 @@ class LoadJob:
             warn_of_two_bits(assignment)
 
     def loader_for(self, assignment: Assignment) -> QuantizeOnLoad:
-        loader = QuantizeOnLoad(assignment, self.config.run_options)
-        loader.adapter = self.adapter
-        return loader
+        return QuantizeOnLoad(assignment, self.config.run_options, self.adapter)
 
     def conversions(self, own: list[Conversion]) -> list[Conversion]:
         """What Transformers does to the stored tensors, given what it would do for the float model."""
@@ -155,8 +155,8 @@ class LoadJob:
 
     def finish_loading(self, model: PreTrainedModel) -> Outcome:
         """Transformers has read every tensor."""
-        assert self.shards is not None and self.placeholders is not None
-        self.shards.finish(model)
+        assert self.placeholders is not None
+        compat.restore_parallel_plans(model)
         if self.loader is None:
             serialization.restore_ties(model)
         else:

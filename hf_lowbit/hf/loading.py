@@ -25,14 +25,13 @@ from hf_lowbit.nn import stored_tensors
 class QuantizeOnLoad(ConversionOps):
     """A layer stays a float layer on the meta device until its weight arrives."""
 
-    def __init__(self, assignment: Assignment, run_options: RunOptions) -> None:
+    def __init__(self, assignment: Assignment, run_options: RunOptions, adapter: Adapter | None = None) -> None:
         self.targets = {name: target for target in assignment.targets.values() for name in target.names}
-        self.run_options = run_options
+        self.run_options, self.adapter = run_options, adapter
         self.cuts: dict[str, Cut] = {}
         self.arrived: set[str] = set()
         self.missing: set[str] = set()
         self.error: Exception | None = None
-        self.adapter: Adapter | None = None
 
     def prepare(self, model: PreTrainedModel, shards: Shards) -> None:
         """The last step before Transformers plans the loading."""

@@ -73,12 +73,6 @@ def add_state_dict_hook(model: nn.Module) -> None:
         compat.replace_state_dicts(model, with_stand_in_keys)
 
 
-def remove_state_dict_hook(model: nn.Module) -> None:
-    hooks = compat.state_dict_hooks(model)
-    for key in [key for key, hook in hooks.items() if hook is with_stand_in_keys]:
-        del hooks[key]
-
-
 def _is_peft_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ()))
 

@@ -16,7 +16,7 @@ from hf_lowbit.engine import remove_acceleration
 from hf_lowbit.hf.cpu_placement import unpin_from_cpu
 from hf_lowbit.hf.job import LoadJob, Outcome
 from hf_lowbit.hf.loading import QuantizeOnLoad
-from hf_lowbit.hf.peft_hooks import remove_state_dict_hook, state_for_adapter
+from hf_lowbit.hf.peft_hooks import state_for_adapter, with_stand_in_keys
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory
 from hf_lowbit.methods.calibration.source import Conversion
 from hf_lowbit.nn import modules
@@ -127,7 +127,7 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         lineage.forget(model)
         remove_acceleration(model)
         unpin_from_cpu(model)
-        remove_state_dict_hook(model)
+        compat.remove_state_dict_pre_hook(model, with_stand_in_keys)
         for module in model.modules():
             compat.forget_quantized(getattr(module, "config", module))
         return model if dtype is None else model.to(dtype)

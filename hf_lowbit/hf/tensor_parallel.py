@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.compat import ConversionOps, WeightConverter
@@ -133,12 +133,6 @@ class _CutOnLoad(ConversionOps):
         return {full_layer_name: tensor}
 
 
-def refuse_unsupported_parallelism(config: PreTrainedConfig) -> None:
-    """Where `Shards` cannot step in, Transformers would cut the packed tensors by bytes."""
-    if getattr(config, "distributed_config", None) is not None:
-        compat.require_tensor_parallelism()
-
-
 class Shards:
     """Steps in when Transformers resolves a model's parallel plans, and does nothing in a single process."""
 
@@ -151,9 +145,6 @@ class Shards:
         # No hook of a quantizer sees the final plans, which include the user's own rules.
         with contextlib.suppress(compat.UnsupportedVersion):  # then parallelism was refused already
             compat.override_parallel_plans(model, functools.partial(self._take_over, model, config, assignment))
-
-    def finish(self, model: PreTrainedModel) -> None:
-        compat.restore_parallel_plans(model)
 
     def _take_over(
         self, model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None, distributed: Any
