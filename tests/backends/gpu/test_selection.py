@@ -11,6 +11,7 @@ from hf_lowbit import backends
 from hf_lowbit.backends import dispatch
 from hf_lowbit.backends.dispatch import Dispatch
 from hf_lowbit.backends.gpus import Gpu
+from hf_lowbit.backends.reference import ReferenceBackend
 from hf_lowbit.formats import PackedWeight
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 
@@ -164,3 +165,19 @@ def test_a_table_of_the_first_release_is_used():
     dispatch.table_path().write_text(json.dumps({key: [[2, "bitblas"], [4, "decode"], [64, "batch"]]}))
     found = dispatch_for(LAYER, A100, torch.float16, True)
     assert str(found) == "rows 1-2 bitblas, 3-4 decode, 5-64 batch, 65+ dense (measured)"
+
+
+def test_a_new_back_end_is_chosen_and_refuses_by_what_it_declares(monkeypatch):
+    class Narrow(ReferenceBackend):
+        name, widths, dtypes = "narrow", (3, 4), (torch.float16,)
+
+    def refusal(scheme, dtype=torch.float16):
+        return backends.choose(scheme, torch.device("cpu"), dtype, "auto").reason
+
+    monkeypatch.setattr(backends.selection, "BACKENDS", [Narrow(), *backends.selection.BACKENDS])
+    monkeypatch.setattr(LAYER.rules, "backends", ("narrow", *LAYER.rules.backends))
+    assert backends.choose(LAYER, torch.device("cpu"), torch.float16, "auto").backend.name == "narrow"
+    assert refusal(LAYER._replace(bits=8)) == "not narrow: it takes 3 and 4 bits, not 8"
+    assert refusal(LAYER, torch.float32) == "not narrow: it takes float16, not float32"
+    assert refusal(LAYER._replace(code="affine")) == "not narrow: it has no kernel for the affine code"
+    assert backends.diagnose()[0] == ("narrow", None, None)
