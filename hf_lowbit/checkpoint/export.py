@@ -298,16 +298,16 @@ def vllm_obstacles(layout: ExportPlan) -> list[str]:
 
 def vllm_notes(layout: ExportPlan, tensors: dict[str, torch.Tensor]) -> list[str]:
     """What vLLM loads, but not with every kernel."""
-    notes, products = [], {*layout.linears.values(), *layout.experts.values()}
+    notes, matmuls = [], {*layout.linears.values(), *layout.experts.values()}
     if odd := sorted({grid.bits for grid in layout.packed.values()} - {*VLLM_FAST_WIDTHS}):
         widths = ", ".join(map(str, odd))
         notes.append(f"some layers have {widths} bits; Marlin, Machete and older releases take only 4 and 8")
-    if any(grid.bits in VLLM_FAST_WIDTHS and grid.group_size not in MACHETE_GROUPS for grid in products):
+    if any(grid.bits in VLLM_FAST_WIDTHS and grid.group_size not in MACHETE_GROUPS for grid in matmuls):
         notes.append(
             "Machete, its fastest kernel on an H100, needs groups of 64, 128 or a whole row, so groups of 32 run on "
             "Marlin; quantize with --group-size 128 for it"
         )
     scales = (tensor for key, tensor in tensors.items() if key.endswith(".weight_scale"))
-    if any(grid.bits == 4 for grid in products) and any((tensor < 0).any() for tensor in scales):
+    if any(grid.bits == 4 for grid in matmuls) and any((tensor < 0).any() for tensor in scales):
         notes.append("some scales are negative, so do not set VLLM_MARLIN_INPUT_DTYPE=int8, which can corrupt output")
     return notes

@@ -12,7 +12,7 @@ from hf_lowbit.checkpoint import export as compressed
 from hf_lowbit.checkpoint.publishing import contents, lineage
 from hf_lowbit.checkpoint.publishing.card import describe, inherited_metadata
 from hf_lowbit.checkpoint.publishing.card_text import Card
-from hf_lowbit.checkpoint.publishing.output import replace_text, staged_folder, writing
+from hf_lowbit.checkpoint.publishing.output import export_checksum, replace_text, staged_folder, writing
 from hf_lowbit.checkpoint.publishing.saving import lenient_generation_config
 from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
@@ -124,5 +124,6 @@ def export(name: str, out: str, form: str, *, overwrite: bool, trust_remote_code
             contents.scrub(folder / contents.CONFIG)
             size = contents.weight_bytes(folder)
             card = description.card(size).over(existing).located_at(Path(out).resolve().name)
-            replace_text(folder / contents.CARD, str(card))
+            text = f"{card.generated_text}\n\n{export_checksum(folder)}"
+            replace_text(folder / contents.CARD, str(dataclasses.replace(card, generated_text=text)))
     return Exported(out, form, size, unpacked, compressed.vllm_obstacles(layout), notes, source.left)

@@ -20,10 +20,10 @@ from hf_lowbit.hf.adapters import ADAPTER_CONFIG, Adapter, read_settings
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.methods.packing import install_target, pack_tensor
+from hf_lowbit.methods.targets import Target
 from hf_lowbit.nn import stored_tensors
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.planning.recipe.assignment import Target
 from hf_lowbit.planning.recipe.skeleton import build, packed_config, quantization_method, read_config
 
 BOOKKEEPING = {"quantization_config", "dtype", "transformers_version", "use_cache", lineage.TUNED}

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from hf_lowbit.checkpoint.publishing import contents, lineage
 from hf_lowbit.checkpoint.publishing.card_text import Card, split_header
 from hf_lowbit.checkpoint.summary import LayerSummary, summary
+from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.text.files import read_text
 from hf_lowbit.text.sizes import format_size
@@ -37,13 +38,6 @@ SOURCE_BYTES = "_lowbit_source_bytes"
 """The attribute of a model that holds the size of the float files it was quantized from."""
 CONVERTED_FROM = "converted_from"
 """The attribute of a model's config that names the other tool's checkpoint that it was read from."""
-CODE_DESCRIPTIONS = {
-    "grid": "Integers with one scale and zero point a group, after column scaling and a block Hadamard rotation.",
-    "trellis": "Trellis-coded levels with one scale a group, after column scaling and a block Hadamard rotation.",
-    "symmetric": "Symmetric integers with one scale a group, and no transform of the input.",
-    "affine": "Integers with a free scale and zero point a group, and no transform of the input.",
-    "ordered_affine": "Integers with a free scale and zero point a group, over reordered columns.",
-}
 SHORT_CARD = Card(
     {"library_name": "transformers", "tags": ["lowbit", "quantized"]},
     """This model is packed with `hf_lowbit`. Import that package before loading it:
@@ -242,7 +236,7 @@ def describe(
         # A repository of GGUF files has no tokenizer that loads by its name alone.
         "snippet": _snippet(model, form, files, None if str(converted_from).startswith("GGUF") else base_model),
         "verb": "converted" if converted_from else "quantized",
-        "codes": " In other layers: ".join(CODE_DESCRIPTIONS[code] for code in codes),
+        "codes": " In other layers: ".join(CODES[code].description for code in codes),
         "calibration": calibration,
         "packed_rows": [(_layer_names(layers), len(layers), *scheme) for scheme, layers in sorted(schemes.items())],
         "float_rows": [(_layer_names(layers), len(layers), plain(reason)) for reason, layers in reasons.items()],

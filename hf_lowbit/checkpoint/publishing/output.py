@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import shutil
 import sys
@@ -12,23 +13,25 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from hf_lowbit.checkpoint import notice
-from hf_lowbit.checkpoint.publishing import contents, occupants
-from hf_lowbit.checkpoint.publishing.card import is_full
-from hf_lowbit.checkpoint.publishing.card_text import Card, is_generated
+from hf_lowbit.checkpoint.publishing import contents, existing_files
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux
 RENAME_SWAP = 2  # macOS
+CHECKSUM = "<!-- hf_lowbit: exported weights, sha256="
+
+
+def export_checksum(folder: Path) -> str:
+    """A comment for an export's card, which proves later that the weights beside it are still the exported ones."""
+    digest = hashlib.sha256()
+    for name in existing_files.foreign_weights(folder):
+        with open(folder / name, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"{CHECKSUM}{digest.hexdigest()} -->"
 
 
 def _is_export(folder: Path) -> bool:
-    """Whether `export` wrote these weights: it writes the card last, and any later save leaves newer ones."""
-    card = folder / contents.CARD
-    if not (card.is_file() and is_generated(card) and is_full(Card.read(card))) or contents.is_packed(folder):
-        return False
-    return all(
-        contents.is_weight_file(name) and (folder / name).stat().st_mtime_ns <= card.stat().st_mtime_ns
-        for name in occupants.foreign_weights(folder)
-    )
+    card = (folder / contents.CARD).read_bytes() if (folder / contents.CARD).is_file() else b""
+    return CHECKSUM.encode() in card and export_checksum(folder).encode() in card
 
 
 def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
@@ -42,9 +45,9 @@ def _refuse_unsafe(out: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
     if Path.cwd().is_relative_to(out) or os.path.ismount(out):
         raise ValueError(f"{out} is the working directory or a mount point, so it cannot be replaced; name a subfolder")
-    occupants.refuse_adapter(out)
+    existing_files.refuse_adapter(out)
     if not _is_export(out):
-        occupants.refuse_foreign_weights(out)
+        existing_files.refuse_foreign_weights(out)
     if any(out.iterdir()) and not overwrite:
         raise ValueError(f"{out} exists already; pass --overwrite to replace the checkpoint in it")
     if variants := contents.other_weight_files(os.listdir(out), None):

@@ -26,6 +26,7 @@ from hf_lowbit.checkpoint.publishing.card import SHORT_CARD, SOURCE_BYTES, descr
 from hf_lowbit.checkpoint.publishing.card_text import Card, is_generated
 from hf_lowbit.checkpoint.publishing.in_place import staged_files
 from hf_lowbit.checkpoint.publishing.output import replace_text
+from hf_lowbit.checkpoint.publishing.save_guards import guard_saving, release_saving
 from hf_lowbit.checkpoint.publishing.upload import CardMaker, Destination, upload
 from hf_lowbit.formats.record import Record
 from hf_lowbit.nn import WeakMethod
@@ -56,13 +57,13 @@ def attach_publishing(model: PreTrainedModel, record: Record) -> None:
         record.base_model = None
     model.save_pretrained = WeakMethod(save_pretrained, model)
     model.push_to_hub = WeakMethod(push_to_hub, model)
-    refusals.guard_saving(model)
+    guard_saving(model)
 
 
 def detach_publishing(model: PreTrainedModel) -> None:
     """Called when the model is dequantized."""
     vars(model).pop(SOURCE_BYTES, None)
-    refusals.release_saving(model)
+    release_saving(model)
 
 
 @contextlib.contextmanager
@@ -89,6 +90,7 @@ def lenient_generation_config(model: PreTrainedModel) -> Iterator[None]:
 
 def _save(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
     """Saves all or nothing, and returns the names of the new files: none on a rank that does not write."""
+    guard_saving(model)  # in a copy, a layer that was swapped does not know that this model is around it
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         type(model).save_pretrained(model, folder, **options)
         return []

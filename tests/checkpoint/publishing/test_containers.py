@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from published import float_checkpoint
+from safetensors.torch import save_file
 from tiny import TOKENS, load, logits, saved, tiny_model
 from transformers import Trainer, TrainingArguments
 
@@ -51,8 +52,11 @@ def test_a_sentence_transformer(tmp_path):
     assert (reloaded.encode(["w5 w6 w7"]) == model.encode(["w5 w6 w7"])).all()
 
     quantize(model[-1])
-    with pytest.raises(ValueError, match=f"Dense: it {REFUSED}"):
+    with pytest.raises(ValueError, match=f"SentenceTransformer: it {REFUSED}"):
         model.save(str(tmp_path / "dense"), create_model_card=False)
+    with pytest.raises(ValueError, match=f"Dense: it {REFUSED}"):
+        model[-1].save(str(tmp_path / "dense"))
+    assert not (tmp_path / "dense").exists()
     whole = SentenceTransformer(str(tmp_path / "float"), device="cpu").append(Dense(96, 64))
     with pytest.raises(ValueError, match=f"SentenceTransformer: it {REFUSED}"):
         quantize(whole).save(str(tmp_path / "whole"))
@@ -78,6 +82,46 @@ def test_layers_moved_into_another_model_until_they_are_float_again(tmp_path):
     packed.dequantize()
     assert torch.equal(logits(type(other).from_pretrained(saved(other, tmp_path))), logits(other))
     assert b"hf_lowbit" not in pickle.dumps(other)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda model: quantize(model.model),
+        lambda model: quantize(model.model.layers[0].mlp),
+        lambda model: setattr(model.model, "layers", quantize(tiny_model()).model.layers),
+        lambda model: model.model.layers.__setitem__(0, quantize(tiny_model()).model.layers[0]),
+    ],
+)
+def test_a_parent_that_torch_never_announced_keeps_the_float_weights_in_its_folder(tmp_path, pack):
+    model = copy.deepcopy(tiny_model())  # as one that was built before the import
+    before = (saved(model, tmp_path) / "model.safetensors").read_bytes()
+    pack(model)
+    for options in ({}, {"state_dict": model.state_dict()}):
+        with pytest.raises(ValueError, match=REFUSED):
+            model.save_pretrained(tmp_path, **options)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+    torch.save(copy.deepcopy(model.state_dict()), tmp_path / "copy.pt")
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    save_file({key: tensor.contiguous() for key, tensor in model.model.state_dict(prefix="a.").items()}, tmp_path / "a")
+    twin = copy.deepcopy(model)
+    for state in (model.state_dict(), torch.load(tmp_path / "copy.pt"), torch.load(tmp_path / "state.pt")):
+        twin.load_state_dict(state)
+        assert torch.equal(logits(twin), logits(model))
+    whole = copy.deepcopy(quantize(model))
+    assert torch.equal(logits(load(saved(whole, tmp_path / "whole"))), logits(model))
+
+
+def test_an_adapter_around_a_packed_part_is_saved(tmp_path):
+    import peft
+
+    model = copy.deepcopy(tiny_model())
+    quantize(model.model)
+    (tuned := peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))).save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").is_file()
+    with pytest.raises(ValueError, match=REFUSED):
+        tuned.unload().save_pretrained(tmp_path / "whole")
 
 
 class Scorer(torch.nn.Module):

@@ -160,6 +160,8 @@ def test_overwrite_replaces_an_export_and_no_other_float_model(command, source):
     succeeds("export", "--format", "float", "packed", "tuned")
     shutil.copytree("tuned", "exported")
     tiny_model().save_pretrained("tuned")
+    os.utime("tuned/README.md")  # as when the card is edited afterwards
+    os.utime("exported/README.md", (0, 0))  # as a copy may leave it
     before = files_in(".")
     for out in ("other", "tuned"):
         assert "holds a float model" in fails(*command, source, out, "--overwrite")
