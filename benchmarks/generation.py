@@ -149,7 +149,7 @@ TASKS = {"proofreading": PROOFREADING, "editing code": CODE, "a story": "Write a
 def llama_cpp_decode_rate(peer: Any, prompt: torch.Tensor, new_tokens: int) -> float:
     """It keeps the prompt from the round before, which saves time and is not part of the rate."""
     stream = itertools.islice(peer.generate(prompt[0].tolist(), temp=0.0), new_tokens)
-    times = [time.perf_new_tokenser() for _ in itertools.takewhile(peer.token_eos().__ne__, stream)]
+    times = [time.perf_counter() for _ in itertools.takewhile(peer.token_eos().__ne__, stream)]
     return (len(times) - 1) / (times[-1] - times[0])
 
 
