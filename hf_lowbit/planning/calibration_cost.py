@@ -12,7 +12,7 @@ from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.nn.model_config import text_field
 from hf_lowbit.planning.workload import plain_kv_cache_values
 
-# Both are fitted to `benchmarks/calibration.py`.
+# Both are fitted to `benchmarks/loading.py calibration`.
 SCRATCH_BYTES = 96 << 20
 """Temporaries and the buffers of the kernels and of torch, whatever the model."""
 ROUNDING_OPERATIONS = 4000
