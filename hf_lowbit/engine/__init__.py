@@ -1,11 +1,12 @@
-"""Speeds up what lies between a packed model's products on a CPU. All of it is set on instances, and steps aside
+"""Speeds up what lies between a packed model's matmuls on a CPU. All of it is set on instances, and steps aside
 whenever anything could tell the difference beyond rounding."""
 
 from torch import nn
 
 from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine import attention, decoder, outliers, paging
+from hf_lowbit.engine import attention, continuous_batching, decoder, outliers
+from hf_lowbit.engine.speculative import arguments
 
 
 def kv_bits(config: LowBitConfig) -> int | None:
@@ -18,17 +19,19 @@ def kv_bits(config: LowBitConfig) -> int | None:
 
 
 def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
+    arguments.attach(model)
     devices = {parameter.device.type for parameter in model.parameters()}
     on_cpu = "cpu" in devices or devices == {"meta"}  # a model that is wholly on disk runs there too
     if on_cpu and config.backend in ("auto", "cpu") and native.load_error() is None:
         if config.int8_activations == "auto":
             outliers.spare_uneven_layers(model)
         attention.attach(model)
-        paging.attach(model)
+        continuous_batching.attach(model)
         decoder.attach(model, kv_bits(config) and config.kv_bits)
 
 
 def remove_acceleration(model: nn.Module) -> None:
+    arguments.detach(model)
     attention.detach(model)
-    paging.detach(model)
+    continuous_batching.detach(model)
     decoder.detach(model)

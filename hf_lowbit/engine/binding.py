@@ -61,7 +61,7 @@ class Binding(NotCopied):
         self._implementations = _implementations(self._configs)
         self.obstacle = _obstacle(layer)
         self.is_captured = any(_hooks(module) for module in layer.modules() if module is not layer)
-        self.disproof: str | None = None
+        self.mismatch: str | None = None
         """What the last proof found, for `summary`."""
         self.suits_int8_cache: bool | None = None
         self._code = tuple((type(module), type(module).forward) for module in layer.modules())

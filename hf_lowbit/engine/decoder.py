@@ -1,6 +1,6 @@
 """Runs a whole decoder layer in one native call while a model generates.
 
-A token otherwise costs some sixty torch operations a layer, which on a small model take longer than the products.
+A token otherwise costs some sixty torch operations a layer, which on a small model take longer than the matmuls.
 Only a call that brings its own cache is fused. A plain forward pass therefore gives the same logits, to the bit,
 with or without hooks, adapters or offloading.
 """
@@ -16,14 +16,14 @@ from transformers import Cache, EncoderDecoderCache
 
 from hf_lowbit import compat
 from hf_lowbit.backends import native
-from hf_lowbit.engine import prompts, step
+from hf_lowbit.engine import chunked_prefill, step
 from hf_lowbit.engine.attention import is_neutral
 from hf_lowbit.engine.binding import Binding
 from hf_lowbit.engine.families import recipe_for
 from hf_lowbit.engine.generation import Generation
 from hf_lowbit.engine.outliers import suits_int8_cache
 from hf_lowbit.engine.program import Program
-from hf_lowbit.engine.proof import disprove
+from hf_lowbit.engine.proof import find_mismatch
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import pickled_by_name
 
@@ -110,9 +110,11 @@ class FusedLayer(nn.Module):
         side, shared_states = take("per_layer_input", None), take("shared_kv_states", None)
         if mask is not None or arguments.get("is_causal"):  # a mask overrules it
             take("is_causal", None)
-        if isinstance(cache, EncoderDecoderCache) != bool(program.crossing):
-            return "it is called without an encoder" if program.crossing else "it is called as an encoder's decoder"
-        if program.crossing and take("encoder_hidden_states", None) is None:
+        if isinstance(cache, EncoderDecoderCache) != bool(program.cross_attention):
+            return (
+                "it is called without an encoder" if program.cross_attention else "it is called as an encoder's decoder"
+            )
+        if program.cross_attention and take("encoder_hidden_states", None) is None:
             return "it is called without an encoder"
         if not is_neutral(arguments):
             return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
@@ -120,30 +122,30 @@ class FusedLayer(nn.Module):
             return "the core does not take its position embeddings"
         if side is not None and not step.takes_rows(side, batch, tokens):
             return "the core does not take its per-layer inputs"
-        attending = program.attending
-        if attending and (mask is not None or attending.is_eager) and (mask := generation.visible(mask)) is None:
+        attention = program.attention
+        if attention and (mask is not None or attention.is_eager) and (mask := generation.visible(mask)) is None:
             return "its attention mask does more than hide keys"
-        if attending and mask is not None and (mask.shape[2] != tokens or len(mask) not in (1, batch)):
+        if attention and mask is not None and (mask.shape[2] != tokens or len(mask) not in (1, batch)):
             return "its attention mask does not have a row for each token"
         side = None if side is None else side.contiguous()
         call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
-        if crossing := program.crossing:
-            if not cache.is_updated.get(crossing.layer_index):
+        if cross_attention := program.cross_attention:
+            if not cache.is_updated.get(cross_attention.layer_index):
                 return None  # its own code caches the encoder's keys and values, in the first pass
             bits = self._cache_bits(binding, program, call)
-            if not (encoded := step.describe_encoded(crossing, cache.cross_attention_cache, inputs, bits)):
+            if not (encoded := step.describe_encoded(cross_attention, cache.cross_attention_cache, inputs, bits)):
                 return "the encoder's keys and values are not in a plain dynamic cache"
             call = call._replace(cache=cache.self_attention_cache, encoded=encoded)
-        if program.recurring and not step.can_keep_states(program.recurring, call):
+        if program.recurrent and not step.can_keep_states(program.recurrent, call):
             if isinstance(found := binding.program(self, width, keeps_states=False), str):
                 return found
             program, key = found
-        if key not in generation.disproofs:
-            generation.disproofs[key] = disprove(self, program, call)
-            if program.delegates and not generation.disproofs[key]:
+        if key not in generation.mismatches:
+            generation.mismatches[key] = find_mismatch(self, program, call)
+            if program.delegates and not generation.mismatches[key]:
                 _log_once(type(self).__name__, program.describe_delegates(self), "part of ")
-        binding.disproof = generation.disproofs[key]
-        return binding.disproof or step.run(program, call, self._cache_bits(binding, program, call))
+        binding.mismatch = generation.mismatches[key]
+        return binding.mismatch or step.run(program, call, self._cache_bits(binding, program, call))
 
 
 @functools.cache
@@ -176,7 +178,7 @@ def attach(model: nn.Module, kv_bits: int | str | None) -> None:
             if isinstance(layer, FusedLayer):
                 layer.kv_bits = kv_bits
         if layers and _note_cache not in compat.forward_pre_hooks(owner).values():
-            prompts.attach(owner)
+            chunked_prefill.attach(owner)
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
@@ -193,4 +195,4 @@ def detach(model: nn.Module) -> None:
             vars(module).pop("kv_bits", None)
             change_class(module, module.stock_class)
         compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)
-        prompts.detach(module)
+        chunked_prefill.detach(module)

@@ -19,7 +19,7 @@ class Generation(NotCopied):
     """Kept on a cache that the caller brought."""
 
     def __init__(self) -> None:
-        self.disproofs: dict[Hashable, str | None] = {}
+        self.mismatches: dict[Hashable, str | None] = {}
         self._owner: weakref.ref[nn.Module] | None = None
         self._checked: dict[int, Binding] = {}
         self._converted: dict[int, tuple[Any, Any]] = {}

@@ -62,7 +62,7 @@ class Delegate(NamedTuple):
     reason: str
 
 
-class Attending(NamedTuple):
+class SelfAttention(NamedTuple):
     """The program's attention, which goes through `cache.update` for a cache that the core cannot write to."""
 
     operation: int
@@ -78,7 +78,7 @@ class Attending(NamedTuple):
     """The name under which its keys and values go to later layers, or without `keys` come from an earlier one."""
 
 
-class Crossing(NamedTuple):
+class CrossAttention(NamedTuple):
     """The program's attention over an encoder's keys and values."""
 
     layer_index: int
@@ -86,7 +86,7 @@ class Crossing(NamedTuple):
     head_size: int
 
 
-class Recurring(NamedTuple):
+class RecurrentStates(NamedTuple):
     """The states that the program keeps in the cache, by their shapes for one sequence."""
 
     layer_index: int
@@ -106,9 +106,9 @@ class Program:
         """Whether the core updates convolutions' and recurrences' states. Otherwise their modules are delegated to."""
         self.operations: list[decode_abi.Operation] = []
         self.delegates: list[tuple[int, Delegate]] = []
-        self.attending: Attending | None = None
-        self.crossing: Crossing | None = None
-        self.recurring: Recurring | None = None
+        self.attention: SelfAttention | None = None
+        self.cross_attention: CrossAttention | None = None
+        self.recurrent: RecurrentStates | None = None
         self.storages: list[weakref.ref[torch.UntypedStorage]] = []
         self.row_floats = 0
         self._linears: list[ctypes.Array[abi.Linear]] = []
@@ -183,12 +183,12 @@ class Program:
     def attempt(self, module: nn.Module, x: Value, write: Callable[[], Value], **options: Any) -> Value:
         """What `write` makes of the module, or where the core lacks an operation, the module's own code."""
         operations, delegates, row_floats = len(self.operations), len(self.delegates), self.row_floats
-        recurring = self.recurring
+        recurrent = self.recurrent
         try:
             return write()
         except (NoOperation, AttributeError) as error:
             del self.operations[operations:], self.delegates[delegates:]
-            self.row_floats, self.recurring = row_floats, recurring
+            self.row_floats, self.recurrent = row_floats, recurrent
             return self.delegate(module, x, str(error), **options)
 
     def normalize(
@@ -208,11 +208,11 @@ class Program:
         return self._add(Kind.NORM, target, x, weight=self._floats(weight), bias=self._floats(bias), **fields)
 
     def dense(self, weight: Tensor, bias: Tensor | None, x: Value, scale: float = 1.0, onto: Value = ABSENT) -> Value:
-        """The product with a small float matrix, such as a router or an adapter."""
+        """The matmul with a small float matrix, such as a router or an adapter."""
         target = onto if onto.width else self._register(len(weight))
         return self._add(Kind.DENSE, target, x, onto, scale=scale, weight=self._floats(weight), bias=self._floats(bias))
 
-    def _product(self, module: Any, x: Value) -> Value:
+    def _matmul(self, module: Any, x: Value) -> Value:
         if _is_lora(module):
             return self._adapted(module, x)
         if type(module) is nn.Linear and module.weight.numel() <= MOST_DENSE_WEIGHTS:
@@ -221,7 +221,7 @@ class Program:
         if not ((stock is nn.Linear or is_conv1d(stock)) and type(module) is packed_class(stock)):
             raise NoOperation("it is not a packed linear layer")
         (linear,) = self._matrices(module, "weight", module.bias)
-        return self._add(Kind.PRODUCT, self._register(linear.weight.out_features), x, linears=self._array([linear]))
+        return self._add(Kind.MATMUL, self._register(linear.weight.out_features), x, linears=self._array([linear]))
 
     def _adapted(self, lora: Any, x: Value) -> Value:
         active = [] if lora.disable_adapters else [name for name in lora.active_adapters if name in lora.lora_A]
@@ -238,7 +238,7 @@ class Program:
     def linear(self, module: Any, x: Value) -> Value:
         if not (width := getattr(module, "out_features", None) or getattr(module, "nf", None)):
             raise NoOperation(f"a {type(module).__name__} stands for a linear layer")
-        return self.attempt(module, x, lambda: self._product(module, x), width=width)
+        return self.attempt(module, x, lambda: self._matmul(module, x), width=width)
 
     def activate(self, function: nn.Module | Activation, x: Value, times: Value = ABSENT) -> Value:
         """Overwrites `x`, if that is a whole register."""
@@ -262,9 +262,9 @@ class Program:
     def clamp(self, x: Value, limit: float) -> Value:
         return self._add(Kind.CLAMP, x, limit=limit)
 
-    def deal(self, x: Value, size: int) -> list[Value]:
+    def deinterleave(self, x: Value, size: int) -> list[Value]:
         """The even runs of `size`, and the odd ones."""
-        return [self._add(Kind.PICK, self._register(x.width // 2), x, size=size, variant=odd) for odd in (0, 1)]
+        return [self._add(Kind.DEINTERLEAVE, self._register(x.width // 2), x, size=size, variant=odd) for odd in (0, 1)]
 
     def rotate(self, x: Value, head_size: int, halves_share_angles: bool = False) -> Value:
         return self._add(Kind.ROTATE, x, size=head_size, variant=halves_share_angles)
@@ -273,7 +273,7 @@ class Program:
         size, target = module.head_dim, self._register(queries.width)
         is_eager, places = _attention_function(module) == "eager", (queries, keys, values, target)
         settings = is_eager, module.is_causal, module.layer_idx, size
-        self.attending = Attending(len(self.operations), *settings, *places, shared_as)
+        self.attention = SelfAttention(len(self.operations), *settings, *places, shared_as)
         # Only the eager function applies these two.
         softcap = getattr(module, "attn_logit_softcapping", None) if is_eager else None
         sinks = self._floats(getattr(module, "sinks", None) if is_eager else None)
@@ -283,8 +283,8 @@ class Program:
     def attend_to_encoder(self, module: Any, queries: Value) -> Value:
         _attention_function(module)
         size = module.head_dim
-        self.crossing = Crossing(module.layer_idx, queries.width // size, size)
-        return self._add(Kind.CROSS, self._register(queries.width), queries, size=size, scale=module.scaling)
+        self.cross_attention = CrossAttention(module.layer_idx, queries.width // size, size)
+        return self._add(Kind.CROSS_ATTEND, self._register(queries.width), queries, size=size, scale=module.scaling)
 
     def mix(
         self, experts: Any, x: Value, scores: Value, count: int, normalized: bool, factors: Tensor | None = None
@@ -315,16 +315,16 @@ class Program:
             raise NoOperation("its cache records past states for drafting, or is not of the plain kind")
         if taps > decode_abi.MAX_TAPS:
             raise NoOperation(f"its convolution has more than {decode_abi.MAX_TAPS} taps")
-        self.recurring = Recurring(layer_index, (x.width, taps))
+        self.recurrent = RecurrentStates(layer_index, (x.width, taps))
         weight, bias = self._floats(convolution.weight), self._floats(convolution.bias)
         return self._add(Kind.CONVOLVE, self._register(x.width), x, size=taps, weight=weight, bias=bias)
 
     def recur(self, module: Any, x: Value, rates: Value, times: Value) -> Value:
         """The gated delta rule, which follows a convolution."""
-        assert self.recurring is not None
+        assert self.recurrent is not None
         if not takes_head_size(module.head_v_dim):
             raise NoOperation(f"its values are {module.head_v_dim} wide, not a multiple of {native.HEAD_MULTIPLE}")
-        self.recurring = self.recurring._replace(recurrence=(rates.width, module.head_k_dim, module.head_v_dim))
+        self.recurrent = self.recurrent._replace(recurrence=(rates.width, module.head_k_dim, module.head_v_dim))
         fields = {"weight": self._floats(module.A_log), "bias": self._floats(module.dt_bias)}
         target = self._register(rates.width * module.head_v_dim)
         return self._add(

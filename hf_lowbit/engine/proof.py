@@ -14,10 +14,10 @@ from transformers import Cache, DynamicLayer, EncoderDecoderCache
 from hf_lowbit import compat
 from hf_lowbit.engine import step
 from hf_lowbit.engine.binding import write_program
+from hf_lowbit.engine.float32_copy import float32_copy
 from hf_lowbit.engine.probe import encoder_cache, made_up_call, noise
 from hf_lowbit.engine.program import Program
 from hf_lowbit.engine.step import Call
-from hf_lowbit.engine.twin import float32_twin
 
 TOKENS = 4
 TOLERANCE = 1e-3
@@ -48,7 +48,7 @@ def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, T
     """Those of the layer's own code, and the core's."""
     ours, theirs = (made_up_call(layer, program, like, torch.float32, TOKENS) for _ in range(2))
     mask = theirs.mask
-    if program.attending and mask is not None:
+    if program.attention and mask is not None:
         mask = mask.float().log()
     arguments = {
         compat.CACHE_ARGUMENT: theirs.cache,
@@ -57,10 +57,12 @@ def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, T
         "per_layer_input": theirs.side_inputs,
         "shared_kv_states": theirs.shared_states,
     }
-    if crossing := program.crossing:
-        encoded = noise((2, 1, crossing.heads, TOKENS, crossing.head_size), torch.float32)
-        caches = [encoder_cache(crossing, *encoded) for _ in range(2)]
-        ours = ours._replace(encoded=step.describe_encoded(crossing, caches[0], ours.inputs, None) or ours.encoded)
+    if cross_attention := program.cross_attention:
+        encoded = noise((2, 1, cross_attention.heads, TOKENS, cross_attention.head_size), torch.float32)
+        caches = [encoder_cache(cross_attention, *encoded) for _ in range(2)]
+        ours = ours._replace(
+            encoded=step.describe_encoded(cross_attention, caches[0], ours.inputs, None) or ours.encoded
+        )
         arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, caches[1])
         arguments["encoder_hidden_states"] = theirs.inputs
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -68,11 +70,11 @@ def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, T
     return _results(outputs, theirs.cache), _results(step.run(program, ours, None), ours.cache)
 
 
-def disprove(layer: Any, program: Program, like: Call) -> str | None:
+def find_mismatch(layer: Any, program: Program, like: Call) -> str | None:
     """How the two ways differ, if they do."""
-    twin = float32_twin(layer, program, like.inputs.dtype)
+    copied = float32_copy(layer, program, like.inputs.dtype)
     try:
-        expected, actual = _both_results(twin, write_program(twin, program.width, program.keeps_states), like)
+        expected, actual = _both_results(copied, write_program(copied, program.width, program.keeps_states), like)
     except Exception as error:  # someone's code may want more of a call than this one has
         return f"it could not be compared with its own code: {error!r}"
     for name, tensor in expected.items():

@@ -29,8 +29,8 @@ def _state(layer: Any, width: int) -> tuple[bool, str | None]:
     binding = layer.binding()
     if isinstance(found := binding.program(layer, width), str):
         return False, found
-    if binding.disproof:
-        return False, binding.disproof
+    if binding.mismatch:
+        return False, binding.mismatch
     return True, found[0].describe_delegates(layer) or None
 
 

@@ -16,7 +16,7 @@ from hf_lowbit.backends.native.library import float_fields
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.engine.attention import attend_in_core, describe_heads, describe_mask, takes_mask
 from hf_lowbit.engine.cache import in_place
-from hf_lowbit.engine.program import Attending, Crossing, Delegate, Program, Recurring, Value
+from hf_lowbit.engine.program import CrossAttention, Delegate, Program, RecurrentStates, SelfAttention, Value
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
 _pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
@@ -77,20 +77,22 @@ def cache_layer(cache: Any, index: int) -> Any:
     return cache.layers[index]
 
 
-def describe_encoded(crossing: Crossing, cache: Cache, inputs: Tensor, bits: int | None) -> tuple[int, ...] | None:
+def describe_encoded(
+    cross_attention: CrossAttention, cache: Cache, inputs: Tensor, bits: int | None
+) -> tuple[int, ...] | None:
     """For `Call.encoded`, from the cache of the encoder's keys and values; `None` if the core cannot read it."""
-    kind = len(inputs), crossing.heads, crossing.head_size, inputs.dtype, bits
-    layer = in_place(cache_layer(cache, crossing.layer_index), *kind)
+    kind = len(inputs), cross_attention.heads, cross_attention.head_size, inputs.dtype, bits
+    layer = in_place(cache_layer(cache, cross_attention.layer_index), *kind)
     return None if layer is None else layer.store.describe(len(layer.store), 0)
 
 
-def can_keep_states(recurring: Recurring, call: Call) -> bool:
-    layer = cache_layer(call.cache, recurring.layer_index)
+def can_keep_states(recurrent: RecurrentStates, call: Call) -> bool:
+    layer = cache_layer(call.cache, recurrent.layer_index)
     if type(layer) is not LinearAttentionLayer or layer.record_past:
         return False
     if call.mask is not None and not (type(call.mask) is Tensor and call.mask.shape == call.inputs.shape[:2]):
         return False
-    held = ((layer.conv_states[0], recurring.convolution), (layer.recurrent_states[0], recurring.recurrence))
+    held = ((layer.conv_states[0], recurrent.convolution), (layer.recurrent_states[0], recurrent.recurrence))
     return all(
         state is None
         or (state.shape == (len(call.inputs), *(shape or ())) and native.takes(state) and state.is_contiguous())
@@ -98,13 +100,13 @@ def can_keep_states(recurring: Recurring, call: Call) -> bool:
     )
 
 
-def _states(recurring: Recurring, call: Call) -> tuple[int, ...]:
-    layer, (batch, tokens, _) = call.cache.layers[recurring.layer_index], call.inputs.shape
+def _states(recurrent: RecurrentStates, call: Call) -> tuple[int, ...]:
+    layer, (batch, tokens, _) = call.cache.layers[recurrent.layer_index], call.inputs.shape
     if layer.conv_states[0] is None:
-        layer.lazy_initialization(conv_states=call.inputs.new_empty((batch, *recurring.convolution)))
-    if recurring.recurrence and layer.recurrent_states[0] is None:
+        layer.lazy_initialization(conv_states=call.inputs.new_empty((batch, *recurrent.convolution)))
+    if recurrent.recurrence and layer.recurrent_states[0] is None:
         layer.lazy_initialization(
-            recurrent_states=call.inputs.new_empty((batch, *recurring.recurrence), dtype=torch.float32)
+            recurrent_states=call.inputs.new_empty((batch, *recurrent.recurrence), dtype=torch.float32)
         )
     layer.has_previous_state[0] = True
     if hasattr(layer, "cumulative_length_linear"):
@@ -112,10 +114,10 @@ def _states(recurring: Recurring, call: Call) -> tuple[int, ...]:
     return (*float_fields(layer.conv_states[0]), *float_fields(layer.recurrent_states[0]))
 
 
-def _claim_slots(attending: Attending, call: Call, paged: tuple[Tensor, ...]) -> tuple[int, ...] | None:
+def _claim_slots(attention: SelfAttention, call: Call, paged: tuple[Tensor, ...]) -> tuple[int, ...] | None:
     """The core's view of continuous batching's pools and of this pass's places in them."""
-    (*pools, written, read), (batch, tokens, _), size = paged, call.inputs.shape, attending.head_size
-    heads = (attending.keys.width // size, size)
+    (*pools, written, read), (batch, tokens, _), size = paged, call.inputs.shape, attention.head_size
+    heads = (attention.keys.width // size, size)
     is_taken = (
         all(native.takes(pool) and pool.shape[1:] == heads and pool.is_contiguous() for pool in pools)
         and all(slots.is_cpu and slots.dtype == torch.int64 and slots.stride() == (1,) for slots in (written, read))
@@ -130,14 +132,14 @@ def _claim_slots(attending: Attending, call: Call, paged: tuple[Tensor, ...]) ->
     return (*keys, *values, len(read) - tokens, *describe_mask(call.mask), *paging)
 
 
-def _claim_room(attending: Attending, call: Call, bits: int | None) -> tuple[tuple[int, ...], Any] | None:
+def _claim_room(attention: SelfAttention, call: Call, bits: int | None) -> tuple[tuple[int, ...], Any] | None:
     """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
-    if attending.shared_as is not None:
+    if attention.shared_as is not None:
         return None
-    if paged := compat.paged_layer(call.cache, attending.layer_index, call.options):
-        return (slots, None) if (slots := _claim_slots(attending, call, paged)) else None
-    layer, mask, size = cache_layer(call.cache, attending.layer_index), call.mask, attending.head_size
-    (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attending.keys.width // size
+    if paged := compat.paged_layer(call.cache, attention.layer_index, call.options):
+        return (slots, None) if (slots := _claim_slots(attention, call, paged)) else None
+    layer, mask, size = cache_layer(call.cache, attention.layer_index), call.mask, attention.head_size
+    (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attention.keys.width // size
     if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
         if not layer.is_initialized:
             layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
@@ -146,11 +148,11 @@ def _claim_room(attending: Attending, call: Call, bits: int | None) -> tuple[tup
         if past + tokens > keys or any((t.shape, t.dtype, t.is_cpu, t.stride(3)) != kind for t in tensors):
             return None
         room = (*describe_heads(layer.keys), *describe_heads(layer.values), past)
-        needs_no_mask = attending.is_causal and not past
+        needs_no_mask = attention.is_causal and not past
     elif (layer := in_place(layer, batch, heads, size, dtype, bits)) is not None:
         past = layer.visible()
         room, keys = layer.store.describe(past, tokens), past + tokens
-        needs_no_mask = tokens == 1 or (attending.is_causal and not past)
+        needs_no_mask = tokens == 1 or (attention.is_causal and not past)
     else:
         return None
     # With no mask, torch lines the first query up with the first key.
@@ -183,7 +185,7 @@ class _Registers:
         outputs = module(inputs, call.cache, attention_mask=call.mask) if step.takes_cache else module(inputs)
         self.rows(step.target).copy_(outputs[0] if isinstance(outputs, tuple) else outputs)
 
-    def attend(self, step: Attending, operation: decode_abi.Operation) -> None:
+    def attend(self, step: SelfAttention, operation: decode_abi.Operation) -> None:
         call, size, options = self.call, step.head_size, dict(self.call.options)
         shared: Any = call.shared_states
         if not step.keys.width:
@@ -204,11 +206,11 @@ class _Registers:
             raise RuntimeError(f"the queries, the cache's keys and values, and the mask must match, but are {shapes}")
 
 
-def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attending: Attending | None) -> None:
-    """Pauses for each delegate, and for `attending`."""
-    pauses: list[tuple[int, Delegate | Attending]] = [*program.delegates]
-    if attending:
-        pauses = sorted([*pauses, (attending.operation, attending)], key=lambda pause: pause[0])
+def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attention: SelfAttention | None) -> None:
+    """Pauses for each delegate, and for `attention`."""
+    pauses: list[tuple[int, Delegate | SelfAttention]] = [*program.delegates]
+    if attention:
+        pauses = sorted([*pauses, (attention.operation, attention)], key=lambda pause: pause[0])
     registers, first = _Registers(program, call), 0
     for end, step in (*pauses, (len(program.operations), None)):
         packed = _pack_step(registers.batch, registers.tokens, first, end, registers.memory.data_ptr(), *tensors)
@@ -216,29 +218,29 @@ def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attend
         first = end
         if isinstance(step, Delegate):
             registers.delegate(step)
-        elif isinstance(step, Attending):
+        elif isinstance(step, SelfAttention):
             registers.attend(step, program.operations[end])
             first += 1
 
 
 def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
     """`call.inputs` and `call.side_inputs` are contiguous."""
-    inputs, attending, side = call.inputs, program.attending, call.side_inputs
+    inputs, attention, side = call.inputs, program.attention, call.side_inputs
     (batch, tokens, width), outputs = inputs.shape, torch.empty_like(inputs)
     layout = native.DTYPES[inputs.dtype], tokens * width, width, width
-    claimed = attending and _claim_room(attending, call, kv_bits)
-    if program.recurring and call.mask is not None:
+    claimed = attention and _claim_room(attention, call, kv_bits)
+    if program.recurrent and call.mask is not None:
         side = call.mask.to("cpu", torch.float32)[..., None]
     tensors = (
         *(inputs.data_ptr(), *layout, outputs.data_ptr(), *layout),
-        *(_rows(side) if side is not None else _NO_PADDING if program.recurring else _NO_ROWS),
+        *(_rows(side) if side is not None else _NO_PADDING if program.recurrent else _NO_ROWS),
         *(call.angles.fields if call.angles else _NO_ANGLES),
         *(claimed[0] if claimed else _NO_KEYS),
         *call.encoded,
-        *(_states(program.recurring, call) if program.recurring else _NO_STATES),
+        *(_states(program.recurrent, call) if program.recurrent else _NO_STATES),
     )
-    if program.delegates or (attending and not claimed):
-        _run_in_parts(program, call, tensors, None if claimed else attending)
+    if program.delegates or (attention and not claimed):
+        _run_in_parts(program, call, tensors, None if claimed else attention)
     else:
         packed = _pack_step(batch, tokens, 0, len(program.operations), 0, *tensors)
         native.check(native.core().lowbit_run(program.described, packed))

@@ -133,8 +133,8 @@ def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched, int
 
 
 def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
-    model, proofs, disprove = packed(num_hidden_layers=3), [], decoder.disprove
-    monkeypatch.setattr(decoder, "disprove", lambda *arguments: proofs.append(1) or disprove(*arguments))
+    model, proofs, find_mismatch = packed(num_hidden_layers=3), [], decoder.find_mismatch
+    monkeypatch.setattr(decoder, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
     state = torch.get_rng_state()
     for generations in (1, 2):
         model.generate(TOKENS, max_new_tokens=4)

@@ -49,10 +49,12 @@ def test_a_prompt_of_several_slabs_on_top_of_a_cache(fused_steps, family):
     assert len(fused_steps) == 6
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "gpt2", "granitemoe", "lfm2", "qwen3_5_text"])
-def test_the_proof_allows_for_rounding(fused_steps, family):
-    model = packed(family, "bfloat16", int8=True)
-    assert in_steps(model, sizes=[8, 1]).isfinite().all()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int8_activations_and_cache_stay_near_the_float_ones(fused_steps, family):
+    model, expected = packed(family, "bfloat16", int8=True), logits(stock(packed(family)))
+    errors = (in_steps(model, sizes=[8, 1]) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # The median, since rounding may tip a token's choice of experts.
+    assert errors.isfinite().all() and errors.median() < 0.015 * model.config.num_hidden_layers
     assert len(fused_steps) == 2 * model.config.num_hidden_layers
 
 

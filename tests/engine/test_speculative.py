@@ -1,4 +1,5 @@
 import collections
+import functools
 
 import pytest
 import scipy.stats
@@ -10,10 +11,10 @@ from transformers import DynamicCache, MllamaConfig, TopPLogitsWarper
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import LowBitConfig, compat, quantize, speculate
-from hf_lowbit.engine.speculative import payoff, sampling
-from hf_lowbit.engine.speculative.drafters import TextDrafter
+from hf_lowbit.engine.speculative import sampling
+from hf_lowbit.engine.speculative.costs import LONGEST_DRAFT, PassCosts
+from hf_lowbit.engine.speculative.drafters import PromptLookupDrafter
 from hf_lowbit.engine.speculative.loop import cannot_share_a_pass
-from hf_lowbit.engine.speculative.payoff import PassCosts
 
 PROMPT = torch.cat([TOKENS[:1], TOKENS[:1, :4]], dim=1)
 GREEDY = dict(max_new_tokens=40, do_sample=False, eos_token_id=None, pad_token_id=0)
@@ -99,7 +100,7 @@ def test_an_end_token_a_padded_prompt_and_a_second_turn(always_drafting):
 
 def test_an_assistant_drafts_what_the_text_cannot(always_drafting, monkeypatch):
     monkeypatch.setattr(PassCosts, "plain_seconds", 1.0)
-    monkeypatch.setattr(TextDrafter, "draft", lambda *_: [])
+    monkeypatch.setattr(PromptLookupDrafter, "draft", lambda *_: [])
     model, options = packed(initializer_range=0.1), GREEDY | {"custom_generate": speculate}
     expected, lengths = model.generate(PROMPT, **GREEDY), passes_of(model)
     assert torch.equal(model.generate(PROMPT, assistant_model=packed(initializer_range=0.1), **options), expected)
@@ -167,7 +168,7 @@ def test_other_ways_of_decoding_are_refused(options):
 
 
 def test_no_draft_goes_past_the_last_position(monkeypatch):
-    monkeypatch.setattr(TextDrafter, "draft", lambda self, most, costs: [5] * most)
+    monkeypatch.setattr(PromptLookupDrafter, "draft", lambda self, most, costs: [5] * most)
     model = packed("gpt2", n_positions=20)
     settings = GREEDY | {"stopping_criteria": [lambda ids, scores: torch.tensor([ids.shape[1] == 19])]}
     expected = model.generate(PROMPT, **settings)
@@ -200,7 +201,7 @@ def test_the_nucleus_is_transformers_own(top_p, spread):
 
 def timed(row_cost):
     costs = PassCosts()
-    for length in [*range(payoff.LONGEST_DRAFT + 1)] * 3:
+    for length in [*range(LONGEST_DRAFT + 1)] * 3:
         costs.note(length, 1 + row_cost * length)
     return costs
 
@@ -212,7 +213,7 @@ def test_drafts_are_as_long_as_pays():
 
 
 def test_a_text_that_stops_repeating_stops_the_drafts():
-    drafter, costs = TextDrafter([*range(20), *range(10)]), timed(0.2)
+    drafter, costs = PromptLookupDrafter([*range(20), *range(10)]), timed(0.2)
     assert drafter.draft(3, costs) == [10, 11, 12]
     for other in range(100, 160):
         for token in (1, 2, other):
@@ -226,7 +227,7 @@ def test_a_text_that_stops_repeating_stops_the_drafts():
 )
 def test_a_copy_is_taken_up_again_after_a_short_edit(edit, next_token):
     # The token after the edit was last seen elsewhere, where a plain lookup would go on.
-    drafter = TextDrafter([*range(30), 50, next_token, 51, *range(10)])
+    drafter = PromptLookupDrafter([*range(30), 50, next_token, 51, *range(10)])
     for token in edit:
         drafter.append(token)
     for token in (next_token, next_token + 1):
@@ -235,7 +236,16 @@ def test_a_copy_is_taken_up_again_after_a_short_edit(edit, next_token):
 
 
 def test_a_copy_is_forgotten_after_a_long_edit():
-    drafter = TextDrafter([*range(30), 50, 11, 51, *range(10)])
+    drafter = PromptLookupDrafter([*range(30), 50, 11, 51, *range(10)])
     for token in (*range(90, 99), 11):
         drafter.append(token)
     assert drafter.draft(1, timed(0.01)) == [51]
+
+
+def test_a_model_that_is_not_packed_takes_its_streamer_from_a_partial(always_drafting):
+    model, plain, drafted = tiny_model(), Collector(), Collector()
+    expected = model.generate(PROMPT, **GREEDY, streamer=plain)
+    with pytest.warns(UserWarning, match="did not pack"):
+        assert torch.equal(model.generate(PROMPT, **GREEDY, custom_generate=speculate), expected)
+    model.generate(PROMPT, **GREEDY, streamer=drafted, custom_generate=functools.partial(speculate, streamer=drafted))
+    assert drafted.seen == plain.seen

@@ -56,7 +56,7 @@ def gated_delta_net(program: Program, module: Any, x: Value) -> Value:
 
 def gated_attention(program: Program, module: Any, x: Value) -> Value:
     both, keys, values = parts.projections(program, module, x)
-    queries, gate = program.deal(both, module.head_dim)
+    queries, gate = program.deinterleave(both, module.head_dim)
     queries, keys = rms_norm_from_one(program, module.q_norm, queries), rms_norm_from_one(program, module.k_norm, keys)
     attended = parts.rotary_attention(program, module, queries, keys, values)
     return program.linear(module.o_proj, program.activate(Activation.SIGMOID, gate, attended))

@@ -1,4 +1,4 @@
-"""Guesses the next few tokens and checks them in one pass, which reads the weights once. See `docs/drafting.md`."""
+"""Guesses the next few tokens and checks them in one pass, which reads the weights once. See `docs/speculative-decoding.md`."""
 
 from hf_lowbit.engine.speculative.loop import speculate
 

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_lowbit import compat
-from hf_lowbit.engine.speculative.payoff import HitRate, PassCosts
+from hf_lowbit.engine.speculative.costs import HitRate, PassCosts
 
 INDEXED_LENGTHS = (6, 3, 2, 1)
 BELIEFS = (0.0, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.82, 0.85, 0.88, 0.92)
@@ -16,7 +16,7 @@ COPY_TOKENS, EDIT_TOKENS, RESUMED_TOKENS = 4, 6, 6
 """A repetition so long is a copy. If it goes on after an edit so short, it counts as having lasted so long."""
 
 
-class TextDrafter:
+class PromptLookupDrafter:
     """Guesses that what followed the last tokens before will follow them again, as in Saxena's prompt lookup (2023)."""
 
     def __init__(self, tokens: list[int]) -> None:

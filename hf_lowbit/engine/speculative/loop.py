@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import logging
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,15 +27,19 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import compat
-from hf_lowbit.engine.prompts import angles_depend_on_length
+from hf_lowbit.engine.chunked_prefill import angles_depend_on_length
 from hf_lowbit.engine.speculative import sampling
-from hf_lowbit.engine.speculative.drafters import AssistantDrafter, TextDrafter
-from hf_lowbit.engine.speculative.payoff import LONGEST_DRAFT, PassCosts
+from hf_lowbit.engine.speculative.costs import LONGEST_DRAFT, PassCosts
+from hf_lowbit.engine.speculative.drafters import AssistantDrafter, PromptLookupDrafter
 
 logger = logging.getLogger("hf_lowbit")
 
 MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_generation")
 """Transformers runs any other through a `custom_generate` of its own."""
+UNPACKED = (
+    "hf_lowbit did not pack this model, so `generate` gives speculate neither a streamer nor an assistant_model. "
+    "If you have one, pass `custom_generate=functools.partial(speculate, streamer=..., draft_model=...)`."
+)
 
 
 def cannot_share_a_pass(model: PreTrainedModel) -> str | None:
@@ -135,7 +140,7 @@ def _generate(
     outputs = compat.prefill(model, sequence.ids, sequence.config, kwargs)
     sequence.pick(outputs.logits[0, -1])
     kwargs = compat.advance_model_kwargs(model, outputs, kwargs, 1)
-    text, costs, longest = TextDrafter(sequence.ids[0].tolist()), PassCosts(), LONGEST_DRAFT
+    text, costs, longest = PromptLookupDrafter(sequence.ids[0].tolist()), PassCosts(), LONGEST_DRAFT
     assistant = None if assistant_model is None else AssistantDrafter(assistant_model, outputs.logits.shape[-1])
     # A table of positions ends there, and the plain loop might have stopped before it.
     positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
@@ -171,6 +176,11 @@ def speculate(
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
+    synced_gpus: bool | None = None,
+    streamer: BaseStreamer | None = None,
+    draft_model: PreTrainedModel | None = None,
+    tokenizer: Any = None,
+    assistant_tokenizer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass it to `generate` as `custom_generate`, for the same tokens sooner.
@@ -178,7 +188,8 @@ def speculate(
     It drafts from the text so far, and from `assistant_model` if one is given. A call that it cannot serve goes to
     Transformers' own loop.
     """
-    streamer, assistant, synced_gpus = compat.take_generate_arguments(model_kwargs)
+    if synced_gpus is None and streamer is None and draft_model is None:
+        warnings.warn(UNPACKED, stacklevel=2)
     if (mode := generation_config.get_generation_mode().value) not in MODES:
         raise ValueError(f"speculate would ignore the settings for {mode.replace('_', ' ')}; leave it out of this call")
     cache = model_kwargs.get(compat.CACHE_ARGUMENT)
@@ -188,11 +199,11 @@ def speculate(
     if reason := "ranks run in step" if synced_gpus else _obstacle(model, input_ids, generation_config, cache):
         logger.info("hf_lowbit: speculate does not draft, since %s.", reason)
         settings = (logits_processor, stopping_criteria, generation_config)
-        return compat.plain_decoding(model, input_ids, *settings, synced_gpus, streamer, model_kwargs)
-    if assistant is not None and (reason := cannot_share_a_pass(assistant)):
+        return compat.plain_decoding(model, input_ids, *settings, bool(synced_gpus), streamer, model_kwargs)
+    if draft_model is not None and (reason := cannot_share_a_pass(draft_model)):
         raise ValueError(f"speculate cannot draft from this assistant_model: {reason}")
     sequence = _Sequence(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-    _generate(model, sequence, assistant, model_kwargs)
+    _generate(model, sequence, draft_model, model_kwargs)
     if streamer is not None:
         streamer.end()
     if not generation_config.return_dict_in_generate:

@@ -1,13 +1,12 @@
 // Checks every instruction set that this processor has against float64, with no Python in the process, so that it
 // can run under sanitizers and emulators.
 #include "conformance.h"
-
-#include <thread>
+#include "host_threads.h"
 
 namespace {
 
 // The bounds are those of tests/conformance.py.
-void check_product(Packed& weight, int64_t rows, int64_t dtype, bool extreme) {
+void check_matmul(Packed& weight, int64_t rows, int64_t dtype, bool extreme) {
   Floats inputs(rows * weight.columns, dtype), bias(weight.rows, dtype), outputs(rows * weight.rows, dtype);
   for (int64_t i = 0; extreme && i < rows * weight.columns; ++i) {
     inputs.set(i, i % std::max<int64_t>(weight.rotation, 1) ? 0.0f : i / weight.columns % 2 ? -1.0f : 1.0f);
@@ -108,11 +107,20 @@ void check_refusals(int32_t code) {
   }
 }
 
-int32_t on_two_threads(int64_t begin, int64_t end, int64_t, lowbit_task task, void* context) {
-  std::thread other(task, (begin + end) / 2, end, context);
-  task(begin, (begin + end) / 2, context);
-  other.join();
-  return 0;
+// What a matmul gives, which must not depend on the threads.
+std::vector<uint8_t> bytes_of_shared_work() {
+  generator.seed(2);
+  Packed weight(4, 32, LOWBIT_GRID, 520, 1100);
+  Floats inputs(7 * 1100, LOWBIT_FLOAT32), outputs(7 * 520, LOWBIT_FLOAT32);
+  const lowbit_linear layer{weight.view(), {}, 1};
+  expect(lowbit_matmul(&layer, inputs.bytes.data(), outputs.bytes.data(), 7, LOWBIT_FLOAT32) == LOWBIT_OK, "a matmul's status");
+  return outputs.bytes;
+}
+
+void check_thread_counts() {
+  const auto on = [](int64_t count) { return host_threads = count, std::pair{bytes_of_shared_work(), decode_long_text()}; };
+  const auto alone = on(1);
+  for (const int64_t count : {7, 16, 2}) expect(on(count) == alone, "any number of threads");
 }
 
 void check_instruction_set(const char* name) {
@@ -127,25 +135,25 @@ void check_instruction_set(const char* name) {
           std::snprintf(current, sizeof current, "%s, %d bits, group %d, code %d, %d x %d x %d, dtype %d", name, int(bits),
                         int(group), code, int(rows), int(out), int(in), int(dtype));
           Packed weight(bits, group, code, out, in);
-          check_product(weight, rows, dtype, false);
+          check_matmul(weight, rows, dtype, false);
           weight.is_affine() ? check_affine_rows(weight) : check_round_trip(weight, dtype);
         }
         Packed extreme(bits, group, code, 20, 512, true);
-        check_product(extreme, 2, LOWBIT_FLOAT32, true);
+        check_matmul(extreme, 2, LOWBIT_FLOAT32, true);
       }
     }
   }
   std::snprintf(current, sizeof current, "%s", name);
   Packed wide(4, 32, LOWBIT_GRID, 40, 3000);
-  check_product(wide, 101, LOWBIT_FLOAT32, false);
+  check_matmul(wide, 101, LOWBIT_FLOAT32, false);
   for (const int64_t bits : {4, 7, 8}) {
     Packed many(bits, 64, LOWBIT_GRID, 17, 1100), extreme(bits, 64, LOWBIT_GRID, 3, 128, true);
-    check_product(many, 49, LOWBIT_FLOAT32, false);
-    check_product(extreme, 259, LOWBIT_FLOAT32, true);
+    check_matmul(many, 49, LOWBIT_FLOAT32, false);
+    check_matmul(extreme, 259, LOWBIT_FLOAT32, true);
   }
   for (const int64_t bits : {2, 3, 4}) {
     Packed many(bits, 256, LOWBIT_TRELLIS, 17, 600);
-    check_product(many, 33, LOWBIT_FLOAT32, false);
+    check_matmul(many, 33, LOWBIT_FLOAT32, false);
     check_trellis_block(bits, 19);
   }
   check_decoding();
@@ -158,7 +166,8 @@ void check_instruction_set(const char* name) {
 
 // With an argument, only the fastest set is checked.
 int main(int arguments, char**) {
-  lowbit_set_executor(on_two_threads);
+  lowbit_set_executor(on_host_threads);
+  check_thread_counts();
   for (int index = 0; lowbit_use_instruction_set(index) == LOWBIT_OK; ++index) {
     check_instruction_set(lowbit_instruction_set(index));
     std::printf("checked %s\n", lowbit_instruction_set(index));

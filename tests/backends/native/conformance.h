@@ -144,3 +144,5 @@ struct Packed {
 
 // Attention and whole layers, on the active instruction set.
 void check_decoding();
+// The outputs of a program, for a text that is long enough for threads to share each operation.
+Doubles decode_long_text();

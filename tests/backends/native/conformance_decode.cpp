@@ -74,9 +74,9 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
   const lowbit_operation operations[] = {
       {LOWBIT_LOAD, x, {}, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_NORM, normed, x, {}, {}, kWidth, 0, 1, 0, 0, 1e-5, gain.view(), gain.view(), nullptr},
-      {LOWBIT_PRODUCT, all, normed, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[0]},
+      {LOWBIT_MATMUL, all, normed, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[0]},
       {LOWBIT_CLAMP, all, {}, {}, {}, 0, 0, 0, 0, 2, 0, {}, {}, nullptr},
-      {LOWBIT_PICK, queries, heads(all, 0, 4), {}, {}, kHead, 0, 1, 0, 0, 0, {}, {}, nullptr},
+      {LOWBIT_DEINTERLEAVE, queries, heads(all, 0, 4), {}, {}, kHead, 0, 1, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_ROTATE, queries, {}, {}, {}, kHead, 0, 0, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_ATTEND, attended, queries, heads(all, 4, 1), heads(all, 5, 1), kHead, 0, 0, 0.1, 5, 0, pair.view(), {}, nullptr},
       {LOWBIT_DENSE, scores, normed, {}, {}, 0, 0, 0, 1, 0, 0, router.view(), pair.view(), nullptr},
@@ -84,9 +84,9 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
       {LOWBIT_NORM, mixed, mixed, {}, {}, kHead, 0, 0, 0.25, 0, 1e-5, {}, {}, nullptr},
       {LOWBIT_RECUR, recalled, mixed, scores, scores, kHead, 1, 0, 0, 0, 0, pair.view(), pair.view(), nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU_TANH, 0, 0, 0, {}, {}, nullptr},
-      {LOWBIT_CROSS, recalled, attended, {}, {}, kHead, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
+      {LOWBIT_CROSS_ATTEND, recalled, attended, {}, {}, kHead, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU, 0, 0, 0, {}, {}, nullptr},
-      {LOWBIT_PRODUCT, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
+      {LOWBIT_MATMUL, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
       {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, pair.view(), {}, &linears[2]},
       {LOWBIT_ADD, normed, normed, {}, {scores.place, 2, 1, 1}, 0, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
       {LOWBIT_ADD, x, normed, x, {}, 0, 0, 0, 100, 0, 0, {}, {}, nullptr},
@@ -115,6 +115,8 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
 }
 
 }  // namespace
+
+Doubles decode_long_text() { return decode(300, 150, LOWBIT_ROTATED_INT8, true); }
 
 void check_decoding() {
   for (const int64_t dtype : {0, 1, 2}) {

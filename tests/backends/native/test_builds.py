@@ -11,6 +11,7 @@ import pytest
 from hf_lowbit.backends import native
 
 ROOT = Path(__file__).parents[3]
+CORE = Path(native.__file__).with_name("csrc")
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-checks from an x86-64 machine")
 
@@ -42,6 +43,22 @@ def checked_by(*command):
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, left_out):
     program = build(tmp_path, SANITIZERS, *(f"-Dcan_build_{name}=0" for name in left_out))
     assert checked_by(program) == [name for name in native.instruction_sets() if name not in left_out]
+
+
+def test_the_thread_pool_under_thread_sanitizer(tmp_path):
+    need("g++", "setarch")
+    sources = Path(__file__).with_name("thread_pool.cpp"), CORE / "tasks.cpp"
+    run("g++", "-std=c++17", "-O1", "-fsanitize=thread", f"-I{CORE}", *sources, "-o", tmp_path / "pool")
+    # Older sanitizers cannot place their shadow memory among randomized addresses.
+    assert checked_by("setarch", platform.machine(), "-R", tmp_path / "pool") == ["1", "2", "7", "16"]
+
+
+@pytest.mark.slow
+def test_the_whole_core_under_thread_sanitizer(tmp_path):
+    need("setarch")
+    left_out = (f"-Dcan_build_{name}=0" for name in native.instruction_sets())
+    program = build(tmp_path, "-O1 -fsanitize=thread", *left_out)
+    assert checked_by("setarch", platform.machine(), "-R", program) == ["portable"]
 
 
 @X86_ONLY

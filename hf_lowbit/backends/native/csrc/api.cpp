@@ -80,15 +80,15 @@ float* tile_scratch(const Matrix& matrix) {
 
 int status_of(bool had_memory) { return had_memory ? LOWBIT_OK : LOWBIT_NO_MEMORY; }
 
-void multiply_slab(const Kernels& kernels, const Product& product) {
-  const Matrix& matrix = product.matrix;
-  parallel_for(product.rows, kFloatsPerPiece / matrix.padded_columns + 1, [&](int64_t begin, int64_t end) {
-    kernels.prepare(product, begin, end);
+void multiply_slab(const Kernels& kernels, const Matmul& matmul) {
+  const Matrix& matrix = matmul.matrix;
+  parallel_for(matmul.rows, kFloatsPerPiece / matrix.padded_columns + 1, [&](int64_t begin, int64_t end) {
+    kernels.prepare(matmul, begin, end);
     return true;
   });
-  const int64_t strip = kernels.strip_tiles, strip_products = strip * kTileRows * matrix.padded_columns * product.rows;
+  const int64_t strip = kernels.strip_tiles, strip_products = strip * kTileRows * matrix.padded_columns * matmul.rows;
   parallel_for((matrix.tiles + strip - 1) / strip, kProductsPerPiece / strip_products + 1, [&](int64_t begin, int64_t end) {
-    kernels.multiply(product, begin * strip, std::min(end * strip, matrix.tiles));
+    kernels.multiply(matmul, begin * strip, std::min(end * strip, matrix.tiles));
     return true;
   });
 }
@@ -101,29 +101,29 @@ using namespace lowbit;
 int lowbit_abi_version(void) { return LOWBIT_ABI_VERSION; }
 
 int lowbit_matmul(const lowbit_linear* layer, const void* inputs, void* outputs, int64_t rows, int64_t dtype) {
-  Product product;
-  const Matrix& matrix = product.matrix;
-  if (const int status = describe_whole(layer->weight, product.matrix)) return status;
+  Matmul matmul;
+  const Matrix& matrix = matmul.matrix;
+  if (const int status = describe_whole(layer->weight, matmul.matrix)) return status;
   if (rows < 0 || !is_dtype(dtype) || (layer->bias.data && !holds(layer->bias, matrix.rows))) return LOWBIT_BAD_SIZE;
   if (rows == 0) return LOWBIT_OK;
-  product.bias = layer->bias;
-  product.int8 = layer->int8_activations != 0;
-  product.streaming = streams_past_caches();
-  product.dtype = static_cast<int>(dtype);
+  matmul.bias = layer->bias;
+  matmul.int8 = layer->int8_activations != 0;
+  matmul.streaming = streams_past_caches();
+  matmul.dtype = static_cast<int>(dtype);
 
   const Kernels& kernels = active_kernels();
   const int64_t row_blocks = matrix.padded_columns / kBlock;
-  const int64_t row_bytes = row_blocks * (product.int8 ? sizeof(Int8Block) : sizeof(FloatBlock));
+  const int64_t row_bytes = row_blocks * (matmul.int8 ? sizeof(Int8Block) : sizeof(FloatBlock));
   const int64_t slabs = (rows - 1) / std::max(kMinSlabRows, kSlabBytes / row_bytes) + 1;
-  const int64_t panel_rows = product.int8 ? kernels.int8_panel_rows : kernels.float_panel_rows;
+  const int64_t panel_rows = matmul.int8 ? kernels.int8_panel_rows : kernels.float_panel_rows;
   const int64_t slab_rows = round_up((rows - 1) / slabs + 1, panel_rows);
-  product.panels = scratch(Scratch::kPanels, slab_rows * row_blocks * (product.int8 ? sizeof(MirroredBlock) : sizeof(FloatBlock)));
-  if (!product.panels) return LOWBIT_NO_MEMORY;
+  matmul.panels = scratch(Scratch::kPanels, slab_rows * row_blocks * (matmul.int8 ? sizeof(MirroredBlock) : sizeof(FloatBlock)));
+  if (!matmul.panels) return LOWBIT_NO_MEMORY;
   for (int64_t row = 0; row < rows; row += slab_rows) {
-    product.rows = std::min(slab_rows, rows - row);
-    product.inputs = item_at(inputs, dtype, row * matrix.columns);
-    product.outputs = item_at(outputs, dtype, row * matrix.rows);
-    multiply_slab(kernels, product);
+    matmul.rows = std::min(slab_rows, rows - row);
+    matmul.inputs = item_at(inputs, dtype, row * matrix.columns);
+    matmul.outputs = item_at(outputs, dtype, row * matrix.rows);
+    multiply_slab(kernels, matmul);
   }
   return LOWBIT_OK;
 }

@@ -91,7 +91,7 @@ LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value 
 LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }
 
 template <class S>
-LOWBIT_INLINE bool unpacks(const Product& product) { return S::kUnpacks && product.int8 && product.rows >= kManyRows; }
+LOWBIT_INLINE bool unpacks(const Matmul& matmul) { return S::kUnpacks && matmul.int8 && matmul.rows >= kManyRows; }
 
 LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
 

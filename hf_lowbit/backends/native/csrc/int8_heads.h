@@ -63,15 +63,15 @@ IntegerQuery round_query(float* query, int64_t size) {
   const int64_t half = padded_head(size) / 2;
   const float step = S::first(step_for<S>(query, size, kQueryLevels));
   int32_t levels[kMaxHeadSize];
-  int16_t dealt[kMaxHeadSize];
+  int16_t split[kMaxHeadSize];
   uint32_t sum = 0;
   for (int64_t i = 0; i < size; i += S::kLanes) S::store_int(levels + i, S::to_int(S::mul(S::load(query + i), S::splat(1 / step))));
   for (int64_t i = size; i < 2 * half; ++i) levels[i] = 0;
   for (int64_t i = 0; i < half; ++i) {
-    dealt[i] = static_cast<int16_t>(levels[2 * i]), dealt[half + i] = static_cast<int16_t>(levels[2 * i + 1]);
-    sum += dealt[i] + dealt[half + i];
+    split[i] = static_cast<int16_t>(levels[2 * i]), split[half + i] = static_cast<int16_t>(levels[2 * i + 1]);
+    sum += split[i] + split[half + i];
   }
-  memcpy(query, dealt, 2 * half * sizeof(int16_t));
+  memcpy(query, split, 2 * half * sizeof(int16_t));
   return {step, static_cast<int32_t>(-sum * kCodeZero)};
 }
 

@@ -20,8 +20,8 @@ struct DeltaStep {
 
 struct Kernels {
   int int8_panel_rows, float_panel_rows, strip_tiles;
-  void (*prepare)(const Product&, int64_t first_row, int64_t end_row);
-  void (*multiply)(const Product&, int64_t first_tile, int64_t end_tile);
+  void (*prepare)(const Matmul&, int64_t first_row, int64_t end_row);
+  void (*multiply)(const Matmul&, int64_t first_tile, int64_t end_tile);
   // `scratch` holds (kTileRows + 1) * chunk floats.
   void (*dequantize)(const Matrix&, int64_t tile, int first_lane, int end_lane, void* outputs, int dtype,
                      float* scratch);

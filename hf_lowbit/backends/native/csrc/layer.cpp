@@ -46,11 +46,11 @@ bool is_consistent(const lowbit_operation& operation, int64_t row_floats) {
     case LOWBIT_NORM: return is_alike && has_runs && may_hold(operation.weight, size) && may_hold(operation.bias, size);
     case LOWBIT_ROTATE: return has_runs && size <= kMaxHeadSize;
     case LOWBIT_ACTIVATE: case LOWBIT_ADD: return is_alike && may_pair && operation.third.width <= 1 && may_hold(operation.weight, 1);
-    case LOWBIT_PICK: return has_runs && first == 2 * width;
-    case LOWBIT_PRODUCT: return is_whole(operation.target) && is_whole(operation.first) && operation.linears && maps(*operation.linears, first, width);
+    case LOWBIT_DEINTERLEAVE: return has_runs && first == 2 * width;
+    case LOWBIT_MATMUL: return is_whole(operation.target) && is_whole(operation.first) && operation.linears && maps(*operation.linears, first, width);
     case LOWBIT_DENSE: return width && first && may_pair && holds(operation.weight, width * first) && may_hold(operation.bias, width);
     case LOWBIT_ATTEND: return is_alike && has_runs && is_head_size(size) && second % size == 0 && operation.third.width == second && (!second || width % second == 0);
-    case LOWBIT_CROSS: return is_alike && has_runs && is_head_size(size);
+    case LOWBIT_CROSS_ATTEND: return is_alike && has_runs && is_head_size(size);
     case LOWBIT_EXPERTS: return is_alike && are_experts_consistent(operation);
     case LOWBIT_CONVOLVE: return is_alike && size > 0 && size <= kMaxTaps && holds(operation.weight, width * size) && may_hold(operation.bias, width);
     case LOWBIT_RECUR:
@@ -81,7 +81,7 @@ bool serves(const lowbit_step& step, const lowbit_operation& operation) {
     case LOWBIT_ATTEND:
       return operation.second.width && is_usable(step.keys) && is_usable(step.values) && step.past >= 0 &&
              (!step.paging.written || is_paged_soundly(step, operation));
-    case LOWBIT_CROSS: return is_usable(step.encoder_keys) && is_usable(step.encoder_values);
+    case LOWBIT_CROSS_ATTEND: return is_usable(step.encoder_keys) && is_usable(step.encoder_values);
     default: return true;
   }
 }
@@ -117,7 +117,7 @@ void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const
       for (int64_t i = 0; i < width; ++i) target[i] = second ? first[i] * scale + second[i] : first[i] * scale;
       return;
     }
-    case LOWBIT_PICK:
+    case LOWBIT_DEINTERLEAVE:
       for (int64_t i = 0; i < width; i += size) std::copy_n(first + 2 * i + (operation.variant ? size : 0), size, target + i);
       return;
     case LOWBIT_CLAMP: {
@@ -209,10 +209,10 @@ int attend(const lowbit_operation& operation, const Slab& slab) {
 
 int run_on_slab(const lowbit_operation& operation, const Slab& slab) {
   switch (operation.kind) {
-    case LOWBIT_PRODUCT: return lowbit_matmul(operation.linears, slab.at(operation.first), slab.at(operation.target), slab.rows(), LOWBIT_FLOAT32);
+    case LOWBIT_MATMUL: return lowbit_matmul(operation.linears, slab.at(operation.first), slab.at(operation.target), slab.rows(), LOWBIT_FLOAT32);
     case LOWBIT_DENSE: return multiply_dense(operation, slab);
     case LOWBIT_ATTEND: return attend(operation, slab);
-    case LOWBIT_CROSS: return attend_to_encoder(operation, slab);
+    case LOWBIT_CROSS_ATTEND: return attend_to_encoder(operation, slab);
     case LOWBIT_EXPERTS: return mix_experts(operation, slab);
     case LOWBIT_CONVOLVE: return convolve(operation, slab);
     default: return recur(operation, slab);
@@ -270,7 +270,7 @@ int lowbit_run(const lowbit_program* program, const lowbit_step* given) {
   if (!std::all_of(first, end, [&](const lowbit_operation& operation) { return serves(step, operation); })) return LOWBIT_BAD_SIZE;
   const bool is_mixture = std::any_of(first, end, [](const lowbit_operation& operation) { return operation.kind == LOWBIT_EXPERTS; });
   const int64_t most_rows = is_mixture ? kMixtureRows : kLayerRows, pieces = (step.tokens - 1) / most_rows + 1;
-  // A multiple of 48 fills the panels of the products and the lanes of attention.
+  // A multiple of 48 fills the panels of the matmuls and the lanes of attention.
   int64_t tokens = pieces == 1 ? step.tokens : round_up((step.tokens - 1) / pieces + 1, 48);
   if (pieces > 1 && (step.paging.written || looks_ahead(step, tokens))) tokens = step.tokens;
   const int64_t sequences = pieces == 1 ? std::min(step.batch, most_rows / tokens) : 1;

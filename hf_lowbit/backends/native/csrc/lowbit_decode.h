@@ -52,13 +52,13 @@ enum lowbit_operation_kind {
   LOWBIT_ROTATE,   /* the rotary embedding of each `size` of target; with `variant` both halves share their angles */
   LOWBIT_ACTIVATE, /* target = the activation `variant` of first, * second */
   LOWBIT_ADD,      /* target = first * scale * the one value of weight * the one column of third + second */
-  LOWBIT_PICK,     /* target = every other `size` of first, from the one numbered `variant` */
+  LOWBIT_DEINTERLEAVE,     /* target = every other `size` of first, from the one numbered `variant` */
   LOWBIT_CLAMP,    /* holds target within `limit` of zero */
-  LOWBIT_PRODUCT,  /* target = linears[0] of first */
+  LOWBIT_MATMUL,  /* target = linears[0] of first */
   LOWBIT_DENSE,    /* target = (first @ weight.T + bias) * scale + second */
   LOWBIT_ATTEND,   /* caches keys `second` and values `third`, and attends with first. `limit` is the softcap, and
                       `weight` the sinks */
-  LOWBIT_CROSS,    /* attends with first over all of the encoder's keys and values, which have as many heads */
+  LOWBIT_CROSS_ATTEND,    /* attends with first over all of the encoder's keys and values, which have as many heads */
   LOWBIT_EXPERTS,  /* target = the mixture of first's best `count` experts by the scores `second`, whose shares sum to 1
                       if `size`, and are then multiplied by the experts' `weight`. Each has two linears, gate with up
                       and then down. `variant` is the activation; with a `limit`, gate and up alternate and are

@@ -1,4 +1,4 @@
-// A packed matrix and a product with it, as the kernels see them.
+// A packed matrix and a matmul with it, as the kernels see them.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ constexpr int kWordBytes = 4 * kTileRows;  // the same 32-bit word of every row 
 constexpr int kScaleBytes = 2 * kTileRows;
 constexpr int kZeroMask = 31;
 constexpr int kMaxRotation = 1024;
-constexpr int kManyRows = 32;  // enough to pay for unpacking the weights ahead of the product
+constexpr int kManyRows = 32;  // enough to pay for unpacking the weights ahead of the matmul
 
 constexpr int kTrellisForms = 7, kLastForm = kTrellisForms + 4;
 
@@ -31,7 +31,7 @@ struct Matrix {
   const int32_t* column_order;
 };
 
-// Transformed activations are laid out in panels of a few rows, as [block][row], the order a product reads them in.
+// Transformed activations are laid out in panels of a few rows, as [block][row], the order a matmul reads them in.
 struct Int8Block {
   int8_t codes[kBlock];
   // These three are of the whole span, and valid in its first block.
@@ -49,7 +49,7 @@ struct FloatBlock {
   float values[kBlock];
 };
 
-struct Product {
+struct Matmul {
   Matrix matrix;
   lowbit_floats bias;
   bool int8;

@@ -1,4 +1,4 @@
-// The product of a panel of activations and a strip of tiles, read straight from the stored layout.
+// The matmul of a panel of activations and a strip of tiles, read straight from the stored layout.
 //
 // A lane works on one output, so nothing is summed across lanes. The same loop serves decoding, where it streams
 // from memory, and prefill, where each unpacked vector is used for every row of the panel.
@@ -84,7 +84,7 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
   });
 }
 
-// The float product spends its time on multiply-adds, so one copy of it serves every width.
+// The float matmul spends its time on multiply-adds, so one copy of it serves every width.
 template <class S, int Rows>
 LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, Lookahead ahead, const FloatBlock* blocks,
                                     typename S::F* results) {
@@ -125,17 +125,17 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, Lookahea
 }
 
 template <class S>
-void multiply_panel(const Product& product, int64_t tile, Lookahead ahead, int64_t first_row, int rows,
+void multiply_panel(const Matmul& matmul, int64_t tile, Lookahead ahead, int64_t first_row, int rows,
                     typename S::F* results) {
-  const Matrix& matrix = product.matrix;
+  const Matrix& matrix = matmul.matrix;
   const int64_t first_block = first_row * (matrix.padded_columns / kBlock);
-  if (!product.int8) {
-    const FloatBlock* blocks = static_cast<const FloatBlock*>(product.panels) + first_block;
+  if (!matmul.int8) {
+    const FloatBlock* blocks = static_cast<const FloatBlock*>(matmul.panels) + first_block;
     return with_constant<1, S::kFloatRows>(rows, [&](auto count) {
       multiply_float<S, decltype(count)::value>(matrix, tile, ahead, blocks, results);
     });
   }
-  const Int8Block* blocks = static_cast<const Int8Block*>(product.panels) + first_block;
+  const Int8Block* blocks = static_cast<const Int8Block*>(matmul.panels) + first_block;
   with_constant<2, kLastForm>(matrix.form, [&](auto form) {
     constexpr int kForm = decltype(form)::value;
     with_constant<1, S::kInt8Rows>(rows, [&](auto count) {
@@ -156,43 +156,43 @@ struct OneTile : S {
 };
 
 template <class S>
-void multiply_one_row(const Product& product, int64_t first_tile, int64_t end_tile) {
+void multiply_one_row(const Matmul& matmul, int64_t first_tile, int64_t end_tile) {
   typename S::F results[S::kVectors];
   for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-    with_constant<2, kLastForm>(product.matrix.form, [&](auto form) {
-      const Int8Block* blocks = static_cast<const Int8Block*>(product.panels);
-      multiply_int8<S, decltype(form)::value, 1>(product.matrix, tile, {kPrefetchBytes, 0}, blocks, results);
+    with_constant<2, kLastForm>(matmul.matrix.form, [&](auto form) {
+      const Int8Block* blocks = static_cast<const Int8Block*>(matmul.panels);
+      multiply_int8<S, decltype(form)::value, 1>(matmul.matrix, tile, {kPrefetchBytes, 0}, blocks, results);
     });
-    store_results<S>(product, tile, 0, 1, results);
+    store_results<S>(matmul, tile, 0, 1, results);
   }
 }
 
 template <class S>
-void multiply(const Product& product, int64_t first_tile, int64_t end_tile) {
-  if (product.rows == 1 && product.int8) {
+void multiply(const Matmul& matmul, int64_t first_tile, int64_t end_tile) {
+  if (matmul.rows == 1 && matmul.int8) {
     using Cached = std::conditional_t<kStripTiles<S> == 1, S, OneTile<S, false>>;  // shares its code where it can
-    return (product.streaming ? multiply_one_row<OneTile<S, true>> : multiply_one_row<Cached>)(product, first_tile, end_tile);
+    return (matmul.streaming ? multiply_one_row<OneTile<S, true>> : multiply_one_row<Cached>)(matmul, first_tile, end_tile);
   }
   if constexpr (S::kUnpacks) {
-    if (unpacks<S>(product)) {
-      const int bits = value_bits(product.matrix.form);
+    if (unpacks<S>(matmul)) {
+      const int bits = value_bits(matmul.matrix.form);
       const auto kernel = bits <= 4 ? multiply_unpacked<S, 4> : bits < 8 ? multiply_unpacked<S, 7> : multiply_unpacked<S, 8>;
-      for (int64_t tile = first_tile; tile < end_tile; ++tile) kernel(product, tile);
+      for (int64_t tile = first_tile; tile < end_tile; ++tile) kernel(matmul, tile);
       return;
     }
   }
-  const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows;
-  const int64_t panels = (product.rows - 1) / panel_rows + 1, tile_bytes = product.matrix.tile_bytes;
+  const int64_t panel_rows = matmul.int8 ? S::kInt8Rows : S::kFloatRows;
+  const int64_t panels = (matmul.rows - 1) / panel_rows + 1, tile_bytes = matmul.matrix.tile_bytes;
   // Each panel fetches its share of the next strip, so that memory is busy during all of them.
   const int64_t next_strip = larger(kStripTiles<S> * tile_bytes, kPrefetchBytes), share = tile_bytes / panels;
-  const int64_t lag = product.matrix.bits * kWordBytes * (panels - 1) / panels;
+  const int64_t lag = matmul.matrix.bits * kWordBytes * (panels - 1) / panels;
   typename S::F results[(S::kInt8Rows + S::kFloatRows) * S::kVectors];
   for (int64_t tile = first_tile; tile < end_tile; tile += kStripTiles<S>) {
     Lookahead ahead{next_strip, lag};
-    for (int64_t panel = 0; panel < product.rows; panel += panel_rows, ahead.bytes += share) {
-      const int rows = static_cast<int>(smaller(panel_rows, product.rows - panel));
-      multiply_panel<S>(product, tile, ahead, panel, rows, results);
-      store_results<S>(product, tile, panel, rows, results);
+    for (int64_t panel = 0; panel < matmul.rows; panel += panel_rows, ahead.bytes += share) {
+      const int rows = static_cast<int>(smaller(panel_rows, matmul.rows - panel));
+      multiply_panel<S>(matmul, tile, ahead, panel, rows, results);
+      store_results<S>(matmul, tile, panel, rows, results);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The int8 product of many rows, where arithmetic is the limit and there is no dot-product instruction to spare it.
+// The int8 matmul of many rows, where arithmetic is the limit and there is no dot-product instruction to spare it.
 //
 // A run of a strip is unpacked once, into the cache, and every panel passes over it. The integer sums and the float steps
 // after them are those of multiply_int8, so a row has the same result on either path.
@@ -87,16 +87,16 @@ LOWBIT_NOINLINE void multiply_run(const UnpackedBlock<S, Bits == 8>* weights, in
 }
 
 template <class S, int Bits>
-void multiply_unpacked(const Product& product, int64_t tile) {
+void multiply_unpacked(const Matmul& matmul, int64_t tile) {
   static_assert(kStripTiles<S> == 1);
   constexpr int kRunRows = kRunPanels * S::kInt8Rows;
-  const Matrix& matrix = product.matrix;
+  const Matrix& matrix = matmul.matrix;
   const int64_t row_blocks = matrix.padded_columns / kBlock;
-  const auto* panels = static_cast<const std::conditional_t<Bits == 8, MirroredBlock, Int8Block>*>(product.panels);
+  const auto* panels = static_cast<const std::conditional_t<Bits == 8, MirroredBlock, Int8Block>*>(matmul.panels);
   UnpackedBlock<S, Bits == 8> run[kRunBlocks<Bits>];
   typename S::F totals[kRunRows * S::kVectors];
-  for (int64_t first_row = 0; first_row < product.rows; first_row += kRunRows) {
-    const int rows = static_cast<int>(smaller<int64_t>(kRunRows, product.rows - first_row));
+  for (int64_t first_row = 0; first_row < matmul.rows; first_row += kRunRows) {
+    const int rows = static_cast<int>(smaller<int64_t>(kRunRows, matmul.rows - first_row));
     // Each panel fetches its share of the next run. All at once, the fetches would stall the unpacking.
     const int64_t panel_lines = matrix.tile_bytes * kRunBlocks<Bits> * S::kInt8Rows / (row_blocks * rows * kCacheLine) + 1;
     memset(totals, 0, rows * S::kVectors * sizeof *totals);
@@ -115,7 +115,7 @@ void multiply_unpacked(const Product& product, int64_t tile) {
           multiply_run<S, Bits, decltype(panel_rows)::value>(run, count, matrix.span_blocks, blocks, totals + row * S::kVectors);
         });
         // Each row's results miss the cache, which the next panel's arithmetic hides.
-        if (block + count == row_blocks) store_results<S>(product, tile, first_row + row, present, totals + row * S::kVectors);
+        if (block + count == row_blocks) store_results<S>(matmul, tile, first_row + row, present, totals + row * S::kVectors);
       }
     }
   }

@@ -1,4 +1,4 @@
-// The steps of a decoder layer that lie between its products.
+// The steps of a decoder layer that lie between its matmuls.
 #pragma once
 
 #include "floats.h"

@@ -93,25 +93,25 @@ void transform_inputs(const Matrix& matrix, const void* row, int dtype, int64_t 
 }
 
 template <class S>
-void prepare(const Product& product, int64_t first_row, int64_t end_row) {
-  const Matrix& matrix = product.matrix;
-  const int64_t panel_rows = product.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
+void prepare(const Matmul& matmul, int64_t first_row, int64_t end_row) {
+  const Matrix& matrix = matmul.matrix;
+  const int64_t panel_rows = matmul.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
   alignas(64) float values[kMaxRotation];
   for (int64_t row = first_row; row < end_row; ++row) {
-    const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, product.rows - panel);
-    const void* inputs = item_at(product.inputs, product.dtype, row * matrix.columns);
+    const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, matmul.rows - panel);
+    const void* inputs = item_at(matmul.inputs, matmul.dtype, row * matrix.columns);
     for (int64_t start = 0; start < matrix.padded_columns; start += kMaxRotation) {
       const int64_t count = smaller<int64_t>(kMaxRotation, matrix.padded_columns - start);
-      transform_inputs<S>(matrix, inputs, product.dtype, start, count, values);
+      transform_inputs<S>(matrix, inputs, matmul.dtype, start, count, values);
 
       const int64_t first_block = panel * row_blocks + start / kBlock * stride + (row - panel);
-      if (!product.int8) {
-        FloatBlock* blocks = static_cast<FloatBlock*>(product.panels) + first_block;
+      if (!matmul.int8) {
+        FloatBlock* blocks = static_cast<FloatBlock*>(matmul.panels) + first_block;
         for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
-      } else if (unpacks<S>(product) && matrix.bits == 8) {
-        if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(product.panels) + first_block, stride);
+      } else if (unpacks<S>(matmul) && matrix.bits == 8) {
+        if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(matmul.panels) + first_block, stride);
       } else {
-        round_spans<S>(matrix, values, count, static_cast<Int8Block*>(product.panels) + first_block, stride);
+        round_spans<S>(matrix, values, count, static_cast<Int8Block*>(matmul.panels) + first_block, stride);
       }
     }
   }

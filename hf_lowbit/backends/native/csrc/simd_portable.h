@@ -10,7 +10,7 @@ struct Portable {
   using F = Floats4;
   using I = Words4;
   static constexpr int kLanes = 4;     // 32-bit lanes of a vector; each works on one row of a tile
-  static constexpr int kVectors = 4;   // vectors that a product keeps side by side; they cover whole tiles
+  static constexpr int kVectors = 4;   // vectors that a matmul keeps side by side; they cover whole tiles
   static constexpr int kInt8Rows = 2;  // rows of activations that share each unpacked vector
   static constexpr int kFloatRows = 3;
   static constexpr bool kSignedBytes = false;  // whether `dot` wants 8-bit codes less 128

@@ -1,4 +1,4 @@
-// Reading a strip of tiles and storing its results, which every product shares.
+// Reading a strip of tiles and storing its results, which every matmul shares.
 #pragma once
 
 #include "codes.h"
@@ -13,7 +13,7 @@ constexpr int64_t kPrefetchBytes = 4096;
 template <class S>
 constexpr int kStripTiles = S::kVectors * S::kLanes / kTileRows;
 
-// How far ahead of its reads a product prefetches, and how much that shrinks with each block.
+// How far ahead of its reads a matmul prefetches, and how much that shrinks with each block.
 struct Lookahead {
   int64_t bytes, lag;
 };
@@ -64,14 +64,14 @@ struct StripReader {
 };
 
 template <class S>
-void store_results(const Product& product, int64_t tile, int64_t first_row, int rows, const typename S::F* results) {
-  const int64_t width = product.matrix.rows;
+void store_results(const Matmul& matmul, int64_t tile, int64_t first_row, int rows, const typename S::F* results) {
+  const int64_t width = matmul.matrix.rows;
   for (int v = 0; v < S::kVectors; ++v) {
     const int64_t column = tile * kTileRows + v * S::kLanes;
-    const auto bias = product.bias.data ? load_within<S>(product.bias.data, product.bias.dtype, column, width) : S::splat(0.0f);
+    const auto bias = matmul.bias.data ? load_within<S>(matmul.bias.data, matmul.bias.dtype, column, width) : S::splat(0.0f);
     for (int row = 0; row < rows; ++row) {
-      void* outputs = item_at(product.outputs, product.dtype, (first_row + row) * width);
-      store_within<S>(outputs, product.dtype, column, width, S::add(results[row * S::kVectors + v], bias));
+      void* outputs = item_at(matmul.outputs, matmul.dtype, (first_row + row) * width);
+      store_within<S>(outputs, matmul.dtype, column, width, S::add(results[row * S::kVectors + v], bias));
     }
   }
 }

@@ -1,4 +1,4 @@
-"""Reads a long prompt in pieces where Transformers would make a mask with an entry for every pair of its tokens."""
+"""Chunked prefill, where Transformers would make a mask with an entry for every pair of a long prompt's tokens."""
 
 import threading
 from typing import Any
@@ -12,17 +12,17 @@ from hf_lowbit.engine.attention import is_neutral
 from hf_lowbit.engine.binding import has_own_hooks
 from hf_lowbit.pickles import pickled_by_name
 
-PIECE_TOKENS = 512
+CHUNK_TOKENS = 512
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
 _earlier = threading.local()
-"""The hidden states of all pieces but the last, from one hook to the other."""
+"""The hidden states of all chunks but the last, from one hook to the other."""
 
 
 def angles_depend_on_length(config: PreTrainedConfig) -> bool:
     return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
 
 
-def _would_notice_pieces(stack: Any, options: dict[str, Any]) -> bool:
+def _would_notice_chunks(stack: Any, options: dict[str, Any]) -> bool:
     config = stack.config
     return (
         not is_neutral(options)
@@ -36,8 +36,8 @@ def _would_notice_pieces(stack: Any, options: dict[str, Any]) -> bool:
 
 
 @pickled_by_name
-def read_earlier_pieces(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """A forward pre-hook, which leaves the last piece to the call itself."""
+def read_earlier_chunks(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """A forward pre-hook, which leaves the last chunk to the call itself."""
     if torch.compiler.is_compiling():
         return None
     _earlier.states = []
@@ -47,7 +47,7 @@ def read_earlier_pieces(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     tokens = options.pop(name, None)
     if type(cache) is not DynamicCache or type(tokens) is not Tensor or tokens.ndim < 2 or len(args) > 1:
         return None
-    if (count := tokens.shape[1]) <= 2 * PIECE_TOKENS or not (tokens.is_cpu and compat.is_plain_inference()):
+    if (count := tokens.shape[1]) <= 2 * CHUNK_TOKENS or not (tokens.is_cpu and compat.is_plain_inference()):
         return None
     past = cache.get_seq_length()
     if mask is not None and getattr(mask, "shape", None) != (len(tokens), past + count):
@@ -56,11 +56,11 @@ def read_earlier_pieces(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     if not (needs_mask or compat.attention_implementation(stack.config) == "eager"):
         return None
     # A recurrent layer that has a state no longer looks for padding.
-    if _would_notice_pieces(stack, options) or any(hasattr(layer, "conv_states") for layer in cache.layers):
+    if _would_notice_chunks(stack, options) or any(hasattr(layer, "conv_states") for layer in cache.layers):
         return None
 
-    def piece(start: int) -> dict[str, Any]:
-        end = start + PIECE_TOKENS
+    def chunk(start: int) -> dict[str, Any]:
+        end = start + CHUNK_TOKENS
         positions = {key: options.get(key) for key in ("position_ids", "cache_position")}
         return {
             **options,
@@ -70,26 +70,26 @@ def read_earlier_pieces(stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
             compat.CACHE_ARGUMENT: cache,
         }
 
-    *starts, last = range(0, count, PIECE_TOKENS)
-    _earlier.states = [stack(**piece(start)).last_hidden_state for start in starts]
-    return (), piece(last)
+    *starts, last = range(0, count, CHUNK_TOKENS)
+    _earlier.states = [stack(**chunk(start)).last_hidden_state for start in starts]
+    return (), chunk(last)
 
 
 @pickled_by_name
-def join_pieces(stack: nn.Module, args: Any, outputs: Any) -> None:
+def join_chunks(stack: nn.Module, args: Any, outputs: Any) -> None:
     if not torch.compiler.is_compiling() and (states := vars(_earlier).pop("states", None)):
         outputs["last_hidden_state"] = torch.cat([*states, outputs.last_hidden_state], dim=1)
 
 
 def attach(stack: nn.Module) -> None:
     """`stack` embeds tokens, makes masks and calls the decoder layers."""
-    if read_earlier_pieces not in compat.forward_pre_hooks(stack).values():
-        stack.register_forward_pre_hook(read_earlier_pieces, with_kwargs=True)
-        stack.register_forward_hook(join_pieces, prepend=True)
+    if read_earlier_chunks not in compat.forward_pre_hooks(stack).values():
+        stack.register_forward_pre_hook(read_earlier_chunks, with_kwargs=True)
+        stack.register_forward_hook(join_chunks, prepend=True)
 
 
 def detach(module: nn.Module) -> None:
-    compat.remove_forward_pre_hooks(module, lambda hook: hook is read_earlier_pieces)
+    compat.remove_forward_pre_hooks(module, lambda hook: hook is read_earlier_chunks)
     hooks = compat.forward_hook_tables(module)[0]
-    for key in [key for key, hook in hooks.items() if hook is join_pieces]:
+    for key in [key for key, hook in hooks.items() if hook is join_chunks]:
         del hooks[key]

@@ -19,7 +19,7 @@ def _run_narrow(module: nn.Module, dtype: torch.dtype, inputs: Tensor) -> Any:
     return compat.tree_map_only(Tensor, _widened, module.forward(inputs.to(dtype)))
 
 
-def float32_twin(layer: nn.Module, program: Program, dtype: torch.dtype) -> Any:
+def float32_copy(layer: nn.Module, program: Program, dtype: torch.dtype) -> Any:
     """The layer itself is left alone, since other threads may be running it.
 
     The parts that the program leaves to their own code stay in `dtype`: they can be large, and need no proof.
@@ -27,19 +27,19 @@ def float32_twin(layer: nn.Module, program: Program, dtype: torch.dtype) -> Any:
     delegated = {step.module() for _, step in program.delegates if not step.takes_cache}
 
     def copy_of(module: nn.Module) -> nn.Module:
-        twin = object.__new__(type(module))
-        vars(twin).update(vars(module))
+        copied = object.__new__(type(module))
+        vars(copied).update(vars(module))
         if module in delegated:
-            vars(twin)["forward"] = functools.partial(_run_narrow, module, dtype)
-            return twin
-        vars(twin).update(
+            vars(copied)["forward"] = functools.partial(_run_narrow, module, dtype)
+            return copied
+        vars(copied).update(
             _parameters={name: _widened(tensor) for name, tensor in {**module._parameters}.items()},
             _buffers={name: _widened(tensor) for name, tensor in module._buffers.items()},
             _modules={name: None if part is None else copy_of(part) for name, part in module._modules.items()},
         )
         if isinstance(module, PackedModule):
             slots = {name: slot._replace(dtype=torch.float32) for name, slot in module.slots.items()}
-            vars(twin).update(slots=slots, tie=None, run_options=module.run_options._replace(int8_activations=False))
-        return twin
+            vars(copied).update(slots=slots, tie=None, run_options=module.run_options._replace(int8_activations=False))
+        return copied
 
     return copy_of(layer)

@@ -9,7 +9,7 @@ from tiny import VOCAB, relative_error
 from transformers import DynamicCache
 
 from hf_lowbit import compat
-from hf_lowbit.engine import decoder, prompts
+from hf_lowbit.engine import chunked_prefill, decoder
 
 TOKENS = torch.randint(3, VOCAB, (2, 43), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(43) >= torch.tensor([[0], [11]])).long()
@@ -29,17 +29,17 @@ def mask_sizes(monkeypatch):
 
 
 @pytest.fixture
-def short_pieces(monkeypatch):
-    monkeypatch.setattr(prompts, "PIECE_TOKENS", 8)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(chunked_prefill, "CHUNK_TOKENS", 8)
 
 
 def test_a_sliding_windows_masks_do_not_grow_with_the_prompt(mask_sizes):
     packed("mistral").generate(TOKENS[:1].repeat(1, 50), max_new_tokens=1)
-    assert max(mask_sizes) == prompts.PIECE_TOKENS * (prompts.PIECE_TOKENS + 3)
+    assert max(mask_sizes) == chunked_prefill.CHUNK_TOKENS * (chunked_prefill.CHUNK_TOKENS + 3)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "ministral", "gemma2", "gemma4_text", "gpt2", "lfm2"])
-def test_a_padded_batch_and_its_second_turn(short_pieces, mask_sizes, family):
+def test_a_padded_batch_and_its_second_turn(short_chunks, mask_sizes, family):
     model, results = packed(family), []
     for one in (model, stock(model)):
         options = {compat.CACHE_ARGUMENT: DynamicCache(config=model.config), "max_new_tokens": 2}
@@ -53,7 +53,7 @@ def test_a_padded_batch_and_its_second_turn(short_pieces, mask_sizes, family):
 
 @torch.no_grad()
 @pytest.mark.parametrize("watcher", ["nobody", "hook", "hidden states"])
-def test_every_token_gets_its_logits_and_a_watcher_sees_them_at_once(short_pieces, mask_sizes, watcher):
+def test_every_token_gets_its_logits_and_a_watcher_sees_them_at_once(short_chunks, mask_sizes, watcher):
     model, seen = copy.deepcopy(packed("ministral")), []
     embedded, expected = model.model.embed_tokens(TOKENS), stock(model)(TOKENS).logits
     if watcher == "hook":
