@@ -15,7 +15,7 @@ BUILD := $(BIN)/pip install --verbose --no-compile
 HARDWARE ?= H100
 TORCH ?= torch==2.13.0
 OLDEST := transformers==5.17.0 huggingface_hub==1.33.0
-CORE_SAMPLE := tests/test_compat.py tests/hf/test_quantizer.py tests/hf/test_experts.py tests/checkpoint/test_tensors.py \
+CORE_SAMPLE := tests/test_compat.py tests/hf/test_quantizer.py tests/hf/test_experts.py tests/checkpoint/test_serialization.py \
 	tests/checkpoint/stored
 
 .PHONY: demo test test-oldest test-floors test-slow test-gpu gpu-operators lint architectures model-cards

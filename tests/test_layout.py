@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ORDER = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", (ROOT / "docs" / "development.md").read_text("utf-8"), re.MULTILINE)
+ROWS = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "development.md").read_text("utf-8"), re.MULTILINE)
+ORDER = re.findall(r"`(\w+)(?:/|\.py)`", " ".join(ROWS))
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in (ROOT / "hf_lowbit").rglob("*.py")
+    for path in ROOT.glob("hf_lowbit*/**/*.py")
 }
 
 
@@ -27,16 +28,17 @@ def imports_of(module):
 
 
 def part_of(module):
-    return module.partition(".")[2].partition(".")[0]
+    package, _, rest = module.partition(".")
+    return rest.partition(".")[0] if package == "hf_lowbit" else package
 
 
 def test_the_map_lists_every_part():
     assert sorted(ORDER) == sorted({part_of(module) for module in MODULES} - {"", "__main__"})
 
 
-def test_a_part_imports_only_from_those_above_it():
-    place = {part: index for index, part in enumerate([*ORDER, "", "__main__"])}
-    upwards = [(a, b) for a in MODULES for b in imports_of(a) if place[part_of(b)] > place[part_of(a)]]
+def test_a_part_imports_only_from_those_below_it():
+    place = {part: index for index, part in enumerate(["__main__", ORDER[0], "", *ORDER[1:]])}
+    upwards = [(a, b) for a in MODULES for b in imports_of(a) if place[part_of(b)] < place[part_of(a)]]
     assert not upwards
 
 
@@ -45,6 +47,12 @@ def test_nothing_is_imported_in_a_circle():
     assert set(order) == MODULES.keys()
 
 
-def test_only_selection_knows_of_bitblas():
-    users = {module for module in MODULES if any(".bitblas" in name for name in imports_of(module))}
-    assert {module for module in users if ".bitblas" not in module} == {"hf_lowbit.backends.selection"}
+def test_only_selection_knows_the_gpu_back_ends():
+    inside = {module for module in MODULES if re.search(r"backends\.(bitblas|triton)", module)}
+    assert {module for module in MODULES.keys() - inside if imports_of(module) & inside} == {
+        "hf_lowbit.backends.selection"
+    }
+
+
+def test_few_files_name_a_code():
+    assert sum("trellis" in path.read_text("utf-8").lower() for path in MODULES.values()) <= 12
