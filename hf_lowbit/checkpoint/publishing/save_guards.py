@@ -137,7 +137,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if child is None or torch.compiler.is_compiling():
         return
     # Forward passes slice their list of layers, so a new list counts only once it is given to a module.
-    if type(parent) is nn.ModuleList and not hasattr(parent, name) and not parents_of(parent):
+    if type(parent) is nn.ModuleList and name == str(len(parent)) and not parents_of(parent):
         return
     note_parent(parent, child)
     if _holds_packed(child):
