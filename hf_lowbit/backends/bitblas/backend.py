@@ -182,7 +182,7 @@ class BitblasBackend(TritonBackend):
             scales, zeros = grids(heads.unflatten(1, (-1, TILE_ROWS)).transpose(1, 2).squeeze(2), scheme)
         reach = torch.maximum(zeros.float().abs(), (2**scheme.bits - 1 - zeros.float()).abs())
         fits = float((scales.abs() * reach).max()) <= LARGEST_WEIGHT
-        return None if fits else "its weights are too large for a float16 matmul"
+        return None if fits else "its weights are too large for float16 matmuls"
 
     def added_bytes(self, scheme: Scheme) -> int:
         """A float16 zero point for each group, unless the code stores one."""
