@@ -1,6 +1,7 @@
 """Generating text, and timing it from inside `generate`."""
 
 import dataclasses
+import functools
 import time
 from typing import Any
 
@@ -83,6 +84,9 @@ def timed_generate(
             f"{tokens.shape[1]} prompt tokens and {options['max_new_tokens']} new ones exceed the model's {positions}"
         )
     tokens, stopwatch, start = tokens.to(model.device), _Stopwatch(streamer), time.perf_counter()
+    if "custom_generate" in options and not getattr(model, "is_quantized", False):
+        # Only a packed model hands its streamer on to `speculate`.
+        options["custom_generate"] = functools.partial(options["custom_generate"], streamer=stopwatch)
     output = model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=stopwatch, **options)
     _, *steps = stopwatch.times  # the first is the prompt being echoed
     timing = Timing(tokens.shape[1], len(steps), steps[0] - start, steps[-1] - steps[0])
