@@ -10,6 +10,7 @@ import ctypes
 import importlib.util
 import inspect
 import re
+import types
 from pathlib import Path
 
 import accelerate
@@ -75,7 +76,8 @@ def foreign_names(tree, ours):
 
 
 def test_no_other_file_reaches_a_private_name():
-    trees = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py") if path.name != "compat.py"}
+    others = (path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat")
+    trees = {path: ast.parse(path.read_text("utf-8")) for path in others}
     ours = {name for tree in trees.values() for name in defined_in(tree)} | MODULE_PROTOCOL | NAMED_TUPLE
     found = {f"{path.relative_to(PACKAGE)}: {n}" for path, tree in trees.items() for n in foreign_names(tree, ours)}
     assert not found, "\n".join(sorted(found))
@@ -118,14 +120,16 @@ def test_no_file_reads_frames_bytecode_or_the_heap():
 
 
 def fresh_compat():
-    spec = importlib.util.spec_from_file_location("compat_again", compat.__file__)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    parts = compat.pytorch, compat.transformers_models
+    modules = [importlib.util.module_from_spec(part.__spec__) for part in parts]
+    for module in modules:
+        module.__spec__.loader.exec_module(module)
+    return types.SimpleNamespace(**vars(modules[0]) | vars(modules[1]))
 
 
 def test_nothing_is_missing_from_the_installed_versions():
-    assert [name for name, value in vars(compat).items() if not compat.has(value)] == []
+    parts = compat.pytorch, compat.transformers_models, compat.transformers_server
+    assert [name for part in parts for name, value in vars(part).items() if not compat.has(value)] == []
 
 
 def test_a_dropped_name_can_be_imported_and_says_so_when_used(monkeypatch):
@@ -162,7 +166,7 @@ def test_fast_paths_step_aside_without_their_names(monkeypatch):
 
 
 def test_tensor_parallelism_is_refused_by_name(monkeypatch):
-    monkeypatch.setitem(compat._PARALLEL, "ALL_PARALLEL_STYLES", "transformers.distributed.gone")
+    monkeypatch.setitem(compat.transformers_models._PARALLEL, "ALL_PARALLEL_STYLES", "transformers.distributed.gone")
     with pytest.raises(compat.UnsupportedVersion, match=f"tensor parallelism.* {transformers.__version__} "):
         compat.override_parallel_plans(tiny_model(), print)
 
@@ -431,9 +435,9 @@ def test_experts(monkeypatch):
     expected = logits(hf_lowbit.quantize(model, hf_lowbit.LowBitConfig()))
     for name in ("has_post_expert_norm", "_is_expert_parallel"):
         vars(experts).pop(name, None)
-    monkeypatch.setattr(compat, "_EXPERTS_HAVE_NO_NORM", True)
+    monkeypatch.setattr(compat.transformers_models, "_EXPERTS_HAVE_NO_NORM", True)
     assert compat.may_be_expert_parallel(experts) and torch.equal(logits(model), expected)
-    monkeypatch.setattr(compat, "_EXPERTS_HAVE_NO_NORM", False)
+    monkeypatch.setattr(compat.transformers_models, "_EXPERTS_HAVE_NO_NORM", False)
     with pytest.raises(compat.UnsupportedVersion, match="has_post_expert_norm"):
         logits(model)
 

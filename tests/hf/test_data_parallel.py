@@ -35,7 +35,7 @@ def run_rank(rank, root):
     torch.distributed.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
     models = [torch.nn.parallel.DistributedDataParallel(adapted()), *([sharded()] if compat.SHARDS_INTEGERS else [])]
     found = [gradients(model, TOKENS[rank : rank + 1]) for model in models]
-    compat.SHARDS_INTEGERS = False
+    compat.pytorch.SHARDS_INTEGERS = False
     with pytest.raises(compat.UnsupportedVersion, match=r"FSDP2 on a packed model needs torch 2\.12"):
         sharded()
     torch.save(found, root / f"{rank}.pt")
