@@ -37,10 +37,10 @@ from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
-from hf_lowbit_cli.bench.generation import prompt_tokens, timed_generate
 from hf_lowbit_cli.bench.memory import PeakMemory
 from hf_lowbit_cli.bench.runtimes import LlamaCppRuntime, TransformersRuntime
 from hf_lowbit_cli.bench.speed import compare_speed, random_prompt
+from hf_lowbit_cli.generation.timing import prompt_tokens, timed_generate
 
 GREEDY: dict[str, Any] = {"eos_token_id": [], "pad_token_id": 0, "do_sample": False}
 """With no end token, every run is as long as asked."""

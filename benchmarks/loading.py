@@ -27,8 +27,8 @@ from hf_lowbit.planning.recipe.architectures import model_class
 from hf_lowbit.planning.timing import USEFUL_CORES
 from hf_lowbit.planning.workload import cache_bytes
 from hf_lowbit.text.sizes import format_size
-from hf_lowbit_cli.bench.generation import timed_generate
 from hf_lowbit_cli.bench.memory import PeakMemory
+from hf_lowbit_cli.generation.timing import timed_generate
 
 
 def load(folder: str, options: dict[str, object], save_to: str | None) -> tuple[float, float, int, int]:

@@ -258,7 +258,7 @@ def kv_cache(model: str, text: Path, *, tokens: int = 4096, scored: int = 1024) 
     quantize(loaded, LowBitConfig())
     errors = []
     for kv_bits in (None, "auto"):
-        engine.accelerate_on_cpu(loaded, LowBitConfig(kv_bits=kv_bits))
+        engine.add_acceleration(loaded, LowBitConfig(kv_bits=kv_bits))
         errors.append(kl_div(predictions(), expected, reduction="none", log_target=True).sum(-1))
         print(f"kv_bits={kv_bits}: {errors[-1].mean():.4f}")
     added = errors[1] - errors[0]

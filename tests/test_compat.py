@@ -335,7 +335,7 @@ def test_a_state_dict_hook_is_removed_from_a_copy_and_no_other_with_it():
     hooks = [lambda *arguments: calls.append("first"), lambda *arguments: calls.append("second")]
     for hook in hooks:
         layer.register_state_dict_pre_hook(hook)
-    compat.remove_state_dict_pre_hook(twin := copy.deepcopy(layer), hooks[0])
+    compat.remove_state_dict_hook(twin := copy.deepcopy(layer), hooks[0])
     twin.state_dict()
     assert calls == ["second"]
 

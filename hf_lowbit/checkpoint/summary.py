@@ -13,7 +13,7 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.engine.report import BlockSummary, summarize_blocks
 from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.nn import PackedModule
-from hf_lowbit.nn.devices import service_of
+from hf_lowbit.nn.devices import backend_of
 from hf_lowbit.nn.modules import count_parameters
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.pickles import PickledByName
@@ -91,7 +91,7 @@ def _describe(weight: LayerWeight, others: list[str], remark: str | None, reques
         reason = remark or "new, written to, or not packed in the checkpoint"
         return LayerSummary(name, weight.shape, None, None, weight.tensor.nbytes, None, reason, tied)
     scheme, data, *_ = module.packed(weight.attribute)
-    backend, reason, dispatch = service_of(module, weight.attribute, requested)
+    backend, reason, dispatch = backend_of(module, weight.attribute, requested)
     size = scheme.nbytes + (data.nbytes - math.prod(scheme.data_shape) if module.is_repacked else 0)
     reason = f"{reason}; {remark}" if remark else reason
     return LayerSummary(

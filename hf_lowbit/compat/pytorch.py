@@ -74,7 +74,7 @@ def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) 
         read_private(module, "_forward_pre_hooks_with_kwargs", "torch").pop(key, None)
 
 
-def remove_state_dict_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+def remove_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Without its handle, which a copy or a pickle of the module does not carry along."""
     for hooks in (read_private(module, "_state_dict_pre_hooks", "torch"), state_dict_hooks(module)):
         for key in [key for key, registered in hooks.items() if registered is hook]:

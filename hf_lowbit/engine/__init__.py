@@ -5,7 +5,7 @@ from torch import nn
 
 from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine import attention, continuous_batching, decoder, outliers
+from hf_lowbit.engine import attention, continuous_batching, fused_layer, outliers
 from hf_lowbit.engine.speculative import arguments
 
 
@@ -18,7 +18,7 @@ def kv_bits(config: LowBitConfig) -> int | None:
     return config.kv_bits
 
 
-def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
+def add_acceleration(model: nn.Module, config: LowBitConfig) -> None:
     arguments.attach(model)
     devices = {parameter.device.type for parameter in model.parameters()}
     on_cpu = "cpu" in devices or devices == {"meta"}  # a model that is wholly on disk runs there too
@@ -27,11 +27,11 @@ def accelerate_on_cpu(model: nn.Module, config: LowBitConfig) -> None:
             outliers.spare_uneven_layers(model)
         attention.attach(model)
         continuous_batching.attach(model)
-        decoder.attach(model, kv_bits(config) and config.kv_bits)
+        fused_layer.attach(model, kv_bits(config) and config.kv_bits)
 
 
 def remove_acceleration(model: nn.Module) -> None:
     arguments.detach(model)
     attention.detach(model)
     continuous_batching.detach(model)
-    decoder.detach(model)
+    fused_layer.detach(model)

@@ -15,7 +15,7 @@ from hf_lowbit.backends.native import abi, decode_abi
 from hf_lowbit.backends.native.library import float_fields
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.engine.attention import attend_in_core, describe_heads, describe_mask, takes_mask
-from hf_lowbit.engine.cache import in_place
+from hf_lowbit.engine.kv_cache import in_place
 from hf_lowbit.engine.program import CrossAttention, Delegate, Program, RecurrentStates, SelfAttention, Value
 
 # A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine import accelerate_on_cpu, remove_acceleration
-from hf_lowbit.engine.decoder import release_weights
+from hf_lowbit.engine import add_acceleration, remove_acceleration
+from hf_lowbit.engine.fused_layer import release_weights
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.methods.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
 from hf_lowbit.methods.calibration.heap import release_freed_memory
@@ -47,7 +47,7 @@ def warn_of_two_bits(assignment: Assignment) -> None:
 def _evaluating(model: nn.Module, config: LowBitConfig) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    accelerate_on_cpu(model, config)
+    add_acceleration(model, config)
     try:
         # Some models draw random numbers even so, and neither they nor the caller should notice each other.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

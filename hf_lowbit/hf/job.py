@@ -14,7 +14,7 @@ from hf_lowbit.checkpoint import notice, serialization
 from hf_lowbit.checkpoint.publishing import lineage
 from hf_lowbit.checkpoint.publishing.saving import attach_publishing, note_origin
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine import accelerate_on_cpu
+from hf_lowbit.engine import add_acceleration
 from hf_lowbit.formats.headers import read_headers, refuse_quantized_source
 from hf_lowbit.hf.adapters import Adapter
 from hf_lowbit.hf.calibration import Calibration, warn_of_two_bits
@@ -184,7 +184,7 @@ class LoadJob:
         log_outcome(model, modules.packed_schemes(model, weights).values(), self.device_map, self.chooses_bits)
         prepare_backends(model, config)
         stop_threads_before_forks()
-        accelerate_on_cpu(model, config)
+        add_acceleration(model, config)
         pin_to_cpu(model)
         add_state_dict_hook(model)
         if not self.pre_quantized:

@@ -131,7 +131,7 @@ def compile_kernels(model: nn.Module) -> None:
         call()
 
 
-def runs_on_triton(model: nn.Module) -> bool:
+def runs_on_gpu_kernels(model: nn.Module) -> bool:
     """Whether every packed weight runs on GPU kernels. The reference back end may wait for the host."""
     chosen = (
         choose(slot.scheme, execution_device(module, name), module.float_dtype(name), module.run_options.backend)
@@ -141,7 +141,7 @@ def runs_on_triton(model: nn.Module) -> bool:
     return all(isinstance(choice.backend, GpuBackend) for choice in chosen)
 
 
-def service_of(module: PackedModule, name: str, requested: str) -> LayerBackend:
+def backend_of(module: PackedModule, name: str, requested: str) -> LayerBackend:
     """The back end that runs a weight now. `requested` is what the model's config asked for."""
     weight, dtype, device = module.packed(name), module.float_dtype(name), execution_device(module, name)
     try:

@@ -16,8 +16,8 @@ import torch
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.planning.recipe.architectures import model_class
-from hf_lowbit_cli.bench.generation import Timing, timed_generate, with_graphs
 from hf_lowbit_cli.generation.settings import decode_plainly
+from hf_lowbit_cli.generation.timing import Timing, timed_generate, with_graphs
 
 
 @dataclasses.dataclass

@@ -20,10 +20,10 @@ from hf_lowbit.hf.pretrained import load_config
 from hf_lowbit.planning.recipe.precision import automatic_dtype
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
-from hf_lowbit_cli.bench.generation import Timing
 from hf_lowbit_cli.bench.memory import PeakMemory
 from hf_lowbit_cli.bench.runtimes import LlamaCppRuntime, Runtime, TransformersRuntime
 from hf_lowbit_cli.evaluate.quality import float_model_name
+from hf_lowbit_cli.generation.timing import Timing
 
 SETTLE_SECONDS = 0.1
 """For the last runtime's threads to stop spinning."""

@@ -12,10 +12,10 @@ from torch import Tensor
 from hf_lowbit.compat import load_image
 from hf_lowbit.hf.pretrained import load_model, load_processor
 from hf_lowbit.text.files import decode_text
-from hf_lowbit_cli.bench.generation import prompt_tokens
 from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.evaluate.quality import float_model_name
 from hf_lowbit_cli.generation.answers import answer
+from hf_lowbit_cli.generation.timing import prompt_tokens
 
 
 def _with_images(args: argparse.Namespace, prompt: str) -> Mapping[str, Tensor]:

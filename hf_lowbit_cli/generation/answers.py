@@ -9,8 +9,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.stops import AnswerStream
-from hf_lowbit_cli.bench.generation import timed_generate, with_graphs
 from hf_lowbit_cli.generation.settings import prepare_to_answer
+from hf_lowbit_cli.generation.timing import timed_generate, with_graphs
 
 
 @dataclasses.dataclass(frozen=True)

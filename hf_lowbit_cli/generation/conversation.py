@@ -13,8 +13,8 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase,
 from hf_lowbit import compat
 from hf_lowbit.text.chat import chat_tokens
 from hf_lowbit.text.stops import AnswerStream
-from hf_lowbit_cli.bench.generation import with_graphs
 from hf_lowbit_cli.generation.settings import prepare_to_answer
+from hf_lowbit_cli.generation.timing import with_graphs
 
 
 class ContextFull(ValueError):

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import compat
-from hf_lowbit.engine.cache import join_rows
+from hf_lowbit.engine.kv_cache import join_rows
 from hf_lowbit.engine.speculative.loop import cannot_share_a_pass
 
 

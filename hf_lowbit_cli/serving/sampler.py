@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_lowbit.engine.speculative.sampling import quicker
+from hf_lowbit.engine.speculative.sampling import with_fast_top_p
 
 LARGEST_PENALTY = 2
 CUTS: dict[str, tuple[Any, float | None]] = {
@@ -65,7 +65,7 @@ class Sampler:
         used = [
             kind(cuts[name]) for name, (kind, off) in CUTS.items() if temperature and cuts.get(name) not in (None, off)
         ]
-        self.cuts = quicker(transformers.LogitsProcessorList(used))
+        self.cuts = with_fast_top_p(transformers.LogitsProcessorList(used))
 
     def pick(self, answer: Tensor, logits: Tensor) -> int:
         """The token that follows `answer [1, length]`, from float32 `logits [1, vocabulary]`."""

@@ -1,12 +1,12 @@
 import pytest
 
-from hf_lowbit.engine import decoder, step
+from hf_lowbit.engine import fused_layer, step
 
 
 @pytest.fixture
 def fused_steps(monkeypatch):
     """The token count of each layer call that the core has run, proofs aside."""
-    counts, fused = [], decoder.FusedLayer._fused
+    counts, fused = [], fused_layer.FusedLayer._fused
 
     def counted(layer, arguments):
         outcome = fused(layer, arguments)
@@ -14,7 +14,7 @@ def fused_steps(monkeypatch):
             counts.append(outcome.shape[1])
         return outcome
 
-    monkeypatch.setattr(decoder.FusedLayer, "_fused", counted)
+    monkeypatch.setattr(fused_layer.FusedLayer, "_fused", counted)
     return counts
 
 

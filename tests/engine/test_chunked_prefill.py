@@ -9,7 +9,7 @@ from tiny import VOCAB, relative_error
 from transformers import DynamicCache
 
 from hf_lowbit import compat
-from hf_lowbit.engine import chunked_prefill, decoder
+from hf_lowbit.engine import chunked_prefill, fused_layer
 
 TOKENS = torch.randint(3, VOCAB, (2, 43), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(43) >= torch.tensor([[0], [11]])).long()
@@ -17,14 +17,14 @@ PADDING = (torch.arange(43) >= torch.tensor([[0], [11]])).long()
 
 @pytest.fixture
 def mask_sizes(monkeypatch):
-    sizes, fused = [0], decoder.FusedLayer._fused
+    sizes, fused = [0], fused_layer.FusedLayer._fused
 
     def noted(layer, arguments):
         if (mask := arguments.get("attention_mask")) is not None:
             sizes.append(mask[0].numel())
         return fused(layer, arguments)
 
-    monkeypatch.setattr(decoder.FusedLayer, "_fused", noted)
+    monkeypatch.setattr(fused_layer.FusedLayer, "_fused", noted)
     return sizes
 
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hf_lowbit import LowBitConfig, quantize, summary
 from hf_lowbit.backends import native
-from hf_lowbit.engine import decoder
+from hf_lowbit.engine import fused_layer
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 6, [1] * 9])
 LONG = torch.randint(3, VOCAB, (2, 470), generator=torch.Generator().manual_seed(0))
@@ -76,7 +76,7 @@ def test_padding_does_not_reach_a_recurrent_state(fused_steps, pauses, family):
 
 def test_a_part_with_no_operation_runs_its_own_code_and_the_rest_is_fused(fused_steps, pauses, caplog):
     model = packed("llama", hidden_act="relu")
-    decoder._log_once.cache_clear()
+    fused_layer._log_once.cache_clear()
     assert relative_error(in_steps(model), logits(stock(model))) < 1e-5
     assert len(fused_steps) == 8 and set(pauses) == {"delegate"}
     reason = "mlp runs its own code: the core has no ReLU"

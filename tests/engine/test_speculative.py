@@ -195,7 +195,7 @@ def test_sampling_keeps_its_distribution(always_drafting):
 @pytest.mark.parametrize("spread", [0.1, 3.0, 30.0])
 def test_the_nucleus_is_transformers_own(top_p, spread):
     scores = torch.randn(1, 5000, generator=torch.Generator().manual_seed(1), dtype=torch.float64) * spread
-    (quick,) = sampling.quicker([stock := TopPLogitsWarper(top_p)])
+    (quick,) = sampling.with_fast_top_p([stock := TopPLogitsWarper(top_p)])
     assert quick is not stock and torch.equal(quick(None, scores), stock(None, scores))
 
 

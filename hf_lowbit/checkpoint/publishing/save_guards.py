@@ -168,7 +168,7 @@ def release_saving(model: nn.Module) -> None:
     own = {id(module): module for module in model.modules()}
     for module in with_ancestors(*own.values()):
         if id(module) in own or not _holds_packed(module):
-            compat.remove_state_dict_pre_hook(module, _refuse_foreign_saver)
+            compat.remove_state_dict_hook(module, _refuse_foreign_saver)
             _set_root(module, False)
             for method in () if _saves_packed(module) else _saving_methods(module):
                 vars(module).pop(method, None)

@@ -107,7 +107,7 @@ class _Sequence:
         streamer: BaseStreamer | None,
     ) -> None:
         self.ids, self.criteria, self.config, self.streamer = input_ids, criteria, config, streamer
-        self.processors = sampling.quicker(processors)
+        self.processors = sampling.with_fast_top_p(processors)
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
         self.is_finished = False

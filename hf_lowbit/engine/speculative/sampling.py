@@ -22,7 +22,7 @@ class _Nucleus:
         return torch.full_like(scores, -torch.inf).index_copy_(1, kept, scores[:, kept])
 
 
-def quicker(processors: LogitsProcessorList) -> LogitsProcessorList:
+def with_fast_top_p(processors: LogitsProcessorList) -> LogitsProcessorList:
     def is_plain_nucleus(one: Any) -> bool:
         return type(one) is TopPLogitsWarper and one.min_tokens_to_keep == 1 and one.filter_value == -torch.inf
 

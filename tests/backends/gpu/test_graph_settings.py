@@ -8,7 +8,7 @@ from tiny import TOKENS, tiny_model
 from transformers import StaticCache
 
 from hf_lowbit import LowBitConfig, quantize, speculate
-from hf_lowbit_cli.bench.generation import timed_generate, with_graphs
+from hf_lowbit_cli.generation.timing import timed_generate, with_graphs
 
 SETTINGS = {"max_new_tokens": 4, "do_sample": False, "custom_generate": speculate}
 

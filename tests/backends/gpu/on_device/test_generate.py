@@ -7,7 +7,7 @@ from tiny import logits, relative_error
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.backends.selection import named
-from hf_lowbit_cli.bench.generation import timed_generate, with_graphs
+from hf_lowbit_cli.generation.timing import timed_generate, with_graphs
 
 pytestmark = MARKS
 

@@ -11,7 +11,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import backends, compat
 from hf_lowbit.backends import gpus
-from hf_lowbit.nn.devices import runs_on_triton
+from hf_lowbit.nn.devices import runs_on_gpu_kernels
 from hf_lowbit.text.chat import chat_tokens
 
 SHORTEST_STATIC_CACHE = 256
@@ -64,7 +64,7 @@ def with_graphs(model: PreTrainedModel, settings: dict[str, Any], length: int) -
     # torch's compiler needs Triton too.
     if gpu is None or len(devices) > 1 or backends.named("triton").obstacle(gpu):
         return settings
-    if not (compat.compiles_whole(model) and runs_on_triton(model)):
+    if not (compat.compiles_whole(model) and runs_on_gpu_kernels(model)):
         return settings
     # Each new size is compiled anew, so a growing chat should meet few.
     size = max(SHORTEST_STATIC_CACHE, 1 << (length - 1).bit_length())

@@ -10,8 +10,8 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_lowbit import LowBitConfig
 from hf_lowbit.compat import CACHE_ARGUMENT
-from hf_lowbit.engine import accelerate_on_cpu
-from hf_lowbit.engine import cache as stores
+from hf_lowbit.engine import add_acceleration
+from hf_lowbit.engine import kv_cache as stores
 
 
 def filled(model, tokens=TOKENS):
@@ -59,7 +59,7 @@ def test_auto_keeps_floats_for_a_layer_whose_biases_dwarf_its_keys():
     errors = {}
     for kv_bits, stored in (("auto", [torch.float32, torch.int8]), (8, [torch.int8] * 2)):
         model = packed()  # whose float products leave the cache as the only error
-        accelerate_on_cpu(model, LowBitConfig(kv_bits=kv_bits))
+        add_acceleration(model, LowBitConfig(kv_bits=kv_bits))
         attention = model.model.layers[0].self_attn
         for linear in (attention.q_proj, attention.k_proj):
             linear.bias.data[15::32] = 100  # the channel that turns most slowly

@@ -12,7 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from hf_lowbit import compat, summary
-from hf_lowbit.engine import decoder
+from hf_lowbit.engine import fused_layer
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float16", False), ("float32", True)])
@@ -134,7 +134,7 @@ def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched, int
 
 def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
     model, proofs, find_mismatch = packed(num_hidden_layers=3), [], decoder.find_mismatch
-    monkeypatch.setattr(decoder, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
+    monkeypatch.setattr(fused_layer, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
     state = torch.get_rng_state()
     for generations in (1, 2):
         model.generate(TOKENS, max_new_tokens=4)
@@ -144,7 +144,7 @@ def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
 
 def test_the_log_says_once_why_a_layer_is_not_fused_and_so_does_the_summary(caplog):
     model = packed()
-    decoder._log_once.cache_clear()
+    fused_layer._log_once.cache_clear()
     model.model.layers[1].mlp.register_forward_hook(_double)
     model.generate(TOKENS, max_new_tokens=3)
     assert [record.message for record in caplog.records if record.name == "hf_lowbit"] == [
@@ -198,7 +198,7 @@ def test_a_layer_is_fused_under_either_name_of_the_cache(fused_steps):
     inputs = model.model.embed_tokens(TOKENS[:1, :1])
     rotation = model.model.rotary_emb(inputs, torch.zeros(1, 1))
     for name in ("cache", "past_key_values"):
-        decoder._note_cache(model, (inputs,), {name: (cache := DynamicCache())})
+        fused_layer._note_cache(model, (inputs,), {name: (cache := DynamicCache())})
         outputs.append(model.model.layers[0](inputs, position_embeddings=rotation, **{name: cache}))
         assert cache.get_seq_length() == 1
     assert torch.equal(*outputs) and fused_steps == [1, 1]
