@@ -133,7 +133,7 @@ def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched, int
 
 
 def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
-    model, proofs, find_mismatch = packed(num_hidden_layers=3), [], decoder.find_mismatch
+    model, proofs, find_mismatch = packed(num_hidden_layers=3), [], fused_layer.find_mismatch
     monkeypatch.setattr(fused_layer, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
     state = torch.get_rng_state()
     for generations in (1, 2):

@@ -1,4 +1,4 @@
-"""Guesses the next few tokens and checks them in one pass, which reads the weights once. See `docs/speculative-decoding.md`."""
+"""Speculative decoding: guesses the next few tokens and checks them in one pass, which reads the weights once."""
 
 from hf_lowbit.engine.speculative.loop import speculate
 
