@@ -30,7 +30,7 @@ REWRITTEN = (
     "*model.*.index*.json",
 )
 CUSTOM_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
-BOOKKEEPING = (".git", ".gitattributes", ".cache", ".saving.partial")
+BOOKKEEPING = (".git", ".gitattributes", ".cache", contents.WORKSPACE)
 """Of the folder itself, and not worth naming."""
 NAMED_IN_A_FOLDER, NAMED_IN_A_REPORT = 3, 12
 

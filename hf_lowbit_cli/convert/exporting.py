@@ -12,7 +12,8 @@ from hf_lowbit.checkpoint import export as compressed
 from hf_lowbit.checkpoint.publishing import contents, lineage
 from hf_lowbit.checkpoint.publishing.card import describe, inherited_metadata
 from hf_lowbit.checkpoint.publishing.card_text import Card
-from hf_lowbit.checkpoint.publishing.output import export_checksum, replace_text, staged_folder, writing
+from hf_lowbit.checkpoint.publishing.existing_files import export_checksum
+from hf_lowbit.checkpoint.publishing.output import replace_text, staged_folder, writing
 from hf_lowbit.checkpoint.publishing.saving import lenient_generation_config
 from hf_lowbit.compat import remove_tied_weights_from_state_dict, revert_weight_conversion, set_weight_conversions
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig

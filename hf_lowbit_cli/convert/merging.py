@@ -14,6 +14,7 @@ from hf_lowbit.checkpoint.importing.readers.folders import take_reader
 from hf_lowbit.checkpoint.importing.repacking import SPARE_BITS
 from hf_lowbit.checkpoint.publishing import contents, lineage
 from hf_lowbit.checkpoint.publishing.card import CONVERTED_FROM
+from hf_lowbit.checkpoint.publishing.refusals import essence
 from hf_lowbit.config import WEIGHT_FIELDS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS, Scheme
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG, Adapter, read_settings
@@ -26,18 +27,11 @@ from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.recipe.skeleton import build, packed_config, quantization_method, read_config
 
-BOOKKEEPING = {"quantization_config", "dtype", "transformers_version", "use_cache", lineage.TUNED}
-"""Fields of a config that do not say what the model computes."""
-
-
-def _settings(fields: dict[Any, Any]) -> dict[Any, Any]:
-    kept = {key: value for key, value in fields.items() if key not in BOOKKEEPING and not str(key).startswith("_")}
-    return {key: _settings(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
 
 def is_plain_packing(model: PreTrainedModel, name: str, source_config: Any) -> bool:
     """Whether packing that float model, as it is today, gives this one bit for bit. No record could tell that."""
-    if _settings(model.config.to_dict()) != _settings(source_config.to_dict()):
+    ours, theirs = (essence(one.to_dict() | {"quantization_config": None}) for one in (model.config, source_config))
+    if ours != theirs:
         return False
     skeleton = build(source_config, torch.float32, architecture=type(model))
     read = lineage.stored_weights(skeleton, name, None, download=True)

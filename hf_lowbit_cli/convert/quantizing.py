@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from hf_lowbit.checkpoint import notice
 from hf_lowbit.checkpoint.importing.readers import gguf_named
 from hf_lowbit.checkpoint.publishing import contents
 from hf_lowbit.checkpoint.publishing.card import Evaluation, describe, inherited_metadata, is_full
 from hf_lowbit.checkpoint.publishing.card_text import Card
 from hf_lowbit.checkpoint.publishing.output import replace_text, staged_folder, writing
-from hf_lowbit.checkpoint.publishing.upload import Destination, refuse_interrupted, upload
+from hf_lowbit.checkpoint.publishing.upload import Destination, upload
 from hf_lowbit.config import COMPUTE_DTYPES, LowBitConfig
 from hf_lowbit.hf.adapters import ADAPTER_CONFIG
 from hf_lowbit.hf.pretrained import load_config, load_model, load_tokenizer
@@ -105,7 +106,8 @@ def push_folder(folder: str, to: Destination) -> Published:
     if not contents.is_packed(path) or not contents.weight_bytes(path):
         raise ValueError(f"{folder} is not a packed checkpoint; to quantize it, name an output folder too")
     to.check()
-    refuse_interrupted(path)
+    if contents.read_config(path).get(notice.POINTER, notice.INDEX) != notice.INDEX:
+        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
     card = Card.read(path / contents.CARD)
     if not is_full(card):
         raise ValueError(f"{folder} has no full card; load it and call `model.push_to_hub`, which makes one")
@@ -150,10 +152,7 @@ def quantize_to_folder(
         card = description.card(size, evaluation, command).over(Card.read(card_path))
         return str(card.located_at(Path(out).resolve().name))
 
-    for source in sources.values():
-        if source.folder.resolve().is_relative_to(Path(out).resolve()):
-            raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
-    with staged_folder(out, sources[base].folder, overwrite=overwrite) as folder:
+    with staged_folder(out, *(one.folder for one in sources.values()), overwrite=overwrite) as folder:
         # Whatever can fail without the model does so now, not after the work.
         Card.read(card_path)
         tokenizer = None if gguf is None else load_tokenizer(base)

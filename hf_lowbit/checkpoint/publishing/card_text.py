@@ -1,11 +1,10 @@
 """Tells the generated parts of a model card from what a person wrote, and replaces only the former.
 
-The generated text stands between two comments. The second holds a short hash of each generated paragraph and
-metadata entry, so that anything a person added or changed, even between the comments, is known to be theirs.
+The generated text stands between two comments. The second holds its checksum, and a short hash of each generated
+metadata entry, so that what a person added or changed is known.
 """
 
 import dataclasses
-import difflib
 import hashlib
 import io
 import json
@@ -20,16 +19,19 @@ from huggingface_hub import ModelCard, ModelCardData
 from hf_lowbit.text.files import read_text
 
 BEGIN = "<!-- hf_lowbit: generated from here. What you write in this card is kept when it is generated again. -->"
-END = "<!-- hf_lowbit: generated up to here. paragraphs={} metadata={} -->"
+END = "<!-- hf_lowbit: generated up to here. checksum={} metadata={} -->"
+EDITED = "> The text below was generated earlier and then edited, so its figures may be those of other weights."
 OPENING = r"<!--\shf_lowbit:\sgenerated\sfrom\shere[^>]*-->"
-CLOSING = r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\s(paragraphs|lines)=([0-9a-f]*)\smetadata=([0-9a-f]*)\s-->"
+CLOSING = (
+    r"<!--\shf_lowbit:\sgenerated\sup\sto\shere\.\s(checksum|paragraphs|lines)=([0-9a-f]*)\smetadata=([0-9a-f]*)\s-->"
+)
 BLOCK = re.compile(rf"{OPENING}[^\S\n]*\n((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
 HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 MODEL_LOCATION = re.compile(
     r'^model = \w+\.from_pretrained(\("(?:[^"\\]|\\.)*"(?:, revision="(?:[^"\\]|\\.)*")?)', re.M
 )
-UNITS = {"paragraphs": r"(?:.*\S.*\n)+(?:[^\S\n]*\n)*", "lines": r".*\n"}
-"""What each hash is of. Cards of the first release have one for every line."""
+UNITS = {"checksum": r"(?s).+", "paragraphs": r"(?:.*\S.*\n)+(?:[^\S\n]*\n)*", "lines": r".*\n"}
+"""What each hash of a checksum covers. Cards of earlier releases have several."""
 HASH_DIGITS = 6
 LINEAGE = ("base_model", "base_model_relation")
 """A card from before quantizing has the float model's. They give way to ours, and stay as a comment."""
@@ -39,13 +41,9 @@ def _hash(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:HASH_DIGITS]
 
 
-def _text_hash(text: str) -> str:
+def _checksum(text: str, unit: str = "checksum") -> str:
     # An editor or a formatter that pads lines and tables has not made them a person's.
-    return _hash(re.sub(r"\s+|-{3,}", "", text))
-
-
-def _hashes(digits: str) -> list[str]:
-    return textwrap.wrap(digits, HASH_DIGITS)
+    return "".join(_hash(re.sub(r"\s+|-{3,}", "", part)) for part in re.findall(UNITS[unit], text))
 
 
 def _tags(metadata: dict[str, Any]) -> list[Any]:
@@ -121,6 +119,8 @@ class Card:
     after: str = ""
     header: str = ""
     """The YAML as it was typed."""
+    is_edited: bool = False
+    """Whether a person has changed the generated text, which is then never dropped."""
 
     @classmethod
     def read(cls, path: Path, where: str | None = None) -> "Card":
@@ -136,20 +136,13 @@ class Card:
         if block is None:
             return cls({}, "", metadata, "" if _is_placeholder(text) else text, "", header)
 
-        units, generated, added = re.findall(UNITS[block[2]], block[1]), "", ""
-        matcher = difflib.SequenceMatcher(None, _hashes(block[3]), [*map(_text_hash, units)], autojunk=False)
-        for change, _, _, start, stop in matcher.get_opcodes():
-            run = "".join(units[start:stop])
-            if change == "equal":
-                generated += run
-            elif run.strip():
-                added += "\n\n" + run.strip("\n")
         ours: dict[str, Any] = {}
         theirs: dict[str, Any] = {}
         for key, value in _entries(metadata):
-            owner = ours if _hash((key, value)) in _hashes(block[4]) else theirs
+            owner = ours if _hash((key, value)) in textwrap.wrap(block[4], HASH_DIGITS) else theirs
             owner[key] = [*_tags(owner), value] if key == "tags" else value
-        return cls(ours, generated, theirs, text[: block.start()], added + text[block.end() :], header)
+        is_edited = _checksum(block[1], block[2]) != block[3]
+        return cls(ours, block[1], theirs, text[: block.start()], text[block.end() :], header, is_edited)
 
     @property
     def own_text(self) -> str:
@@ -157,6 +150,9 @@ class Card:
 
     def over(self, existing: "Card") -> "Card":
         """This card's generated parts within what a person wrote in the existing one, or else in this one."""
+        if existing.is_edited and existing.generated_text != self.generated_text:
+            kept = f"{EDITED}\n\n{existing.generated_text}\n{existing.after}"
+            existing = dataclasses.replace(existing, after=kept)
         prose = existing if existing.own_text else self
         metadata = self.own_metadata | existing.own_metadata
         if tags := _tags(existing.own_metadata) + _tags(self.own_metadata):
@@ -168,7 +164,7 @@ class Card:
                 del metadata[key]
                 if said not in (known, [known]):
                     header += textwrap.indent(_dump({key: said}), "# before quantizing: ")
-        return Card(self.generated_metadata, self.generated_text, metadata, prose.before, prose.after, header)
+        return dataclasses.replace(self, own_metadata=metadata, before=prose.before, after=prose.after, header=header)
 
     def located_at(self, name: str, revision: str | None = None) -> "Card":
         """With a loading snippet that names this repository or folder."""
@@ -189,7 +185,7 @@ class Card:
         # An entry that a person also wrote stays theirs, and so outlives a change of base model.
         entries = [entry for entry in _entries(ours) if entry not in _entries(theirs)]
         generated = self.generated_text.strip("\n") + "\n"
-        paragraphs = map(_text_hash, re.findall(UNITS["paragraphs"], generated))
-        block = f"{BEGIN}\n{generated}{END.format(''.join(paragraphs), ''.join(map(_hash, entries)))}"
+        checksum = "" if self.is_edited else _checksum(generated)
+        block = f"{BEGIN}\n{generated}{END.format(checksum, ''.join(map(_hash, entries)))}"
         text = "\n\n".join(part.strip("\n") for part in (self.before, block, self.after) if part.strip())
         return f"---\n{_edit_header(self.header, metadata)}---\n\n{text}\n"

@@ -17,6 +17,7 @@ from hf_lowbit.config import QUANT_METHOD
 CARD = "README.md"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+WORKSPACE = ".saving.partial"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.*.json", "tokenizer_config.json", "tokenizer.model*", "*.tokenizer", "tekken.json"),

@@ -1,6 +1,7 @@
 """What a folder already holds that a new checkpoint must not replace, or be loaded together with."""
 
 import collections
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from hf_lowbit.nn.slots import DATA_SUFFIX
 WEIGHTS_OF_A_CONFIG = ("*.safetensors", "*model*.bin", "*model*.pt", "*.pth", "*.h5", "*.msgpack", "*.npz", "*.onnx")
 """Whatever reads the config.json beside them, which a new checkpoint replaces."""
 TRAINER_STATE = ("rng_state*.pth",)
+CHECKSUM = "<!-- hf_lowbit: exported weights, sha256="
 
 
 def _is_packed(files: list[Path]) -> bool | None:
@@ -73,3 +75,37 @@ def refuse_adapter(folder: Path) -> None:
             f"cannot save to {folder}: it holds a PEFT adapter ({contents.ADAPTER_FILES[0]}), which `from_pretrained` "
             "would apply on top of these weights, even if it is merged into them. Save to another folder."
         )
+
+
+def export_checksum(folder: Path) -> str:
+    """A comment for an export's card, which proves later that the weights beside it are still the exported ones."""
+    digest = hashlib.sha256()
+    for name in foreign_weights(folder):
+        with open(folder / name, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"{CHECKSUM}{digest.hexdigest()} -->"
+
+
+def _is_export(folder: Path) -> bool:
+    card = (folder / contents.CARD).read_bytes() if (folder / contents.CARD).is_file() else b""
+    return CHECKSUM.encode() in card and export_checksum(folder).encode() in card
+
+
+def refuse_as_output(out: Path, sources: tuple[Path, ...], overwrite: bool) -> None:
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise ValueError(f"{out} is a file, and the output is a folder")
+    # A folder of links, as in the Hub's cache, keeps its bytes elsewhere.
+    inputs = [path.resolve() for source in sources for path in (source, *filter(Path.is_file, source.iterdir()))]
+    if any(out.samefile(folder) for path in inputs for folder in (path, *path.parents)):
+        raise ValueError(f"{out} holds the input, which is never overwritten; choose another folder")
+    refuse_adapter(out)
+    if not _is_export(out):
+        refuse_foreign_weights(out)
+    if set(os.listdir(out)) - {contents.WORKSPACE} and not overwrite:
+        raise ValueError(f"{out} exists already; pass --overwrite to replace the checkpoint in it")
+    if variants := contents.other_weight_files(os.listdir(out), None):
+        raise ValueError(f"{out} also holds {variants[0]}, which needs the config.json there; choose another folder")
+    if not (out / contents.CONFIG).exists() and any(path.is_dir() for path in out.glob("[!.]*")):
+        raise ValueError(f"{out} holds other folders and no checkpoint; name a new folder inside it")

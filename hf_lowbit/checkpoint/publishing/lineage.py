@@ -1,20 +1,18 @@
 """Whether a packed model's weights are still those of the model that it came from, as a card and advice must know."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from hf_lowbit.checkpoint.importing.readers.folders import weight_files
 from hf_lowbit.compat import get_model_conversion_mapping
 from hf_lowbit.config import COMPUTE_DTYPES
 from hf_lowbit.methods.calibration.source import CheckpointWeights, FloatWeights
 from hf_lowbit.nn.modules import packed_schemes
 from hf_lowbit.nn.weights import find_weights
-from hf_lowbit.text.files import read_text
 
 TUNED = "lowbit_tuned"
 """The attribute of a model's config that says whether more than rounding has changed its weights. It is absent where
@@ -36,17 +34,11 @@ def is_cast_of(tensor: Tensor, original: Tensor) -> bool:
 
 def stored_weights(model: PreTrainedModel, name: str, revision: str | None, *, download: bool) -> FloatWeights:
     """Those of a folder or a Hub id, by this model's names. Raises `OSError` if it has no safetensors at hand."""
-
-    def fetch(file: str) -> str:
-        return str(cached_file(name, file, revision=revision, local_files_only=not download))
-
-    try:
-        files = [fetch(SAFE_WEIGHTS_NAME)]
-    except OSError:
-        shards = json.loads(read_text(Path(fetch(SAFE_WEIGHTS_INDEX_NAME))))["weight_map"].values()
-        files = [fetch(shard) for shard in set(shards)]
+    files = weight_files(name, {"revision": revision, "local_files_only": not download}).values()
+    if None in files:
+        raise OSError(f"the safetensors files of {name} are not at hand")
     ties = dict(model.all_tied_weights_keys)
-    read = CheckpointWeights(model, (), files, get_model_conversion_mapping(model))
+    read = CheckpointWeights(model, (), [*map(str, files)], get_model_conversion_mapping(model))
 
     def with_ties(names: Sequence[str]) -> Tensor | None:
         return read([*names, *(other for pair in ties.items() if {*pair} & {*names} for other in pair)])

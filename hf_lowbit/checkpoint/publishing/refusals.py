@@ -1,6 +1,5 @@
 """Saves that Transformers would carry out, and that would lose weights or write ones that do not load."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.checkpoint import notice
-from hf_lowbit.checkpoint.publishing import contents, existing_files, lineage
+from hf_lowbit.checkpoint.publishing import existing_files, lineage
 
 INCIDENTAL_FIELDS = ("transformers_version", "dtype", "use_cache", lineage.TUNED)
 """Of config.json: they have no say in which weights it describes."""
@@ -32,24 +31,26 @@ def _refuse_other_state(model: PreTrainedModel, given: dict[str, torch.Tensor]) 
         )
 
 
-def _essence(config: dict[str, Any]) -> dict[str, Any]:
+def essence(config: dict[Any, Any]) -> dict[Any, Any]:
+    """The fields that say what the model computes."""
     return {
-        key: _essence(value) if isinstance(value, dict) else value
+        key: essence(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in INCIDENTAL_FIELDS and (key, value) != (notice.POINTER, notice.INDEX)
+        if key not in INCIDENTAL_FIELDS
+        and not str(key).startswith("_")
+        and (key, value) != (notice.POINTER, notice.INDEX)
     }
 
 
 def refuse_other_config(
-    where: object, present: Iterable[str], old: dict[str, Any], new: dict[str, Any], variant: str | None
+    where: object, other: str, old: dict[str, Any], new: dict[str, Any], variant: str | None
 ) -> None:
     """All variants in a folder or a repository share one config.json, which says how each layer is stored."""
-    others, old, new = contents.other_weight_files(present, variant), _essence(old), _essence(new)
-    if others and old != new:
+    if (old := essence(old)) != (new := essence(new)):
         field = min(key for key in old | new if old.get(key, ...) != new.get(key, ...))
         what = f"the variant {variant!r}" if variant else "this model"
         raise ValueError(
-            f"cannot save {what} to {where}: its config.json would no longer describe {others[0]}, as `{field}` "
+            f"cannot save {what} to {where}: its config.json would no longer describe {other}, as `{field}` "
             "differs. Save it elsewhere."
         )
 

@@ -1,12 +1,13 @@
 """Stops a module in or around a packed model from writing files that would not say how its layers are packed.
 
 torch's registration hook tells which modules are around packed layers, and their saving methods are guarded. It cannot
-tell of a parent that was copied, unpickled or built before this import. That one shows by the prefix with which it asks
-for a `state_dict`, and is handed packed tensors that refuse to be sharded into a checkpoint.
+tell of a parent that was copied, unpickled or built before this import, or that got them by `ModuleList.insert`. So
+packed tensors refuse to be sharded into a checkpoint, unless the `state_dict` that holds them is a guarded module's.
 """
 
 import functools
 import inspect
+import itertools
 import sys
 from typing import Any, NoReturn
 
@@ -24,8 +25,8 @@ from hf_lowbit.pickles import pickled_by_name
 
 LOADER_OF = {"save_pretrained": "from_pretrained", "push_to_hub": "from_pretrained", "save": "load"}
 """Methods that write files, each with the class method that builds a float model and reads them into it."""
-ROOT_HOOK = "_lowbit_root_hook"
-"""The attribute of the outermost known module that holds the handle of its `state_dict` hook."""
+HOOK = "_lowbit_state_dict_hook"
+"""The attribute of a guarded module that holds the handle of its `state_dict` hook."""
 
 
 def _holds_packed(module: nn.Module) -> bool:
@@ -107,17 +108,12 @@ class _UnshardableTensor(torch.Tensor):
 
 
 @pickled_by_name
-def _guard_state_dict(root: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for key in state if prefix else ():
-        if key.startswith(prefix) and key.endswith(DATA_SUFFIX) and type(state[key]) is torch.Tensor:
-            state[key] = state[key].as_subclass(_UnshardableTensor)
-
-
-def _set_root(module: nn.Module, is_root: bool) -> None:
-    if is_root and ROOT_HOOK not in vars(module):
-        vars(module)[ROOT_HOOK] = module.register_state_dict_post_hook(_guard_state_dict)
-    elif not is_root and ROOT_HOOK in vars(module):
-        vars(module).pop(ROOT_HOOK).remove()
+def _guard_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """The outermost module has no prefix, and its hook, if it has one, runs last."""
+    old, new = (torch.Tensor, _UnshardableTensor) if prefix else (_UnshardableTensor, torch.Tensor)
+    for key in list(itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))):
+        if key.endswith(DATA_SUFFIX) and type(state[key]) is old:
+            state[key] = state[key].as_subclass(new)
 
 
 def _guard_container(container: nn.Module) -> None:
@@ -130,7 +126,6 @@ def _note_tree(module: nn.Module) -> None:
     for parent in module.modules():
         for child in parent.children():
             note_parent(parent, child)
-            _set_root(child, False)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -158,9 +153,10 @@ def guard_saving(model: nn.Module) -> None:
                 vars(module).update(dict.fromkeys(methods, functools.partial(_refuse_part, name)))
             else:
                 _guard_container(module)
-    for outer in with_ancestors(model) if _holds_packed(model) else ():
+    for outer in with_ancestors(*(part for part in model.modules() if isinstance(part, PackedModule))):
         _guard_container(outer)
-        _set_root(outer, not parents_of(outer))
+        if HOOK not in vars(outer):
+            vars(outer)[HOOK] = outer.register_state_dict_post_hook(_guard_state_dict)
 
 
 def release_saving(model: nn.Module) -> None:
@@ -169,6 +165,7 @@ def release_saving(model: nn.Module) -> None:
     for module in with_ancestors(*own.values()):
         if id(module) in own or not _holds_packed(module):
             compat.remove_state_dict_hook(module, _refuse_foreign_saver)
-            _set_root(module, False)
+            if HOOK in vars(module):
+                vars(module).pop(HOOK).remove()
             for method in () if _saves_packed(module) else _saving_methods(module):
                 vars(module).pop(method, None)

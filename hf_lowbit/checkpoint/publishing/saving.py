@@ -24,8 +24,7 @@ from hf_lowbit.checkpoint import notice
 from hf_lowbit.checkpoint.publishing import contents, lineage, refusals
 from hf_lowbit.checkpoint.publishing.card import SHORT_CARD, SOURCE_BYTES, describe, inherited_metadata, is_full
 from hf_lowbit.checkpoint.publishing.card_text import Card, is_generated
-from hf_lowbit.checkpoint.publishing.in_place import staged_files
-from hf_lowbit.checkpoint.publishing.output import replace_text
+from hf_lowbit.checkpoint.publishing.output import replace_text, staged_files, writing
 from hf_lowbit.checkpoint.publishing.save_guards import guard_saving, release_saving
 from hf_lowbit.checkpoint.publishing.upload import CardMaker, Destination, upload
 from hf_lowbit.formats.record import Record
@@ -95,7 +94,7 @@ def _save(model: PreTrainedModel, folder: Path, **options: Any) -> list[str]:
         type(model).save_pretrained(model, folder, **options)
         return []
     variant = options.get("variant")
-    with staged_files(folder, variant) as stage, lenient_generation_config(model):
+    with staged_files(folder, variant) as stage, writing(folder), lenient_generation_config(model):
         type(model).save_pretrained(model, stage, **options)
         if not compat.has_adapter(model):
             _finish_checkpoint(stage, folder, variant)
@@ -114,7 +113,7 @@ def _finish_checkpoint(stage: Path, folder: Path, variant: str | None) -> None:
         contents.scrub(stage / name)
     if others := contents.other_weight_files(os.listdir(folder), variant):
         old, new = contents.read_config(folder), contents.read_config(stage)
-        refusals.refuse_other_config(folder, others, old, new, variant)
+        refusals.refuse_other_config(folder, others[0], old, new, variant)
         (stage / contents.CONFIG).write_text(refusals.shared_config(old, new), encoding="utf-8")
     else:
         notice.write(stage / contents.CONFIG)

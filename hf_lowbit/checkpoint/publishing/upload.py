@@ -5,24 +5,22 @@ import json
 import re
 import shutil
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
 
-from hf_lowbit.checkpoint import notice
 from hf_lowbit.checkpoint.publishing import contents, refusals
 from hf_lowbit.checkpoint.publishing.card_text import Card
 
-RETRY_WAITS = (1, 4)
-"""Seconds. For the requests around the files' transfer, which the client does not retry as it does the transfer."""
-PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)
-"""412 means that someone else committed meanwhile."""
+ADVICE = {
+    401: "it did not accept the token, so run `hf auth login`",
+    403: "use a token that may write there, or open a pull request",
+    412: "someone else committed meanwhile",
+}
 
 CardMaker = Callable[[list[str]], Card]
 """Takes the names of the files that the repository will hold."""
@@ -127,7 +125,7 @@ def _prepare(
         config = contents.read_config(folder)
         # A branch starts with the float model's files, whose own variants it does not promise to keep.
         if variant or contents.describes_packed(old_config):
-            refusals.refuse_other_config(repo_id, others, old_config, config, variant)
+            refusals.refuse_other_config(repo_id, others[0], old_config, config, variant)
         sources[contents.CONFIG] = refusals.shared_config(old_config, config).encode()
     if existing.own_text and card.own_text and card.own_text != existing.own_text:
         warnings.warn(f"The card of {repo_id} keeps its own text, which differs from the local card's.", stacklevel=2)
@@ -143,29 +141,14 @@ def _network_cause(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _status(cause: BaseException) -> int | None:
-    if isinstance(cause, ConnectionError):  # from Xet, which gives the status only in words: "(403 Forbidden)"
-        return int(found[1]) if (found := re.search(r"\b([45]\d\d) [A-Z]", str(cause))) else None
-    return cause.response.status_code if isinstance(cause, HfHubHTTPError | httpx.HTTPStatusError) else None
-
-
 def _explain(cause: BaseException) -> str:
-    status = _status(cause)
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, ConnectionError) and (found := re.search(r"\b([45]\d\d) [A-Z]", str(cause))):
+        status = int(found[1])  # Xet gives it only in words: "(403 Forbidden)"
     if status is None:
-        if isinstance(cause, json.JSONDecodeError):
-            return "the Hub's answer could not be read"
         return f"the connection failed ({str(cause) or type(cause).__name__})"
     said = f"{status} {getattr(cause, 'server_message', None) or ''}".strip()
-    if status == 401:
-        return f"the Hub did not accept the token ({said}); run `hf auth login`"
-    if status == 403:
-        return f"the Hub refused ({said}); use a token that may write there, or open a pull request"
-    return f"the Hub answered {said}"
-
-
-def refuse_interrupted(folder: Path) -> None:
-    if contents.read_config(folder).get(notice.POINTER, notice.INDEX) != notice.INDEX:
-        raise ValueError(f"a save to {folder} was interrupted; load the model from there, and save or push that")
+    return f"the Hub answered {said}" + (f"; {ADVICE[status]}" if status in ADVICE else "")
 
 
 def upload(
@@ -180,34 +163,20 @@ def upload(
 
     `origins` are where a model came from, if it is pushed without the files that were around it there.
     """
-    refuse_interrupted(folder)
     api = HfApi(token=to.token, library_name="hf_lowbit")
-    waits = iter(RETRY_WAITS)
-    while True:
-        transferring = committing = False
-        try:
-            repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant, origins)
-            transferring = True
-            additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
-            api.preupload_lfs_files(repo_id, additions, revision=to.revision, create_pr=to.create_pr, free_memory=False)
-            transferring, committing = False, True
-            return api.create_commit(
-                repo_id,
-                operations,
-                commit_message=to.commit_message or "Upload the quantized model",
-                commit_description=to.commit_description,
-                revision=to.revision,
-                create_pr=to.create_pr,
-                parent_commit=head,
-            )
-        except Exception as error:
-            if (cause := _network_cause(error)) is None:
-                raise
-            status = _status(cause)
-            may_have_landed = committing and (status is None or status >= 500)
-            # A commit that landed is not made twice, as no file differs then. A pull request would be.
-            repeatable = status in (None, *PASSING_STATUSES) and not (may_have_landed and to.create_pr)
-            if transferring or not repeatable or (wait := next(waits, None)) is None:
-                outcome = "The commit was made whole or not at all" if may_have_landed else "No file there was changed"
-                raise OSError(f"cannot push to {to.repo_id}: {_explain(cause)}. {outcome}.") from error
-        time.sleep(wait)
+    try:
+        repo_id, head, operations = _prepare(api, to, folder, files, make_card, variant, origins)
+        return api.create_commit(
+            repo_id,
+            operations,
+            commit_message=to.commit_message or "Upload the quantized model",
+            commit_description=to.commit_description,
+            revision=to.revision,
+            create_pr=to.create_pr,
+            parent_commit=head,
+        )
+    except Exception as error:
+        if (cause := _network_cause(error)) is None:
+            raise
+        advice = "A push is made whole or not at all, so run it again"
+        raise OSError(f"cannot push to {to.repo_id}: {_explain(cause)}. {advice}.") from error

@@ -10,7 +10,7 @@ from tiny import load, saved
 
 from hf_lowbit.checkpoint.publishing import contents
 from hf_lowbit.checkpoint.publishing.card import inherited_metadata, plain
-from hf_lowbit.checkpoint.publishing.card_text import Card, split_header
+from hf_lowbit.checkpoint.publishing.card_text import EDITED, Card, split_header
 
 OLD = Card({"base_model": "a/old", "license": "mit", "tags": ["4-bit"]}, "# Old\n\n```\ncode\n```\n\nKL 0.1\n\nEnd")
 NEW = Card({"base_model": "a/new", "license": "gemma", "tags": ["3-bit"]}, "# New\n\nKL 0.2")
@@ -51,19 +51,28 @@ def test_whatever_a_person_wrote_survives(over):
     once = over(text.replace("KL 0.1\n", f"KL 0.1\n\n{inside}\n").replace("End", "End, edited"))
     for words in ("cc-by-4.0 # asked legal", "language: no", "date: 2025-01-02", "# keep", inside, "End, edited"):
         assert words in once
-    assert once.index("Above.") < once.index("# New") < once.index("Below.") and "KL 0.1" not in once
+    assert once.index("Above.") < once.index("# New") < once.index(EDITED) < once.index("KL 0.1") < once.index("Below.")
     assert metadata(once).items() >= {"base_model": "a/new", "license": "cc-by-4.0", "tags": ["mine", "3-bit"]}.items()
     assert over(once) == once
 
 
-def test_a_card_of_the_first_release_keeps_its_edits_and_loses_its_figures(over):
-    text = (Path(__file__).parents[1] / "stored/releases/59dd4e9/card.md").read_text()
-    once = over(text.replace("Not measured", "Hardly measured"))
-    for words in ("A note above.", "A note inside.", "A note below.", "Hardly", "# checked in December", "# keep"):
+@pytest.mark.parametrize("release", ["59dd4e9", "abdc330"])
+def test_a_release_s_card_keeps_its_edits_and_is_replaced_if_it_has_none(over, release):
+    text = (Path(__file__).parents[1] / f"stored/releases/{release}/card.md").read_text()
+    once = over(text)
+    for words in ("A note above.", "A note inside.", "A note below.", EDITED, "# checked in December", "# keep"):
         assert once.count(words) == 1
     assert "\nlanguage: no\n" in once and metadata(once)["tags"] == ["mine", "3-bit"]
-    assert not any(stale in once for stale in ("KiB", "211,488", "4-bit", "lines="))
     assert over(once) == once
+    untouched = over(text.replace("A note inside.\n\n", ""))
+    assert not any(stale in untouched for stale in ("KiB", "211,488", "4-bit", EDITED))
+
+
+def test_an_edit_that_is_pushed_as_it_is_stays_an_edit(over, tmp_path):
+    (tmp_path / "local.md").write_text(str(OLD).replace("End", "Mine"))
+    local = Card.read(tmp_path / "local.md")
+    pushed = over(over("", local), local)
+    assert pushed.count("Mine") == over(pushed).count("Mine") == 1
 
 
 def test_an_inherited_language_stays_text(over):

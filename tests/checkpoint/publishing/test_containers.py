@@ -91,6 +91,8 @@ def test_layers_moved_into_another_model_until_they_are_float_again(tmp_path):
         lambda model: quantize(model.model.layers[0].mlp),
         lambda model: setattr(model.model, "layers", quantize(tiny_model()).model.layers),
         lambda model: model.model.layers.__setitem__(0, quantize(tiny_model()).model.layers[0]),
+        lambda model: (model.model.layers.pop(0), model.model.layers.insert(0, quantize(tiny_model()).model.layers[0])),
+        lambda model: (model.model.layers.pop(1), model.model.layers.append(quantize(tiny_model()).model.layers[1])),
     ],
 )
 def test_a_parent_that_torch_never_announced_keeps_the_float_weights_in_its_folder(tmp_path, pack):

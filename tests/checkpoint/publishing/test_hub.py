@@ -203,6 +203,8 @@ def test_words_in_the_card_survive_even_if_committed_during_the_upload(hub, tmp_
     hub.put(REPO, {"README.md": "\ufeff---\r\nlicense: mit # checked\r\n---\r\nMy café.\r\n".encode()})
     packed(hub).push_to_hub(REPO)
     hub.fail("/storage/", lambda: hub.put(REPO, {"README.md": (hub.card(REPO) + "\nAdded late.\n").encode()}), times=1)
+    with pytest.raises(OSError, match=r"committed meanwhile.*run it again"):
+        packed(hub, bits=3).push_to_hub(REPO)
     packed(hub, bits=3).push_to_hub(REPO)
     card = hub.card(REPO)
     assert all(words in card for words in ("license: mit # checked", "My café.", "Added late.", "3-bit"))
@@ -291,8 +293,8 @@ def test_a_missing_wrong_or_read_only_token(hub, tmp_path):
     with pytest.raises(OSError, match="needs a token"):
         model.save_pretrained("kept", push_to_hub=True)
     assert torch.equal(logits(load("kept")), logits(model))
-    for token, message in (("hf_expired", "did not accept the token"), (READ_ONLY_TOKEN, "refused.*403")):
-        with pytest.raises(OSError, match=f"{message}.*No file there was changed") as raised:
+    for token, message in (("hf_expired", "did not accept the token"), (READ_ONLY_TOKEN, "403.*may write")):
+        with pytest.raises(OSError, match=f"{message}.*run it again") as raised:
             packed(hub, bits=2).push_to_hub(REPO, token=token)
         assert token not in str(raised.value)
     assert hub.repos[REPO].files() == before
@@ -311,10 +313,14 @@ def test_a_missing_wrong_or_read_only_token(hub, tmp_path):
     ],
 )
 @on_hub
-def test_a_passing_fault_is_retried_and_makes_one_commit(hub, tmp_path, path, action):
+def test_a_passing_fault_makes_one_commit_if_the_push_is_run_again(hub, tmp_path, path, action):
     model = packed(hub)
     hub.fail(path, action, times=1)
-    model.push_to_hub(REPO, max_shard_size="60kB")
+    try:
+        model.push_to_hub(REPO, max_shard_size="60kB")
+    except OSError as error:
+        assert "run it again" in str(error)
+        model.push_to_hub(REPO, max_shard_size="60kB")
     assert hub.faults[0].times == 0 and hub.repos[REPO].log == ["main"]
     assert torch.equal(logits(pulled()), logits(model))
 
@@ -325,12 +331,12 @@ def test_a_passing_fault_is_retried_and_makes_one_commit(hub, tmp_path, path, ac
 )
 def test_a_failed_xet_transfer_is_explained_and_not_repeated(monkeypatch, tmp_path, said, message):
     api = mock.Mock()
-    api.preupload_lfs_files.side_effect = ConnectionError(f"Network error: Request error: {said}")
+    api.create_commit.side_effect = ConnectionError(f"Network error: Request error: {said}")
     monkeypatch.setattr(upload, "HfApi", lambda **options: api)
     monkeypatch.setattr(upload, "_prepare", lambda *arguments: (REPO, None, []))
-    with pytest.raises(OSError, match=f"{message}.*No file there was changed"):
+    with pytest.raises(OSError, match=f"{message}.*run it again"):
         upload.upload(upload.Destination(REPO), tmp_path, [], None)
-    assert api.preupload_lfs_files.call_count == 1 and not api.create_commit.called
+    assert api.create_commit.call_count == 1
 
 
 @on_hub

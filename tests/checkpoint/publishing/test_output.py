@@ -84,7 +84,8 @@ def test_places_that_cannot_be_replaced(tmp_path, monkeypatch):
     assert "is a file" in fails("quantize", "float", "out/README.md", "--overwrite")
     assert "cannot write in" in fails("quantize", "float", "out/README.md/inner")
     monkeypatch.chdir("home/documents")
-    assert "working directory" in fails("quantize", tmp_path / "float", ".")
+    succeeds("quantize", tmp_path / "float", ".")
+    assert torch.equal(logits(load(".")), logits(load(tmp_path / "float")))
 
 
 def test_the_weights_are_as_readable_as_any_new_file():
@@ -122,22 +123,11 @@ resource.setrlimit(resource.RLIMIT_FSIZE, ({FILE_LIMIT}, {FILE_LIMIT}))
 main(["quantize", "float", "out", "--overwrite"])
 """
     assert subprocess.run([sys.executable, "-B", "-c", killed_at_the_limit]).returncode == -signal.SIGXFSZ
-    assert files_in("out") == before and set(os.listdir()) == {"float", "out", "packed", ".out.partial"}
-    assert list(tmp_path.glob(".out.partial/new/**/config.json")), "it was killed before it came to the weights"
-    for folder in (".out.partial", ".out.partial/new"):
-        with pytest.raises((OSError, ValueError)):
-            load(folder)
+    assert files_in("out").items() > before.items() and set(os.listdir("out")) == {*before, ".saving.partial"}
+    assert list(tmp_path.glob("out/.saving.partial/**/config.json")), "it was killed before it came to the weights"
+    assert torch.equal(logits(load("out")), logits(load("float", bits=2)))
     succeeds("quantize", "float", "out", "--overwrite")
-    assert sorted(os.listdir()) == ["float", "out", "packed"]
-
-
-def test_a_system_that_cannot_swap_folders(monkeypatch):
-    monkeypatch.setattr(output, "_exchange", lambda first, second: False)
-    succeeds("quantize", "float", "out", "--overwrite")
-    assert torch.equal(logits(load("out")), logits(load("float")))
-    before = files_in(".")
-    os.renames("out", ".out.partial/old")  # as if killed between the two renames
-    assert "--overwrite" in fails("quantize", "float", "out") and files_in(".") == before
+    assert ".saving.partial" not in os.listdir("out")
 
 
 def test_two_writers_do_not_share_an_output(tmp_path):
