@@ -1,14 +1,14 @@
 """torch, and the hooks that accelerate puts on its modules."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from hf_lowbit.compat.lookup import UnsupportedVersion, find, has, read_private
+from hf_lowbit.compat.lookup import UnsupportedVersion, find
 
 # accelerate
 
@@ -48,22 +48,23 @@ def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
     return getattr(module, "_state_dict_hooks", {})
 
 
-def replace_state_dicts(module: nn.Module, hook: Callable[..., Any]) -> None:
+def replace_state_dicts(module: Any, hook: Callable[..., Any]) -> None:
     """Unlike a public hook, this one may return another dict."""
-    read_private(module, "_register_state_dict_hook", "torch")(hook)
+    if hook not in state_dict_hooks(module).values():
+        module._register_state_dict_hook(hook)
 
 
 def may_have_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)  # a stand-in is true
+    return any(_GLOBAL_HOOKS)
 
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """torch's own, which stay current."""
-    return [read_private(module, name, "torch") for name in ("_forward_hooks", "_forward_pre_hooks")]
+    return [module._forward_hooks, module._forward_pre_hooks]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    return read_private(module, "_forward_pre_hooks", "torch")
+    return module._forward_pre_hooks
 
 
 def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
@@ -71,27 +72,14 @@ def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) 
     hooks = forward_pre_hooks(module)
     for key in [key for key, hook in hooks.items() if is_ours(hook)]:
         del hooks[key]
-        read_private(module, "_forward_pre_hooks_with_kwargs", "torch").pop(key, None)
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def remove_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Without its handle, which a copy or a pickle of the module does not carry along."""
-    for hooks in (read_private(module, "_state_dict_pre_hooks", "torch"), state_dict_hooks(module)):
+    for hooks in (module._state_dict_pre_hooks, state_dict_hooks(module)):
         for key in [key for key, registered in hooks.items() if registered is hook]:
             del hooks[key]
-
-
-class Replicated:
-    """For a module that has a say in the copies that `DataParallel` makes of it."""
-
-    def adopt(self, replica: Self) -> None:
-        """Called before the replica is given its tensors."""
-        raise NotImplementedError
-
-    def _replicate_for_data_parallel(self) -> Any:
-        replica = super()._replicate_for_data_parallel()  # type: ignore[misc]
-        self.adopt(replica)
-        return replica
 
 
 def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
@@ -99,12 +87,8 @@ def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
 
 
-def is_replica(module: nn.Module) -> bool:
-    return "_is_replica" in vars(module)
-
-
 def non_persistent_buffers(module: nn.Module) -> set[str]:
-    return read_private(module, "_non_persistent_buffers_set", "torch")
+    return module._non_persistent_buffers_set
 
 
 # torch: tensors
@@ -116,7 +100,6 @@ any_autocast = find("torch._C", "_is_any_autocast_enabled")
 _NoDispatch = find("torch._C", "_DisableTorchDispatch")
 _dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
 _functorch_is_active = find("torch._C", "_are_functorch_transforms_active")
-_SEES_TRANSFORMS = has(_dispatch_modes, _functorch_is_active)
 
 
 def is_transformed() -> bool:
@@ -131,7 +114,7 @@ def is_recorded() -> bool:
 
 def is_plain_inference() -> bool:
     """Whether nothing is recording torch's operations, so that they can be bypassed."""
-    return _SEES_TRANSFORMS and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_recorded())
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_recorded())
 
 
 def give_memory(wrapper: Tensor, values: Tensor) -> None:
@@ -149,23 +132,23 @@ class LoadedParameter:
 
 def written_arguments(operation: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """What this call of an ATen operator writes to."""
-    arguments = read_private(operation, "_schema", "torch").arguments
+    arguments = operation._schema.arguments
     given = {**dict(zip((argument.name for argument in arguments), args, strict=False)), **kwargs}
     return tree_leaves([given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write])
 
 
 def torch_extension_file() -> str:
-    return read_private(read_private(torch, "_C", "torch"), "__file__", "torch")
+    return torch._C.__file__
 
 
 def write_count(tensor: Tensor) -> int:
     """Grows with each change in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else read_private(tensor, "_version", "torch")
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def local_tensor(tensor: Any) -> Any:
     """This rank's part of a DTensor, and anything else as it is."""
-    return read_private(tensor, "_local_tensor", "torch") if hasattr(tensor, "placements") else tensor
+    return tensor._local_tensor if hasattr(tensor, "placements") else tensor
 
 
 # torch: the baselines of benchmarks
