@@ -24,6 +24,7 @@ from hf_lowbit.planning.recipe.precision import choose_precision, expected_backe
 from hf_lowbit.planning.report import Option, Plan, Recommendation
 from hf_lowbit.planning.workload import Workload, measure_workload
 from hf_lowbit.text.documents import whole_number
+from hf_lowbit.text.sizes import format_size
 
 LARGEST_BATCH = 1 << 20
 Revision = Callable[[Assignment, LowBitConfig], Assignment]
@@ -137,10 +138,10 @@ def _quality_note(bits: int, config: LowBitConfig) -> str:
 
 
 def _notes(
-    model_config: Any, workload: Workload, context_length: int, config: LowBitConfig, bits: int | None
+    model_config: Any, setting: _Setting, context_length: int, config: LowBitConfig, bits: int | None
 ) -> list[str]:
     """`config` is the one that was asked for, and `bits` the width that is recommended."""
-    notes, longest = [], longest_context(model_config)
+    notes, longest, workload = [], longest_context(model_config), setting.workload
     method = skeleton.quantization_method(model_config)
     if method is not None and skeleton.packed_config(model_config) is None:
         notes.append(f"this checkpoint is already quantized with {method}; the plan is for a float release of it")
@@ -152,6 +153,11 @@ def _notes(
         notes.append(_quality_note(bits, config))
     if config.record is None and config.calibration is not None and (config.max_size or config.bits == "auto"):
         notes.append("calibration mixes the widths anew from the weights, so their size here is an upper bound")
+    if config.kv_bits == "auto" and workload.kv_bytes_saved:
+        most = format_size(setting.batch_size * (workload.kv_cache_bytes + workload.kv_bytes_saved))
+        notes.append(
+            f"layers with outliers keep their KV cache in floats, so it can reach {most}; kv_bits=8 never does"
+        )
     return notes
 
 
@@ -205,5 +211,5 @@ def plan_from_config(
         requested=requested,
         widths=(setting.option(None, Assignment({}, {})), *options),
         recommended=advice,
-        notes=tuple(_notes(model_config, workload, context_length, config, advice.option.bits)),
+        notes=tuple(_notes(model_config, setting, context_length, config, advice.option.bits)),
     )

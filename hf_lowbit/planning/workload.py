@@ -1,6 +1,7 @@
 """What running a model takes, found by running it on the meta device, where tensors have shapes and no values."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 import weakref
@@ -34,6 +35,8 @@ class Workload(NamedTuple):
     kv_cache_bytes: int
     activation_bytes: int
     """The most that reading the whole context at once holds, beyond the weights and the cache."""
+    kv_bytes_saved: int = 0
+    """What `kv_bits` has taken off a cache of floats."""
     step_calls: int = 0
     """Calls into torch for one new token; 0 if the model does not decode."""
     step_reads: Mapping[str, float] = {}
@@ -106,32 +109,23 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-@contextlib.contextmanager
-def _routed_experts(model: nn.Module, tracer: _Tracer) -> Iterator[None]:
+def _route_experts(model: nn.Module, tracer: _Tracer) -> None:
     """Which experts get a token depends on values, so each mixture gets a stand-in that spreads tokens evenly."""
     stacks: dict[nn.Module, list[Any]] = {}
     for weight in find_weights(model).values():
         if len(weight.shape) == 3 and follows_experts_protocol(type(weight.module)):
             stacks.setdefault(weight.module, []).append(weight)
 
-    def stand_in(weights: list[Any]) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            hidden_states, top_k_index, top_k_weights = *args, *kwargs.values()
-            share = min(top_k_index.shape[-1] / weights[0].shape[0], 1.0)
-            tracer.reads |= dict.fromkeys((weight.name for weight in weights), share)
-            tracer.calls += CALLS_PER_EXPERT * top_k_index.shape[-1]
-            outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
-            return (outputs * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
-
-        return forward
+    def forward(weights: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        hidden_states, top_k_index, top_k_weights = *args, *kwargs.values()
+        share = min(top_k_index.shape[-1] / weights[0].shape[0], 1.0)
+        tracer.reads |= dict.fromkeys((weight.name for weight in weights), share)
+        tracer.calls += CALLS_PER_EXPERT * top_k_index.shape[-1]
+        outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
+        return (outputs * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
     for module, weights in stacks.items():
-        module.forward = stand_in(weights)
-    try:
-        yield
-    finally:
-        for module in stacks:
-            del module.forward
+        module.forward = functools.partial(forward, weights)
 
 
 def _trace(model: PreTrainedModel, length: int, kv_bits: int | None = None) -> Workload:
@@ -142,29 +136,30 @@ def _trace(model: PreTrainedModel, length: int, kv_bits: int | None = None) -> W
     cache_argument = next((name for name in CACHE_ARGUMENTS if name in accepted and model.can_generate()), None)
     options: dict[str, Any] = {"use_cache": True} if cache_argument else {}
     options |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-    with torch.no_grad(), torch.device("meta"), _routed_experts(model, tracer), tracer:
+    _route_experts(model, tracer)
+    with torch.no_grad(), torch.device("meta"), tracer:
         output = model(**example_inputs(model, length), **options)
         cache = getattr(output, cache_argument, None) if cache_argument else None
         size, peak = cache_bytes(cache), tracer.peak
         if cache_argument is None or not size:
             return _from_fields(model, length, "the model returns no cache")._replace(activation_bytes=peak)
-        stored = size - bytes_saved(model, cache, kv_bits)
+        saved = bytes_saved(model, cache, kv_bits)
         options |= {token_argument: torch.zeros(1, 1, dtype=torch.long), cache_argument: cache}
         options |= {"encoder_outputs": BaseModelOutput(output.encoder_last_hidden_state)} if is_pair else {}
         tracer.calls, tracer.reads = 0, {}
         # A context that fills a table of positions has no next token.
         with contextlib.suppress(Exception):
             model(**options)
-            return Workload(stored, max(peak - size, 0), tracer.calls, tracer.reads)
-        return Workload(stored, max(peak - size, 0))
+            return Workload(size - saved, max(peak - size, 0), saved, tracer.calls, tracer.reads)
+        return Workload(size - saved, max(peak - size, 0), saved)
 
 
 def _extrapolated(model: PreTrainedModel, length: int, kv_bits: int | None, cause: Exception) -> Workload:
     short, longer = _trace(model, SHORT_PROMPT, kv_bits), _trace(model, 2 * SHORT_PROMPT, kv_bits)
     steps = length / SHORT_PROMPT - 1
-    cache, activations = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:2], longer[:2], strict=True))
+    cache, activations, saved = (max(a + round((b - a) * steps), 0) for a, b in zip(short[:3], longer[:3], strict=True))
     caveat = None if short.kv_cache_bytes == longer.kv_cache_bytes else f"extrapolated from short prompts ({cause})"
-    return Workload(cache, activations, short.step_calls, short.step_reads, short.caveat or caveat)
+    return Workload(cache, activations, saved, short.step_calls, short.step_reads, short.caveat or caveat)
 
 
 def plain_kv_cache_values(config: PreTrainedConfig, length: int) -> int:
@@ -198,7 +193,7 @@ def _quietly() -> Iterator[None]:
 
 
 def measure_workload(model: PreTrainedModel, context_length: int, kv_bits: int | None = None) -> Workload:
-    """The model is a float skeleton that will not be loaded: running it may change its buffers."""
+    """The model is a float skeleton that will not be loaded: running it changes its buffers and experts."""
     with _quietly():
         try:
             workload = _trace(model, context_length, kv_bits)

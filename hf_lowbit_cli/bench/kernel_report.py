@@ -27,14 +27,9 @@ class Cell:
     eager_seconds: float
     """With the host's time to start the kernels, which on a CPU `seconds` includes too."""
     eager_float_seconds: float
-
-    @property
-    def over_float(self) -> float:
-        return self.float_seconds / self.seconds
-
-    @property
-    def over_int4(self) -> float | None:
-        return None if self.int4_seconds is None else self.int4_seconds / self.seconds
+    over_float: float
+    over_int4: float | None
+    bandwidth_share: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +43,6 @@ class KernelReport:
     cells: list[Cell]
     notes: list[str]
 
-    def bandwidth_share(self, cell: Cell) -> float:
-        return cell.weight_bytes / cell.seconds / self.bandwidth
-
-    def to_dict(self) -> dict[str, Any]:
-        cells = [
-            dataclasses.asdict(cell)
-            | {
-                "over_float": cell.over_float,
-                "over_int4": cell.over_int4,
-                "bandwidth_share": self.bandwidth_share(cell),
-            }
-            for cell in self.cells
-        ]
-        return dataclasses.asdict(self) | {"cells": cells}
-
     def __str__(self) -> str:
         rows = [["bits", "N x K", "rows", "kernel", "µs", f"x {self.dtype}", "eagerly", "x torch int4", "bandwidth"]]
         rows += [
@@ -75,7 +55,7 @@ class KernelReport:
                 f"{cell.over_float:.2f}",
                 f"{cell.eager_float_seconds / cell.eager_seconds:.2f}",
                 "" if cell.over_int4 is None else f"{cell.over_int4:.2f}",
-                f"{self.bandwidth_share(cell):.0%}",
+                f"{cell.bandwidth_share:.0%}",
             ]
             for cell in self.cells
         ]
@@ -91,7 +71,7 @@ class KernelReport:
     def save(self, folder: Path) -> None:
         """Writes `kernels.json`, and `kernels.png` if matplotlib is installed."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "kernels.json").write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+        (folder / "kernels.json").write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
         try:
             self.heat_map().savefig(folder / "kernels.png", dpi=110)
         except ImportError:

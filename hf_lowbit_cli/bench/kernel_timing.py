@@ -1,7 +1,7 @@
 """Times single matmuls on their device, with weights that are not in its cache."""
 
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +27,9 @@ def copies_needed(nbytes: int, device: torch.device) -> int:
     return min(-(-CACHE_MULTIPLE * cache_bytes(device) // nbytes), MOST_COPIES)
 
 
-def _between_events(work: Call) -> float:
+def _seconds(work: Call, device: torch.device) -> float:
+    if device.type != "cuda":
+        return timeit.timeit(work, number=1)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     work()
@@ -45,21 +47,14 @@ def timer(calls: Sequence[Call], device: torch.device, *, eager: bool = False) -
         for call in calls:
             call()
 
-    def on_cpu() -> float:
-        start = time.perf_counter()
-        call_all()
-        return (time.perf_counter() - start) / len(calls)
-
     call_all()  # compiles, and runs the checks that a capture would forbid
-    if device.type != "cuda":
-        return on_cpu
-    if eager:
-        return lambda: _between_events(call_all) / len(calls)
+    if eager or device.type != "cuda":
+        return lambda: _seconds(call_all, device) / len(calls)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         call_all()
     graph.replay()
-    return lambda: _between_events(graph.replay) / len(calls)
+    return lambda: _seconds(graph.replay, device) / len(calls)
 
 
 def in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:

@@ -5,7 +5,6 @@ import itertools
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -20,6 +19,7 @@ from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.formats.tiles import unpack
 from hf_lowbit.formats.weight import PackedWeight, transform_input
 from hf_lowbit.methods import quantize_weight
+from hf_lowbit.planning.recipe.precision import dtype_name
 from hf_lowbit_cli.bench.kernel_report import Cell, KernelReport
 from hf_lowbit_cli.bench.kernel_timing import Call, copies_needed, in_turns, memory_bandwidth, timer
 
@@ -74,53 +74,48 @@ def checked_error(actual: Tensor, expected: Tensor, what: str) -> float:
     return error
 
 
-class TorchInt4(NamedTuple):
+def _torch_int4(weight: PackedWeight) -> Callable[[Tensor], list[Call]]:
     """The same codes for torch's operator, which takes 4 bits and bfloat16. It is not charged for the transform."""
+    scheme, data, *_ = backends.stored(weight)
+    if scheme.bits > 4:
+        raise NotImplementedError("it takes at most 4 bits")
+    codes, scales = unpack(data, scheme)
+    # It computes (code - 8) * scale + offset.
+    offsets = (8 - zero_points(scales, scheme)) * scales
+    grids = torch.stack([scales.float(), offsets], dim=2).transpose(0, 1).bfloat16().contiguous()
+    tile, multiply = compat.int4_operators(data.is_cuda)
+    if data.is_cuda:
+        tiled = tile((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    else:
+        tiled = tile(codes.int().contiguous(), 1)
+    operands = [(copy, scheme.group_size, grids.clone()) for copy in uncached_copies(tiled)]
 
-    multiply: Callable[..., Tensor]
-    codes: list[Tensor]
-    grids: list[Tensor]
-
-    @classmethod
-    def of(cls, weight: PackedWeight) -> "TorchInt4":
-        scheme, data, *_ = backends.stored(weight)
-        if scheme.bits > 4:
-            raise NotImplementedError("it takes at most 4 bits")
-        codes, scales = unpack(data, scheme)
-        # It computes (code - 8) * scale + offset.
-        offsets = (8 - zero_points(scales, scheme)) * scales
-        grids = torch.stack([scales.float(), offsets], dim=2).transpose(0, 1).bfloat16().contiguous()
-        tile, multiply = compat.int4_operators(data.is_cuda)
-        if data.is_cuda:
-            tiled = tile((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-        else:
-            tiled = tile(codes.int().contiguous(), 1)
-        copies = uncached_copies(tiled)
-        found = cls(
-            lambda inputs, a, b: multiply(inputs, a, scheme.group_size, b), copies, [grids.clone() for _ in copies]
-        )
-        inputs = probe_inputs(1, weight, torch.bfloat16)
-        checked_error(found.calls(inputs, weight)[0](), reference_matmul(inputs, weight), "its result")
-        return found
-
-    def calls(self, inputs: Tensor, weight: PackedWeight) -> list[Call]:
+    def calls(inputs: Tensor) -> list[Call]:
         transformed = transform_input(inputs.float(), weight).bfloat16()
-        return [
-            functools.partial(self.multiply, transformed, *copy) for copy in zip(self.codes, self.grids, strict=True)
-        ]
+        return [functools.partial(multiply, transformed, *copy) for copy in operands]
+
+    inputs = probe_inputs(1, weight, torch.bfloat16)
+    checked_error(calls(inputs)[0](), reference_matmul(inputs, weight), "its result")
+    return calls
 
 
 def _measure_layer(
-    weight: PackedWeight, row_counts: Sequence[int], dtype: torch.dtype, run: RunOptions, rounds: int, notes: set[str]
+    weight: PackedWeight,
+    row_counts: Sequence[int],
+    dtype: torch.dtype,
+    run: RunOptions,
+    rounds: int,
+    report: KernelReport,
 ) -> Iterator[Cell]:
     scheme, device = weight.scheme, weight.data.device
     packed = [weight._replace(data=data) for data in uncached_copies(weight.data)]
     floats = uncached_copies(backends.dequantize(weight, dtype))
     try:
-        int4 = TorchInt4.of(weight)
+        int4 = _torch_int4(weight)
     except RuntimeError as error:
         int4 = None
-        notes.add(f"torch's int4 operator is left out where it cannot run: {str(error).splitlines()[0][:160]}")
+        note = f"torch's int4 operator is left out where it cannot run: {str(error).splitlines()[0][:160]}"
+        report.notes[:] = sorted({*report.notes, note})
     for rows in row_counts:
         inputs = probe_inputs(rows, weight, dtype)
         calls: dict[str, list[Call]] = {
@@ -128,7 +123,7 @@ def _measure_layer(
             "float": [functools.partial(torch.matmul, inputs, copy.T) for copy in floats],
         }
         if int4 is not None:
-            calls["int4"] = int4.calls(inputs, weight)
+            calls["int4"] = int4(inputs)
         results = {name: each[-1]() for name, each in calls.items()}
         expected, where = reference_matmul(inputs, weight), f"matmul of {rows} rows and {scheme}"
         errors = {name: checked_error(result, expected, f"the {name} {where}") for name, result in results.items()}
@@ -151,6 +146,9 @@ def _measure_layer(
             int4_seconds=seconds.get("int4"),
             eager_seconds=seconds.get("eager packed", seconds["packed"]),
             eager_float_seconds=seconds.get("eager float", seconds["float"]),
+            over_float=seconds["float"] / seconds["packed"],
+            over_int4=seconds["int4"] / seconds["packed"] if int4 else None,
+            bandwidth_share=scheme.nbytes / seconds["packed"] / report.bandwidth,
         )
 
 
@@ -171,13 +169,10 @@ def measure_kernels(
     rounds: int,
 ) -> KernelReport:
     """Times each scheme at each row count. A wrong output is an error, never a figure."""
-    cells: list[Cell] = []
-    notes: set[str] = set()
+    group_sizes = sorted({scheme.group_size for scheme in schemes})
     with on_device(device):
         bandwidth = memory_bandwidth(device, rounds)
+        report = KernelReport(device_name(device), torch.__version__, dtype_name(dtype), group_sizes, bandwidth, [], [])
         for weight in tqdm(quantized_layers(schemes, device, dtype, run), desc="Timing kernels", total=len(schemes)):
-            cells += _measure_layer(weight, row_counts, dtype, run, rounds, notes)
-    dtype_name, group_sizes = str(dtype).removeprefix("torch."), sorted({scheme.group_size for scheme in schemes})
-    return KernelReport(
-        device_name(device), torch.__version__, dtype_name, group_sizes, bandwidth, cells, sorted(notes)
-    )
+            report.cells.extend(_measure_layer(weight, row_counts, dtype, run, rounds, report))
+    return report

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from transformers.utils import logging
 
@@ -40,6 +41,9 @@ class Result:
     """Anonymous memory only: a runtime that maps its file shows little here."""
     prefill_rates: list[float]
     decode_rates: list[float]
+    prefill_speedup: float
+    """The first result's speed over this one's: the median of the rounds' ratios."""
+    decode_speedup: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,29 +54,21 @@ class SpeedReport:
     threads: int
     instruction_set: str | None
 
-    def speedup(self, other: Result, rates: str) -> float:
-        """The first result's speed over another's: the median of the rounds' ratios."""
-        pairs = zip(getattr(self.results[0], rates), getattr(other, rates), strict=True)
-        return statistics.median(ours / theirs for ours, theirs in pairs)
-
-    def to_dict(self) -> dict[str, Any]:
-        report = dataclasses.asdict(self)
-        for entry, result in zip(report["results"], self.results, strict=True):
-            entry |= {f"{phase}_speedup": self.speedup(result, f"{phase}_rates") for phase in ("prefill", "decode")}
-        return report
-
     def __str__(self) -> str:
         rows = [("", "decode", "ours over it", "prefill", "ours over it", "weights", "load", "peak memory")]
-        for result in self.results:
-            speeds = []
-            for rates in ("decode_rates", "prefill_rates"):
-                speeds += [f"{statistics.median(getattr(result, rates)):.1f}", f"{self.speedup(result, rates):.2f}x"]
-            sizes = (
+        rows += [
+            (
+                result.label,
+                f"{statistics.median(result.decode_rates):.1f}",
+                f"{result.decode_speedup:.2f}x",
+                f"{statistics.median(result.prefill_rates):.1f}",
+                f"{result.prefill_speedup:.2f}x",
                 format_size(result.weight_bytes),
                 f"{result.load_seconds:.1f} s",
                 format_size(result.peak_load_bytes),
             )
-            rows.append((result.label, *speeds, *sizes))  # type: ignore[arg-type]
+            for result in self.results
+        ]
         rounds = len(self.results[0].decode_rates)
         return table(rows, figures_from=1) + (
             f"\nTokens a second, median of {rounds} rounds: {self.new_tokens} new tokens after {self.prompt_tokens}, "
@@ -107,16 +103,15 @@ def compare_speed(
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in runtimes]
-        results = []
+        loads = []
         for worker, runtime in zip(workers, runtimes, strict=True):
-            loading = worker.submit(_load, runtime, threads, len(prompt) + new_tokens).result()
+            loads.append(worker.submit(_load, runtime, threads, len(prompt) + new_tokens).result())
             worker.submit(_generate, prompt[:32], 2).result()  # pages the weights in
-            results.append(Result(runtime.label, *loading, [], []))
-        for _ in range(rounds):
-            for worker, result in zip(workers, results, strict=True):
-                timing = worker.submit(_generate, prompt, new_tokens).result()
-                result.prefill_rates.append(timing.prefill_rate)
-                result.decode_rates.append(timing.decode_rate or 0.0)
+        taken = [[worker.submit(_generate, prompt, new_tokens).result() for worker in workers] for _ in range(rounds)]
+    # By round, runtime and phase.
+    rates = numpy.array([[(timing.prefill_rate, timing.decode_rate or 0.0) for timing in turn] for turn in taken])
+    speedups = numpy.median(rates[:, :1] / rates, axis=0).tolist()
+    results = [Result(one.label, *loads[i], *rates[:, i].T.tolist(), *speedups[i]) for i, one in enumerate(runtimes)]
     return SpeedReport(results, len(prompt), new_tokens, threads, native.active_instruction_set())
 
 

@@ -16,10 +16,7 @@ from hf_lowbit.config import LowBitConfig
 from hf_lowbit.hf.pretrained import load_config, load_model
 from hf_lowbit.text.files import read_text
 from hf_lowbit_cli.convert.quantizing import Evaluator
-from hf_lowbit_cli.evaluate.quality import (
-    Quality,
-    text_measurement,
-)
+from hf_lowbit_cli.evaluate.quality import Quality, text_measurement
 from hf_lowbit_cli.evaluate.speech import SpeechQuality, speech_measurement
 
 

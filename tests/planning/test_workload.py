@@ -8,6 +8,7 @@ from transformers import Cache, DynamicCache
 from hf_lowbit import LowBitConfig, plan
 from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.workload import measure_workload
+from hf_lowbit.text.sizes import format_size
 
 BATCH, CONTEXT = 3, 40
 SEQ2SEQ, SPEECH = ("AutoModelForSeq2SeqLM", "sequence to sequence"), ("AutoModelForSpeechSeq2Seq", "speech")
@@ -82,3 +83,11 @@ def test_a_model_that_cannot_run_without_weights_gets_a_marked_estimate():
     estimate = measure_workload(model, 100)
     assert (exact.caveat, estimate.kv_cache_bytes) == (None, exact.kv_cache_bytes)
     assert "plain attention is assumed" in estimate.caveat
+
+
+def test_a_plan_says_how_large_an_automatic_cache_can_get():
+    model = packed("qwen3", int8=True)
+    automatic, fixed, floats = (plan(model, LowBitConfig(kv_bits=bits), batch_size=BATCH) for bits in ("auto", 8, None))
+    assert automatic.kv_cache_bytes == fixed.kv_cache_bytes < floats.kv_cache_bytes
+    assert f"can reach {format_size(floats.kv_cache_bytes)}" in automatic.notes[-1]
+    assert fixed.notes == floats.notes == ()
