@@ -34,11 +34,14 @@ COMPUTE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16
 DEFAULT_BITS = 4
 
 
-class _Unstated(int):
+class _Unstated:
     """Tells a config that leaves the width open from one that asks for the default."""
 
+    def __repr__(self) -> str:
+        return str(DEFAULT_BITS)
 
-_UNSTATED: Any = _Unstated(DEFAULT_BITS)
+
+_UNSTATED: Any = _Unstated()
 
 
 def _one_of(field: str, value: Any, allowed: Iterable[Any]) -> None:

@@ -7,8 +7,10 @@ Tensor parallelism's names need two processes, and the server's a server: `hf/te
 import ast
 import copy
 import ctypes
+import importlib.util
 import inspect
 import re
+import types
 from pathlib import Path
 
 import accelerate
@@ -20,14 +22,13 @@ from architectures import build
 from tiny import TOKENS, logits, saved, tiny_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, initialization
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel, initialization
 
 import hf_lowbit
 from hf_lowbit import compat
 
 PACKAGE = Path(hf_lowbit.__file__).parent
 MODULE_PROTOCOL = {"_parameters", "_buffers", "_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"}
-MODULE_PROTOCOL |= {"_replicate_for_data_parallel", "_is_replica"}
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make", "_field_defaults"}
 PUBLIC_MODULES = re.compile(
     r"transformers(\.(utils|quantizers|modeling_outputs|generation(\.streamers)?|models\..*))?|accelerate(\.utils)?"
@@ -118,10 +119,56 @@ def test_no_file_reads_frames_bytecode_or_the_heap():
     assert files and not {(path.name, name) for path in files for name in introspection_in(path.read_text("utf-8"))}
 
 
-def test_a_dropped_name_is_refused_with_the_version_that_lacks_it(monkeypatch):
+def fresh_compat():
+    parts = compat.pytorch, compat.transformers_models
+    modules = [importlib.util.module_from_spec(part.__spec__) for part in parts]
+    for module in modules:
+        module.__spec__.loader.exec_module(module)
+    return types.SimpleNamespace(**vars(modules[0]) | vars(modules[1]))
+
+
+def test_nothing_is_missing_from_the_installed_versions():
+    parts = compat.pytorch, compat.transformers_models, compat.transformers_server
+    assert [name for part in parts for name, value in vars(part).items() if not compat.has(value)] == []
+
+
+def test_a_dropped_name_can_be_imported_and_says_so_when_used(monkeypatch):
     monkeypatch.delattr("transformers.core_model_loading.WeightConverter")
-    with pytest.raises(RuntimeError, match=f"WeightConverter`, which transformers {transformers.__version__} "):
-        compat.find("transformers.core_model_loading", "WeightConverter")
+    later = fresh_compat()
+
+    class Ours(later.WeightConverter):
+        pass
+
+    for use in (later.WeightConverter, Ours, lambda: isinstance(1, later.WeightConverter)):
+        with pytest.raises(RuntimeError, match=f"WeightConverter`, which transformers {transformers.__version__} "):
+            use()
+
+
+def test_a_dropped_attribute_has_no_default(monkeypatch):
+    model = tiny_model()
+    monkeypatch.delattr(PreTrainedModel, "_get_dtype_plan")
+    with pytest.raises(compat.UnsupportedVersion, match=f"_get_dtype_plan`.* {transformers.__version__} "):
+        compat.dtype_plan(model, torch.float16)
+    with pytest.raises(compat.UnsupportedVersion, match="_get_dtype_plan"):
+        compat.extend_next_dtype_plan(model, dict)
+
+
+def test_fast_paths_step_aside_without_their_names(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(torch._C, "_len_torch_dispatch_stack")
+        patch.delattr("torch.nn.modules.module._global_forward_hooks")
+        patch.delattr("transformers.integrations.sdpa_attention.sdpa_attention_forward")
+        later = fresh_compat()
+    with torch.no_grad():
+        assert compat.is_plain_inference() and not later.is_plain_inference()
+    assert later.may_have_global_hooks() and not compat.may_have_global_hooks()
+    assert compat.can_choose_attention() and not later.can_choose_attention()
+
+
+def test_tensor_parallelism_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(compat.transformers_models._PARALLEL, "ALL_PARALLEL_STYLES", "transformers.distributed.gone")
+    with pytest.raises(compat.UnsupportedVersion, match=f"tensor parallelism.* {transformers.__version__} "):
+        compat.override_parallel_plans(tiny_model(), print)
 
 
 def test_renamings():
@@ -333,9 +380,13 @@ def test_recurrent_models_are_stateful():
     assert compat.is_stateful(mamba) and not compat.is_stateful(tiny_model())
 
 
-def test_a_replica_is_marked_and_starts_without_tensors():
-    replica = (layer := nn.Linear(1, 1))._replicate_for_data_parallel()
-    assert not replica._parameters and "_is_replica" in vars(replica) and "_is_replica" not in vars(layer)
+def test_a_replica_is_adopted_before_it_has_tensors():
+    class Adopting(compat.Replicated, nn.Linear):
+        def adopt(self, replica):
+            replica.was_empty = not replica._parameters
+
+    replica = (layer := Adopting(1, 1))._replicate_for_data_parallel()
+    assert replica.was_empty and compat.is_replica(replica) and not compat.is_replica(layer)
 
 
 def test_an_ignored_key_is_not_reported_missing(tmp_path):
@@ -380,14 +431,14 @@ def test_experts(monkeypatch):
     experts, gate_up = model.model.layers[0].mlp.experts, torch.randn(3, 8)
     assert compat.follows_experts_protocol(type(experts)) and not compat.follows_experts_protocol(nn.Linear)
     assert torch.equal(compat.apply_gate(experts, gate_up), nn.functional.silu(gate_up[:, :4]) * gate_up[:, 4:])
-    assert compat.apply_post_expert_norm(experts, gate_up, torch.zeros(3)) is gate_up
+    assert not compat.has_post_expert_norm(experts)
     expected = logits(hf_lowbit.quantize(model, hf_lowbit.LowBitConfig()))
     for name in ("has_post_expert_norm", "_is_expert_parallel"):
         vars(experts).pop(name, None)
     monkeypatch.setattr(compat.transformers_models, "_EXPERTS_HAVE_NO_NORM", True)
     assert compat.may_be_expert_parallel(experts) and torch.equal(logits(model), expected)
     monkeypatch.setattr(compat.transformers_models, "_EXPERTS_HAVE_NO_NORM", False)
-    with pytest.raises(AttributeError, match="has_post_expert_norm"):
+    with pytest.raises(compat.UnsupportedVersion, match="has_post_expert_norm"):
         logits(model)
 
 

@@ -1,7 +1,7 @@
 """Every private or undocumented name that we use from Transformers, accelerate, PEFT and torch.
 
-Each has a contract in `tests/test_compat.py`. One that only some supported versions have is looked up when it
-is needed, and raises `UnsupportedVersion` in the others.
+Each has a contract in `tests/test_compat.py`. Where the installed version lacks one, a fast path steps aside, and
+anything else raises `UnsupportedVersion` when it is used.
 """
 
 from hf_lowbit.compat.lookup import *  # noqa: F403

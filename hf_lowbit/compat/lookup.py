@@ -2,7 +2,7 @@
 
 import importlib
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 
 class UnsupportedVersion(RuntimeError):
@@ -17,8 +17,31 @@ def lacks(package: str, name: str, feature: str = "hf_lowbit") -> UnsupportedVer
     )
 
 
+class _Missing(type):
+    """Of a stand-in that can be imported and subclassed, and raises on any use."""
+
+    absent: tuple[str, str]
+
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise lacks(*cls.absent)
+
+    __call__ = __getitem__ = __instancecheck__ = _refuse
+
+
 def find(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except (ImportError, AttributeError):
-        raise lacks(module.partition(".")[0], f"{module}.{name}") from None
+        return _Missing(name, (), {"absent": (module.partition(".")[0], f"{module}.{name}")})
+
+
+def has(*found: object) -> bool:
+    """Whether the installed versions have all these names of this module."""
+    return not any(isinstance(one, _Missing) for one in found)
+
+
+def read_private(owner: object, name: str, package: str = "transformers") -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise lacks(package, f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None

@@ -1,14 +1,14 @@
 """torch, and the hooks that accelerate puts on its modules."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from hf_lowbit.compat.lookup import UnsupportedVersion, find
+from hf_lowbit.compat.lookup import UnsupportedVersion, find, has, read_private
 
 # accelerate
 
@@ -48,23 +48,22 @@ def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
     return getattr(module, "_state_dict_hooks", {})
 
 
-def replace_state_dicts(module: Any, hook: Callable[..., Any]) -> None:
+def replace_state_dicts(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Unlike a public hook, this one may return another dict."""
-    if hook not in state_dict_hooks(module).values():
-        module._register_state_dict_hook(hook)
+    read_private(module, "_register_state_dict_hook", "torch")(hook)
 
 
 def may_have_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
+    return any(_GLOBAL_HOOKS)  # a stand-in is true
 
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """torch's own, which stay current."""
-    return [module._forward_hooks, module._forward_pre_hooks]
+    return [read_private(module, name, "torch") for name in ("_forward_hooks", "_forward_pre_hooks")]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    return module._forward_pre_hooks
+    return read_private(module, "_forward_pre_hooks", "torch")
 
 
 def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
@@ -72,14 +71,27 @@ def remove_forward_pre_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) 
     hooks = forward_pre_hooks(module)
     for key in [key for key, hook in hooks.items() if is_ours(hook)]:
         del hooks[key]
-        module._forward_pre_hooks_with_kwargs.pop(key, None)
+        read_private(module, "_forward_pre_hooks_with_kwargs", "torch").pop(key, None)
 
 
 def remove_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Without its handle, which a copy or a pickle of the module does not carry along."""
-    for hooks in (module._state_dict_pre_hooks, state_dict_hooks(module)):
+    for hooks in (read_private(module, "_state_dict_pre_hooks", "torch"), state_dict_hooks(module)):
         for key in [key for key, registered in hooks.items() if registered is hook]:
             del hooks[key]
+
+
+class Replicated:
+    """For a module that has a say in the copies that `DataParallel` makes of it."""
+
+    def adopt(self, replica: Self) -> None:
+        """Called before the replica is given its tensors."""
+        raise NotImplementedError
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()  # type: ignore[misc]
+        self.adopt(replica)
+        return replica
 
 
 def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
@@ -87,8 +99,12 @@ def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
 
 
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
 def non_persistent_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+    return read_private(module, "_non_persistent_buffers_set", "torch")
 
 
 # torch: tensors
@@ -100,6 +116,7 @@ any_autocast = find("torch._C", "_is_any_autocast_enabled")
 _NoDispatch = find("torch._C", "_DisableTorchDispatch")
 _dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
 _functorch_is_active = find("torch._C", "_are_functorch_transforms_active")
+_SEES_TRANSFORMS = has(_dispatch_modes, _functorch_is_active)
 
 
 def is_transformed() -> bool:
@@ -114,7 +131,7 @@ def is_recorded() -> bool:
 
 def is_plain_inference() -> bool:
     """Whether nothing is recording torch's operations, so that they can be bypassed."""
-    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_recorded())
+    return _SEES_TRANSFORMS and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_recorded())
 
 
 def give_memory(wrapper: Tensor, values: Tensor) -> None:
@@ -132,23 +149,23 @@ class LoadedParameter:
 
 def written_arguments(operation: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """What this call of an ATen operator writes to."""
-    arguments = operation._schema.arguments
+    arguments = read_private(operation, "_schema", "torch").arguments
     given = {**dict(zip((argument.name for argument in arguments), args, strict=False)), **kwargs}
     return tree_leaves([given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write])
 
 
 def torch_extension_file() -> str:
-    return torch._C.__file__
+    return read_private(read_private(torch, "_C", "torch"), "__file__", "torch")
 
 
 def write_count(tensor: Tensor) -> int:
     """Grows with each change in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else read_private(tensor, "_version", "torch")
 
 
 def local_tensor(tensor: Any) -> Any:
     """This rank's part of a DTensor, and anything else as it is."""
-    return tensor._local_tensor if hasattr(tensor, "placements") else tensor
+    return read_private(tensor, "_local_tensor", "torch") if hasattr(tensor, "placements") else tensor
 
 
 # torch: the baselines of benchmarks

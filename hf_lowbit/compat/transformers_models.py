@@ -1,5 +1,6 @@
 """Transformers: loading, saving, running and sharding a model."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from hf_lowbit.compat.lookup import UnsupportedVersion, find, lacks
+from hf_lowbit.compat.lookup import UnsupportedVersion, find, has, lacks, read_private
+
+
+def _transformers_is_before(release: str) -> bool:
+    return Version(transformers.__version__) < Version(release)
+
 
 # Reading and writing checkpoints
 
@@ -31,7 +37,7 @@ no_tie_weights = find("transformers.initialization", "no_tie_weights")
 meta_device_safe_creation_ops = find("transformers.initialization", "meta_device_safe_creation_ops")
 
 
-CONVERTS_GGUF_TOKENIZERS = Version(transformers.__version__) >= Version("5.27")
+CONVERTS_GGUF_TOKENIZERS = not _transformers_is_before("5.27")
 """5.17 leaves out the start token and takes it for the end token. The releases between are untried."""
 
 
@@ -53,32 +59,33 @@ def set_weight_conversions(model: PreTrainedModel, conversions: list[Any] | None
 
 
 def keys_ignored_on_save(model: nn.Module) -> set[str]:
-    return set(model._keys_to_ignore_on_save or ()) if isinstance(model, PreTrainedModel) else set()
+    return set(read_private(model, "_keys_to_ignore_on_save") or ()) if isinstance(model, PreTrainedModel) else set()
 
 
 def ignore_missing_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
-    model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *patterns}
+    model._keys_to_ignore_on_load_missing = {*(read_private(model, "_keys_to_ignore_on_load_missing") or ()), *patterns}
 
 
 def ignore_unexpected_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = {
-        *(model._keys_to_ignore_on_load_unexpected or ()),
+        *(read_private(model, "_keys_to_ignore_on_load_unexpected") or ()),
         *patterns,
     }
 
 
 def dtype_plan(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """By pattern, the parameters that are loaded in another dtype than the model's."""
-    return model._get_dtype_plan(dtype)
+    return read_private(model, "_get_dtype_plan")(dtype)
 
 
 def float32_modules(model: nn.Module) -> Iterable[str]:
     """The names of those that the model requires in float32, whatever its dtype."""
-    return (model._keep_in_fp32_modules_strict or ()) if isinstance(model, PreTrainedModel) else ()
+    return (read_private(model, "_keep_in_fp32_modules_strict") or ()) if isinstance(model, PreTrainedModel) else ()
 
 
 def extend_next_dtype_plan(model: PreTrainedModel, first: Callable[[], Mapping[str, torch.dtype | None]]) -> None:
     """Puts these rules before the model's own, the one time that the loader asks."""
+    read_private(model, "_get_dtype_plan")
 
     def extended(dtype: torch.dtype) -> dict[str, torch.dtype | None]:
         del model._get_dtype_plan
@@ -89,7 +96,7 @@ def extend_next_dtype_plan(model: PreTrainedModel, first: Callable[[], Mapping[s
 
 def has_adapter(model: nn.Module) -> bool:
     """Whether it was given one through Transformers, which then saves only that."""
-    return isinstance(model, PreTrainedModel) and model._hf_peft_config_loaded
+    return isinstance(model, PreTrainedModel) and read_private(model, "_hf_peft_config_loaded")
 
 
 def is_from_loader(value: object) -> bool:
@@ -118,11 +125,11 @@ def commit_hash(config: PreTrainedConfig) -> str | None:
 
 
 def model_from_config(architecture: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
-    return architecture._from_config(config, dtype=dtype)
+    return read_private(architecture, "_from_config")(config, dtype=dtype)
 
 
 def auto_class_takes(auto_class: type, config: PreTrainedConfig) -> bool:
-    return type(config) in auto_class._model_mapping
+    return type(config) in read_private(auto_class, "_model_mapping")
 
 
 # Attention
@@ -137,7 +144,7 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
 
 
 def can_choose_attention() -> bool:
-    return hasattr(PreTrainedConfig, "_attn_implementation")
+    return has(ALL_ATTENTION_FUNCTIONS, sdpa_attention_forward) and hasattr(PreTrainedConfig, "_attn_implementation")
 
 
 class ChoosesAttention:
@@ -156,18 +163,26 @@ class ChoosesAttention:
 GradientCheckpointingLayer: Any = find("transformers.modeling_layers", "GradientCheckpointingLayer")
 DynamicSlidingWindowLayer: Any = find("transformers.cache_utils", "DynamicSlidingWindowLayer")
 LinearAttentionLayer: Any = find("transformers.cache_utils", "LinearAttentionLayer")
+_BATCHING = "transformers.generation.continuous_batching"
 _CAPTURING = "transformers.utils.output_capturing"
 _collector = find(_CAPTURING, "_active_collector")
 
 
 def is_capturing_hook(hook: object) -> bool:
     """Whether it is one that Transformers leaves behind once it has been asked for hidden states or attentions."""
-    return getattr(hook, "__module__", None) == _CAPTURING
+    return has(_collector) and getattr(hook, "__module__", None) == _CAPTURING
 
 
 def captures_inside_layers() -> bool:
     """Whether those hooks now collect anything but hidden states, which they take from a layer as a whole."""
     return any("hidden_states" not in name for name in _collector.get() or ())
+
+
+@functools.cache
+def _paging_classes() -> tuple[Any, Any]:
+    """Looked up late, since importing them is slow."""
+    allocator = find(f"{_BATCHING}.cache_allocators.full_attention", "FullAttentionCacheAllocator")
+    return find(_BATCHING, "PagedAttentionCache"), allocator
 
 
 def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
@@ -176,12 +191,7 @@ def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Ten
     if "write_index" not in options or "update" in vars(cache):
         return None
     allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
-    # By name, since importing these classes is slow and older versions lack one.
-    is_stock = (type(cache).__name__, type(allocator).__name__) == (
-        "PagedAttentionCache",
-        "FullAttentionCacheAllocator",
-    )
-    if not (is_stock and hasattr(allocator, "_kv_token_views")):
+    if (type(cache), type(allocator)) != _paging_classes() or not hasattr(allocator, "_kv_token_views"):
         return None
     written, read = options["write_index"][allocator.index], options["read_index"][allocator.index]
     return *allocator._kv_token_views[index], written, read if len(read) else written
@@ -202,30 +212,34 @@ def plain_decoding(
     if config.num_beams > 1:
         if streamer is not None:
             raise ValueError("`streamer` cannot be used with beam search")
-        return model._beam_search(input_ids, processors, criteria, config, synced_gpus, **model_kwargs)
-    return model._sample(input_ids, processors, criteria, config, synced_gpus, streamer, **model_kwargs)
+        return read_private(model, "_beam_search")(input_ids, processors, criteria, config, synced_gpus, **model_kwargs)
+    return read_private(model, "_sample")(
+        input_ids, processors, criteria, config, synced_gpus, streamer, **model_kwargs
+    )
 
 
 def prefill(model: PreTrainedModel, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
     """The outputs for the part of the prompt that the cache does not hold."""
-    return model._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+    return read_private(model, "_prefill")(input_ids, config, model_kwargs, is_first_iteration=True)
 
 
 def advance_model_kwargs(model: PreTrainedModel, outputs: Any, kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
     """Makes the mask, the positions and the like longer, in place."""
     for _ in range(tokens):  # not every model honours `num_new_tokens`
-        kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
+        kwargs = read_private(model, "_update_model_kwargs_for_generation")(outputs, kwargs)
     return kwargs
 
 
 def last_logits_on(model: PreTrainedModel, cache: Any) -> dict[str, Any]:
     """The arguments of a pass on top of this cache that needs only its last logits."""
-    return {CACHE_ARGUMENT: cache} | ({"logits_to_keep": 1} if model._supports_logits_to_keep() else {})
+    return {CACHE_ARGUMENT: cache} | (
+        {"logits_to_keep": 1} if read_private(model, "_supports_logits_to_keep")() else {}
+    )
 
 
 def compiles_whole(model: PreTrainedModel) -> bool:
     """Whether it takes a static cache, and then compiles to one graph."""
-    return model._can_compile_fullgraph
+    return read_private(model, "_can_compile_fullgraph")
 
 
 def is_stateful(model: PreTrainedModel) -> bool:
@@ -236,7 +250,7 @@ def is_stateful(model: PreTrainedModel) -> bool:
 
 # Experts
 
-_EXPERTS_HAVE_NO_NORM = Version(transformers.__version__) < Version("5.21.1")
+_EXPERTS_HAVE_NO_NORM = _transformers_is_before("5.21.1")
 
 
 def follows_experts_protocol(float_class: type) -> bool:
@@ -244,16 +258,18 @@ def follows_experts_protocol(float_class: type) -> bool:
     return hasattr(float_class, "_apply_gate")
 
 
-def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
-    return experts._apply_gate(gate_up)
+def apply_gate(experts: nn.Module, gate_up: Tensor) -> Tensor:
+    return read_private(experts, "_apply_gate")(gate_up)
 
 
-def apply_post_expert_norm(experts: Any, outputs: Tensor, indices: Tensor) -> Tensor:
-    """For the families that have one. With no default in later versions, so that it is never silently left out."""
-    has_norm = (
-        getattr(experts, "has_post_expert_norm", False) if _EXPERTS_HAVE_NO_NORM else experts.has_post_expert_norm
-    )
-    return experts._apply_post_expert_norm(outputs, indices.clamp(max=experts.num_experts - 1)) if has_norm else outputs
+def has_post_expert_norm(experts: nn.Module) -> bool:
+    if _EXPERTS_HAVE_NO_NORM:
+        return getattr(experts, "has_post_expert_norm", False)
+    return read_private(experts, "has_post_expert_norm")
+
+
+def apply_post_expert_norm(experts: nn.Module, outputs: Tensor, indices: Tensor) -> Tensor:
+    return read_private(experts, "_apply_post_expert_norm")(outputs, indices)
 
 
 def may_be_expert_parallel(experts: nn.Module) -> bool:
@@ -263,31 +279,40 @@ def may_be_expert_parallel(experts: nn.Module) -> bool:
 
 # Tensor parallelism. Its modules are imported only when it is asked for.
 
+_PARALLEL = {
+    "DtensorShardOperation": "transformers.distributed.sharding_utils",
+    "ALL_PARALLEL_STYLES": "transformers.distributed.parallel_utils",
+}
+
 
 def require_tensor_parallelism() -> None:
+    absent = [f"{module}.{name}" for name, module in _PARALLEL.items() if not has(find(module, name))]
     if not hasattr(PreTrainedModel, "_resolve_parallel_plans"):
-        raise lacks("transformers", "PreTrainedModel._resolve_parallel_plans", "tensor parallelism with hf_lowbit")
+        absent.append("PreTrainedModel._resolve_parallel_plans")
+    if absent:
+        raise lacks("transformers", absent[0], "tensor parallelism with hf_lowbit")
 
 
 def shard_like(sharded: Tensor, whole: Tensor) -> Tensor:
     """This rank's part of `whole`, cut as the DTensor is."""
-    return find("transformers.distributed.sharding_utils", "DtensorShardOperation")(sharded).shard_tensor(whole)
+    return find(_PARALLEL["DtensorShardOperation"], "DtensorShardOperation")(sharded).shard_tensor(whole)
 
 
 def parallel_style(name: str) -> Any:
-    return find("transformers.distributed.parallel_utils", "ALL_PARALLEL_STYLES")[name]
+    return find(_PARALLEL["ALL_PARALLEL_STYLES"], "ALL_PARALLEL_STYLES")[name]
 
 
 def mesh_manager(model: PreTrainedModel) -> Any:
-    return model._mesh_manager
+    return read_private(model, "_mesh_manager")
 
 
 def resolve_parallel_plans(model: PreTrainedModel, distributed: Any) -> Any:
     """The tensor, expert and FSDP plans as Transformers has them, even while they are overridden."""
-    return type(model)._resolve_parallel_plans(model, distributed)
+    return read_private(type(model), "_resolve_parallel_plans")(model, distributed)
 
 
 def override_parallel_plans(model: PreTrainedModel, resolve: Callable[[Any], Any]) -> None:
+    require_tensor_parallelism()
     model._resolve_parallel_plans = resolve
 
 

@@ -21,7 +21,7 @@ from hf_lowbit.hf.calibration import Calibration, warn_of_two_bits
 from hf_lowbit.hf.cpu_placement import pin_to_cpu, without_mps
 from hf_lowbit.hf.forking import stop_threads_before_forks
 from hf_lowbit.hf.headroom import ensure_headroom
-from hf_lowbit.hf.loading import QuantizeOnLoad, expertwise
+from hf_lowbit.hf.loading import QuantizeOnLoad
 from hf_lowbit.hf.peft_hooks import add_state_dict_hook
 from hf_lowbit.hf.placeholders import Placeholders
 from hf_lowbit.hf.readiness import DeviceMap, MaxMemory, log_outcome, refuse_too_large, within_container
@@ -134,7 +134,7 @@ class LoadJob:
         assert self.model is not None and self.shards is not None
         if self.loader is not None:
             self.source_conversions = own
-            return [*map(expertwise, own)]
+            return self.loader.conversions(own)
         # A packed checkpoint has the model's own names and layout already. The shards add to this very list later.
         self.shards.conversions += serialization.prefix_changes(self.model)
         return self.shards.conversions

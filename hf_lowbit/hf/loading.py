@@ -4,7 +4,6 @@ import copy
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,6 +45,10 @@ class QuantizeOnLoad(ConversionOps):
         # A cast to the compute dtype would copy each weight, round it twice, and overflow in float16.
         compat.extend_next_dtype_plan(model, lambda: {f"^(?:{'|'.join(map(re.escape, self.targets))})$": None})
 
+    def conversions(self, conversions: list[Conversion]) -> list[Conversion]:
+        """The model's own conversions, with those that stack experts made to take one at a time."""
+        return [ExpertwiseConverter.like(entry) if _stacks_experts(entry) else entry for entry in conversions]
+
     def convert(
         self, input_dict: dict[str, Any], *, model: PreTrainedModel, missing_keys: set[str], **kwargs: Any
     ) -> Any:
@@ -54,14 +57,17 @@ class QuantizeOnLoad(ConversionOps):
             tensor = value[0] if isinstance(value, list) else value
             self._release_if_resized(model, name, tensor)
             if name in self.targets:
-                converted |= self.receive(model, name, partial(self._pack_tensor, model, name, tensor), missing_keys)
+                converted |= self._receive_tensor(model, name, tensor, missing_keys)
             else:  # resized, or split from the same stored tensor as a packed weight, so it was not cast
                 converted[name] = tensor.to(loaded_dtype(model, name, model.get_parameter_or_buffer(name)))
         return converted
 
-    def _pack_tensor(self, model: PreTrainedModel, name: str, tensor: torch.Tensor) -> PackedWeight:
-        values = tensor if self.adapter is None else self.adapter.merged(name, tensor)
-        return pack_tensor(weight_named(model, name), values, self.targets[name].scheme)
+    def _receive_tensor(self, model: PreTrainedModel, name: str, tensor: torch.Tensor, missing: set[str]) -> Any:
+        def pack() -> PackedWeight:
+            values = tensor if self.adapter is None else self.adapter.merged(name, tensor)
+            return pack_tensor(weight_named(model, name), values, self.targets[name].scheme)
+
+        return self.receive(model, name, pack, missing)
 
     def _release_if_resized(self, model: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
         """Transformers then refuses it, or under `ignore_mismatched_sizes` makes a new float layer to be trained."""
@@ -114,20 +120,23 @@ class QuantizeOnLoad(ConversionOps):
         refuse_non_finite(model)
 
 
-def expertwise(conversion: Any) -> Conversion:
-    """A conversion that stacks experts, made to take one at a time. Any other comes back as it is."""
-    if type(conversion) is WeightConverter and len(conversion.target_patterns) == 1:
-        first, *others = conversion.operations
-        if type(first) is MergeModulelist and first.dim == 0 and all(type(o) is Concatenate and o.dim for o in others):
-            conversion = copy.deepcopy(conversion)
-            conversion.__class__ = ExpertwiseConverter
-    return conversion
+def _stacks_experts(conversion: Any) -> bool:
+    if type(conversion) is not WeightConverter or len(conversion.target_patterns) != 1:
+        return False
+    first, *others = conversion.operations
+    return type(first) is MergeModulelist and first.dim == 0 and all(type(o) is Concatenate and o.dim for o in others)
 
 
 class ExpertwiseConverter(WeightConverter):
     """Packs each expert as it is read. Stacking them first takes twice the float size of a layer's experts."""
 
     __slots__ = ()
+
+    @classmethod
+    def like(cls, converter: Any) -> Any:
+        converter = copy.deepcopy(converter)
+        converter.__class__ = cls
+        return converter
 
     def convert(self, layer_name: str, *, model: PreTrainedModel, loading_info: Any, **kwargs: Any) -> Any:
         loader = self.quantization_operation

@@ -12,7 +12,6 @@ from torch import nn
 
 from hf_lowbit import compat
 from hf_lowbit.nn import PackedModule, WeakMethod, stored_tensors
-from hf_lowbit.nn.devices import packed_modules
 from hf_lowbit.nn.parameters import STAND_IN_SUFFIX
 from hf_lowbit.nn.slots import DATA_SUFFIX
 from hf_lowbit.pickles import pickled_by_name
@@ -20,17 +19,18 @@ from hf_lowbit.pickles import pickled_by_name
 HOLDS_TRAINED_COPIES = "_lowbit_holds_trained_copies"
 
 
+def _packed_modules(model: nn.Module) -> dict[str, PackedModule]:
+    named = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in named if isinstance(module, PackedModule)}
+
+
 def state_for_adapter(model: nn.Module) -> dict[str, Any]:
     """PEFT may copy the embedding and the head from it into an adapter, which has to load over any base."""
     state = model.state_dict()
-    for path, module in model.named_modules(remove_duplicate=False):
+    for path, module in _packed_modules(model).items():
         is_adapted = path.endswith(".base_layer")
         may_be_copied = isinstance(module, nn.Embedding) or not any(map(str.isdigit, path.split(".")))
-        if (
-            isinstance(module, PackedModule)
-            and f"{path}.weight{DATA_SUFFIX}" in state
-            and (is_adapted or may_be_copied)
-        ):
+        if f"{path}.weight{DATA_SUFFIX}" in state and (is_adapted or may_be_copied):
             for key in stored_tensors(f"{path}.weight", module.packed()):
                 del state[key]
             # Training leaves an adapted layer as the base has it. Any other is copied since the base's may differ.
@@ -69,7 +69,8 @@ def with_stand_in_keys(module: nn.Module, state: Any, prefix: str, metadata: Any
 
 
 def add_state_dict_hook(model: nn.Module) -> None:
-    compat.replace_state_dicts(model, with_stand_in_keys)
+    if with_stand_in_keys not in compat.state_dict_hooks(model).values():
+        compat.replace_state_dicts(model, with_stand_in_keys)
 
 
 def _is_peft_model(module: nn.Module) -> bool:
@@ -83,13 +84,13 @@ def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         add_state_dict_hook(parent)  # only the outermost module's hook can replace the dict
     if HOLDS_TRAINED_COPIES in vars(parent):
         # PEFT is about to train the copy, or to look for its keys among an adapter's float tensors.
-        for module in packed_modules(child).values():
+        for module in _packed_modules(child).values():
             for weight in list(getattr(module, "slots", ())):
                 module.unpack(weight)
                 getattr(module, weight).requires_grad_(False)
-    elif name == "modules_to_save" and packed_modules(parent):
+    elif name == "modules_to_save" and _packed_modules(parent):
         vars(child)[HOLDS_TRAINED_COPIES] = True
-    elif name == "base_model" and _is_peft_model(parent) and packed_modules(child):
+    elif name == "base_model" and _is_peft_model(parent) and _packed_modules(child):
         vars(parent)["save_pretrained"] = WeakMethod(save_peft_model, parent)
 
 

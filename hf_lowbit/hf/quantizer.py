@@ -28,7 +28,6 @@ from hf_lowbit.pickles import PickledByName
 class LowBitQuantizer(PickledByName, HfQuantizer):
     """Made by `from_pretrained` from a `LowBitConfig`; there is no need to make one."""
 
-    is_trainable = is_compileable = True
     quantization_config: LowBitConfig
     job: LoadJob | None = None
     """Until the model is ready."""
@@ -134,4 +133,12 @@ class LowBitQuantizer(PickledByName, HfQuantizer):
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
         return True

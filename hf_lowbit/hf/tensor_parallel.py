@@ -4,6 +4,7 @@ Transformers' plan still decides what each rank holds and wraps each `forward` i
 tensors are taken out of its hands: it would cut them by bytes, through tiles and groups.
 """
 
+import contextlib
 import functools
 import math
 from typing import Any, Literal, NamedTuple
@@ -142,7 +143,8 @@ class Shards:
         self.conversions: list[Any] = []
         """For a packed checkpoint. The loader is given the list before the plans are known."""
         # No hook of a quantizer sees the final plans, which include the user's own rules.
-        compat.override_parallel_plans(model, functools.partial(self._take_over, model, config, assignment))
+        with contextlib.suppress(compat.UnsupportedVersion):  # then parallelism was refused already
+            compat.override_parallel_plans(model, functools.partial(self._take_over, model, config, assignment))
 
     def _take_over(
         self, model: PreTrainedModel, config: LowBitConfig, assignment: Assignment | None, distributed: Any

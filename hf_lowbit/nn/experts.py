@@ -39,7 +39,9 @@ class LowBitExperts(PackedModule):
             inner = compat.apply_gate(self, self._project("gate_up_proj", tokens, experts))
         else:
             inner = self.act_fn(self._project("up_proj", tokens, experts))
-        outputs = compat.apply_post_expert_norm(self, self._project("down_proj", inner, experts), experts)
+        outputs = self._project("down_proj", inner, experts)
+        if compat.has_post_expert_norm(self):
+            outputs = compat.apply_post_expert_norm(self, outputs, experts.clamp(max=self.num_experts - 1))
         if compat.may_be_expert_parallel(self):  # an index past the last marks an expert that lives on another rank
             outputs = outputs.masked_fill((experts >= self.num_experts)[:, None], 0.0)
         weighted = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from hf_lowbit import compat
-from hf_lowbit.formats.descriptor import descriptor_of
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import state_dicts
 from hf_lowbit.nn.layouts import LayoutKeeper
@@ -28,7 +27,7 @@ def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
             vars(module)[key] = types.MethodType(new_class.forward, module)
 
 
-class PackedModule(LayoutKeeper):
+class PackedModule(compat.Replicated, LayoutKeeper):
     """Mixed into a float module's class, so the module keeps its attributes, hooks and `isinstance` checks.
 
     The attribute named for a packed weight gives a `WeightView`.
@@ -148,7 +147,7 @@ class PackedModule(LayoutKeeper):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_is_replica" in vars(self) and name in self._parameters:
+        if compat.is_replica(self) and name in self._parameters:
             self._parameters[name] = value  # copies that are no longer leaves, which torch would keep elsewhere
         elif name.endswith(TENSOR_SUFFIXES) and compat.is_from_loader(value) and self._is_loaded():
             pass  # `load_adapter`: an adapter may hold a copy of its base's head, without its scheme
@@ -169,10 +168,8 @@ class PackedModule(LayoutKeeper):
             self._become_float(name, None)
         nn.Module.__delattr__(self, name)
 
-    def _replicate_for_data_parallel(self) -> Any:
-        replica = super()._replicate_for_data_parallel()
+    def adopt(self, replica: Self) -> None:
         vars(replica).update(slots={**self.slots}, tie=None, _parameters=ParameterTable(self._parameters, replica))
-        return replica
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         for name, slot in self.slots.items():
@@ -189,8 +186,7 @@ class PackedModule(LayoutKeeper):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._held_parameters_only():
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        schemes = {name: descriptor_of(slot.scheme) for name, slot in self.slots.items()}
-        compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = schemes
+        compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = state_dicts.descriptors(self)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         metadata, *_, errors = args

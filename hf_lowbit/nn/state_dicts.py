@@ -4,11 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from hf_lowbit.formats.descriptor import scheme_from_descriptor
+from hf_lowbit.formats.descriptor import descriptor_of, scheme_from_descriptor
 from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES, SlotHolder, stored_tensors
 
 SCHEMES = "lowbit_schemes"
 """In a state dict's metadata, which `torch.save` keeps."""
+
+
+def descriptors(module: SlotHolder) -> dict[str, list[int]]:
+    return {name: descriptor_of(slot.scheme) for name, slot in module.slots.items()}
 
 
 def conflict(module: SlotHolder, name: str, given: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> str | None:
