@@ -115,14 +115,15 @@ def test_a_write_that_fails_leaves_everything_as_it_was(command, source, out):
 def test_killed_while_writing_the_weights(tmp_path):
     before = files_in("out")
     killed_at_the_limit = f"""
-import resource, signal
+import resource, signal, sys
+sys.dont_write_bytecode = True  # the limit would truncate it
 from hf_lowbit_cli import main
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, ({FILE_LIMIT}, {FILE_LIMIT}))
 main(["quantize", "float", "out", "--overwrite"])
 """
-    assert subprocess.run([sys.executable, "-B", "-c", killed_at_the_limit]).returncode == -signal.SIGXFSZ
+    assert subprocess.run([sys.executable, "-c", killed_at_the_limit]).returncode == -signal.SIGXFSZ
     assert files_in("out").items() > before.items() and set(os.listdir("out")) == {*before, ".saving.partial"}
     assert list(tmp_path.glob("out/.saving.partial/**/config.json")), "it was killed before it came to the weights"
     assert torch.equal(logits(load("out")), logits(load("float", bits=2)))
