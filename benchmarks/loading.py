@@ -14,7 +14,7 @@ import common
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache, Qwen3MoeConfig
 from transformers.utils import logging
 
 import hf_lowbit
@@ -187,7 +187,8 @@ def measure(folder: str, config: LowBitConfig) -> tuple[float, ...]:
         seconds = time.perf_counter() - start
     tokens = torch.randint(100, 1000, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        cache = cache_bytes(model(input_ids=tokens, use_cache=True).cache)
+        model(input_ids=tokens, cache=(held := DynamicCache(config=model.config)))
+    cache = sum(one.store.held().nbytes if hasattr(one, "store") else cache_bytes(one) for one in held.layers)
     weights = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
     return weights, cache, memory.bytes, seconds, decode_rate(model, tokens[:, :PROMPT])
 
