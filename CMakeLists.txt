@@ -10,8 +10,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CORE ${CMAKE_CURRENT_SOURCE_DIR}/hf_lowbit/backends/native/csrc)
 
 add_library(objects OBJECT
-  ${CORE}/api.cpp ${CORE}/attend.cpp ${CORE}/mixers.cpp
-  ${CORE}/dispatch.cpp ${CORE}/isa_portable.cpp ${CORE}/layer.cpp ${CORE}/tasks.cpp)
+  ${CORE}/api.cpp ${CORE}/attend.cpp ${CORE}/dispatch.cpp ${CORE}/forward.cpp ${CORE}/isa_portable.cpp ${CORE}/layer.cpp
+  ${CORE}/matmul.cpp ${CORE}/matrix.cpp ${CORE}/mixers.cpp ${CORE}/program.cpp ${CORE}/tasks.cpp)
 if(NOT MSVC)
   # The kernels spell out each fused multiply-add, so results do not depend on the compiler. GCC 12's own AVX-512
   # header trips -Wuninitialized.

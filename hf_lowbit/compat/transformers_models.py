@@ -173,6 +173,11 @@ def is_capturing_hook(hook: object) -> bool:
     return has(_collector) and getattr(hook, "__module__", None) == _CAPTURING
 
 
+def captures_outputs() -> bool:
+    """Whether those hooks now collect anything."""
+    return bool(_collector.get())
+
+
 def captures_inside_layers() -> bool:
     """Whether those hooks now collect anything but hidden states, which they take from a layer as a whole."""
     return any("hidden_states" not in name for name in _collector.get() or ())

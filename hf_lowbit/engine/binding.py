@@ -43,7 +43,7 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _implementations(configs: list[PreTrainedConfig]) -> list[str]:
+def implementations(configs: list[PreTrainedConfig]) -> list[str]:
     return [str(compat.attention_implementation(config)) for config in configs]  # as plain text, ours is not "sdpa"
 
 
@@ -57,8 +57,8 @@ def write_program(layer: Any, width: int, keeps_states: bool) -> Program:
 class Binding(NotCopied):
     def __init__(self, layer: Any) -> None:
         self.snapshot = Snapshot(layer)
-        self._configs = [module.config for module in layer.children() if {"config", "is_causal"} <= vars(module).keys()]
-        self._implementations = _implementations(self._configs)
+        self.configs = [module.config for module in layer.children() if {"config", "is_causal"} <= vars(module).keys()]
+        self._implementations = implementations(self.configs)
         self.obstacle = _obstacle(layer)
         self.is_captured = any(_hooks(module) for module in layer.modules() if module is not layer)
         self.mismatch: str | None = None
@@ -68,7 +68,7 @@ class Binding(NotCopied):
         self._programs: dict[tuple[int, bool], tuple[Program, Hashable] | str] = {}
 
     def is_current(self, layer: nn.Module) -> bool:
-        return self.snapshot.is_current(layer) and _implementations(self._configs) == self._implementations
+        return self.snapshot.is_current(layer) and implementations(self.configs) == self._implementations
 
     def program(self, layer: Any, width: int, keeps_states: bool = True) -> tuple[Program, Hashable] | str:
         """The program and a key that it shares with those that one proof stands for; or why there is none."""

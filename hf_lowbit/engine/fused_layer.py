@@ -1,4 +1,4 @@
-"""Runs a whole decoder layer in one native call while a model generates.
+"""Runs a model's decoder layers in the core while it generates: all in one native call, or else each in its own.
 
 A token otherwise costs some sixty torch operations a layer, which on a small model take longer than the matmuls.
 Only a call that brings its own cache is fused. A plain forward pass therefore gives the same logits, to the bit,
@@ -8,47 +8,86 @@ with or without hooks, adapters or offloading.
 import functools
 import inspect
 import logging
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, EncoderDecoderCache
+from transformers import Cache
 
 from hf_lowbit import compat
-from hf_lowbit.backends import native
+from hf_lowbit.backends.native.decode_abi import MOST_DECODED_TOKENS
 from hf_lowbit.engine import chunked_prefill, step
-from hf_lowbit.engine.attention import is_neutral
 from hf_lowbit.engine.binding import Binding
+from hf_lowbit.engine.deferring import CallQueue, Pending
 from hf_lowbit.engine.families import recipe_for
 from hf_lowbit.engine.generation import Generation
-from hf_lowbit.engine.outliers import suits_int8_cache
-from hf_lowbit.engine.program import Program
-from hf_lowbit.engine.proof import find_mismatch
+from hf_lowbit.engine.preparing import Prepared, prepare
+from hf_lowbit.engine.ragged import RaggedCache, Unfused
+from hf_lowbit.engine.stack import StackBinding
 from hf_lowbit.nn.packed import change_class
-from hf_lowbit.pickles import pickled_by_name
+from hf_lowbit.pickles import PickledByName, pickled_by_name
 
 logger = logging.getLogger("hf_lowbit")
 
-MOST_STEP_TOKENS = 17
-"""A call with more tokens than a draft has brings a new prompt, so its programs are proved again."""
+MOST_DEFERRED_TOKENS = 1024
+"""A longer prompt goes layer by layer, so that each sliding window can let go of its start at once."""
+
+
+def _stack_binding(stack: nn.Module | None) -> StackBinding | None:
+    if stack is None:
+        return None
+    binding = vars(stack).setdefault("_lowbit_binding", None)
+    if not binding or not binding.is_current(stack):
+        is_fused = all(isinstance(layer, FusedLayer) for layer in stack.children())
+        binding = vars(stack)["_lowbit_binding"] = StackBinding(stack) if is_fused else None
+    return binding
 
 
 @pickled_by_name
 def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Begins a forward pass, and with a new prompt also a generation, whose programs are proved again."""
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     if torch.compiler.is_compiling() or not hasattr(cache, "update"):
         return
     tokens = next((t for t in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None), None)
     if not (isinstance(tokens, Tensor) and tokens.is_cpu and tokens.ndim > 1):
         return
-    generation = vars(cache).get("_lowbit_generation")
-    if (
-        not generation
-        or tokens.shape[1] > MOST_STEP_TOKENS
-        or (isinstance(cache, Cache) and not cache.get_seq_length())
-    ):
+    generation, count, is_ragged = vars(cache).get("_lowbit_generation"), tokens.shape[1], type(cache) is RaggedCache
+    is_new = not is_ragged and (
+        count > MOST_DECODED_TOKENS or (isinstance(cache, Cache) and not cache.get_seq_length())
+    )
+    if is_new or not generation:
         generation = vars(cache)["_lowbit_generation"] = Generation()
-    generation.begin_pass(model)
+    stack: Any = next((one for one in model._modules.values() if type(one) is FusedStack), None)
+    binding = _stack_binding(stack)
+    generation.begin_pass(binding.by_layer if binding else {})
+    vars(cache)["_lowbit_queue"] = None
+    can_defer = is_ragged or (count <= MOST_DEFERRED_TOKENS and generation.runs_whole_stack is not False)
+    if (
+        binding
+        and binding.is_plain
+        and can_defer
+        and compat.is_plain_inference()
+        and not compat.may_have_global_hooks()
+    ):
+        vars(cache)["_lowbit_queue"] = CallQueue([*stack._modules.values()], binding, cache, generation)
+        binding.is_about_to_run = True
+    elif is_ragged:
+        raise Unfused("its layers are not all fused, or have hooks")
+
+
+class FusedStack(nn.ModuleList, PickledByName):
+    """A list of fused layers."""
+
+    def __getitem__(self, index: Any) -> Any:
+        binding = None if torch.compiler.is_compiling() else vars(self).get("_lowbit_binding")
+        if not (binding and binding.is_about_to_run and type(index) is slice):
+            return super().__getitem__(index)
+        # Most models loop over a slice, and adding layers to a new list one by one takes longer than queueing them.
+        binding.is_about_to_run, layers, part = False, [*self._modules.values()][index], nn.ModuleList()
+        part._modules.update(zip(map(str, range(len(layers))), layers, strict=True))
+        return part
 
 
 @functools.cache
@@ -61,15 +100,34 @@ class FusedLayer(nn.Module):
 
     stock_class: type[nn.Module]
     argument_names: tuple[str, ...]
+    cache_position: int
     kv_bits: int | str | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        cache = args[self.cache_position] if len(args) > self.cache_position else kwargs.get(compat.CACHE_ARGUMENT)
+        if queue := getattr(cache, "_lowbit_queue", None):
+            calls, outputs = queue.calls, queue.outputs
+            if args and queue.layers[len(calls)] is self and (not calls or args[0] is outputs[-1]()):
+                queue.inputs = queue.inputs if calls else args[0]
+                calls.append((args[1:], kwargs))
+                if len(calls) == len(queue.layers):
+                    return queue.run()
+                pending = Pending()
+                pending.queue = queue
+                outputs.append(weakref.ref(pending))
+                return pending
+            queue.replay()
+        return super().__call__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if compat.is_plain_inference():
-            arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-            if type(outcome := self._fused(arguments)) is Tensor:
-                return outcome
+            outcome = prepare(self, dict(zip(self.argument_names, args, strict=False), **kwargs))
+            if isinstance(outcome, Prepared):
+                if outcome.program.delegates:
+                    _log_once(type(self).__name__, outcome.program.describe_delegates(self), "part of ")
+                return step.run(outcome.program, outcome.call, outcome.kv_bits)
             if outcome is not None:
-                _log_once(type(self).__name__, str(outcome))
+                _log_once(type(self).__name__, outcome)
         return super().forward(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -82,79 +140,14 @@ class FusedLayer(nn.Module):
             binding = vars(self)["_lowbit_binding"] = Binding(self)
         return binding
 
-    def _cache_bits(self, binding: Binding, program: Program, call: step.Call) -> int | None:
-        if not isinstance(self.kv_bits, str):
-            return self.kv_bits
-        if binding.suits_int8_cache is None:
-            binding.suits_int8_cache = suits_int8_cache(self, program, call)
-        return 8 if binding.suits_int8_cache else None
-
-    def _fused(self, arguments: dict[str, Any]) -> Tensor | str | None:
-        """The outputs; or why the layer steps aside; or `None` if this is no generation on a CPU."""
-        take = arguments.pop
-        inputs, cache = take("hidden_states", None), take("cache", None)
-        cache = take("past_key_values", None) if cache is None else cache  # its name before Transformers 5.27
-        generation = getattr(cache, "_lowbit_generation", None)
-        if not generation or type(inputs) is not Tensor or not inputs.is_cpu or inputs.ndim != 3:
-            return None
-        batch, tokens, width = inputs.shape
-        if inputs.dtype not in native.DTYPES or not batch * tokens:
-            return "the core does not take its inputs"
-        binding = generation.binding(self)
-        if isinstance(found := binding.program(self, width), str):
-            return found
-        if compat.may_have_global_hooks() or (binding.is_captured and compat.captures_inside_layers()):
-            return "a global hook is set, or outputs from inside it are asked for"
-        program, key = found
-        mask, angles = take("attention_mask", None), take("position_embeddings", None)
-        side, shared_states = take("per_layer_input", None), take("shared_kv_states", None)
-        if mask is not None or arguments.get("is_causal"):  # a mask overrules it
-            take("is_causal", None)
-        if isinstance(cache, EncoderDecoderCache) != bool(program.cross_attention):
-            return (
-                "it is called without an encoder" if program.cross_attention else "it is called as an encoder's decoder"
-            )
-        if program.cross_attention and take("encoder_hidden_states", None) is None:
-            return "it is called without an encoder"
-        if not is_neutral(arguments):
-            return f"it is given {', '.join(name for name in arguments if not is_neutral({name: arguments[name]}))}"
-        if angles is not None and (angles := generation.angles(angles, batch, tokens)) is None:
-            return "the core does not take its position embeddings"
-        if side is not None and not step.takes_rows(side, batch, tokens):
-            return "the core does not take its per-layer inputs"
-        attention = program.attention
-        if attention and (mask is not None or attention.is_eager) and (mask := generation.visible(mask)) is None:
-            return "its attention mask does more than hide keys"
-        if attention and mask is not None and (mask.shape[2] != tokens or len(mask) not in (1, batch)):
-            return "its attention mask does not have a row for each token"
-        side = None if side is None else side.contiguous()
-        call = step.Call(inputs.contiguous(), cache, mask, angles, side, shared_states, arguments)
-        if cross_attention := program.cross_attention:
-            if not cache.is_updated.get(cross_attention.layer_index):
-                return None  # its own code caches the encoder's keys and values, in the first pass
-            bits = self._cache_bits(binding, program, call)
-            if not (encoded := step.describe_encoded(cross_attention, cache.cross_attention_cache, inputs, bits)):
-                return "the encoder's keys and values are not in a plain dynamic cache"
-            call = call._replace(cache=cache.self_attention_cache, encoded=encoded)
-        if program.recurrent and not step.can_keep_states(program.recurrent, call):
-            if isinstance(found := binding.program(self, width, keeps_states=False), str):
-                return found
-            program, key = found
-        if key not in generation.mismatches:
-            generation.mismatches[key] = find_mismatch(self, program, call)
-            if program.delegates and not generation.mismatches[key]:
-                _log_once(type(self).__name__, program.describe_delegates(self), "part of ")
-        binding.mismatch = generation.mismatches[key]
-        return binding.mismatch or step.run(program, call, self._cache_bits(binding, program, call))
-
 
 @functools.cache
 def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     names = tuple(inspect.signature(stock.forward).parameters)[1:]
+    position = names.index(compat.CACHE_ARGUMENT) if compat.CACHE_ARGUMENT in names else len(names)
+    attributes = {"stock_class": stock, "argument_names": names, "cache_position": position, "__module__": __name__}
     # The name stays, since device maps and sharding policies go by it.
-    return type(
-        stock.__name__, (FusedLayer, stock), {"stock_class": stock, "argument_names": names, "__module__": __name__}
-    )
+    return type(stock.__name__, (FusedLayer, stock), attributes)
 
 
 @pickled_by_name
@@ -177,6 +170,9 @@ def attach(model: nn.Module, kv_bits: int | str | None) -> None:
                 layer.__class__ = _fused_class(stock)
             if isinstance(layer, FusedLayer):
                 layer.kv_bits = kv_bits
+        for stack in owner.children():
+            if type(stack) is nn.ModuleList and len(stack) and all(isinstance(one, FusedLayer) for one in stack):
+                stack.__class__ = FusedStack
         if layers and _note_cache not in compat.forward_pre_hooks(owner).values():
             chunked_prefill.attach(owner)
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
@@ -194,5 +190,7 @@ def detach(model: nn.Module) -> None:
         if isinstance(module, FusedLayer):
             vars(module).pop("kv_bits", None)
             change_class(module, module.stock_class)
+        if type(module) is FusedStack:
+            change_class(module, nn.ModuleList)
         compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)
         chunked_prefill.detach(module)

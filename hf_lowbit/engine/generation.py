@@ -1,18 +1,15 @@
-"""What a generation's fused layers share: its proofs, and the work that one forward pass need do only once.
+"""What a generation's fused layers share: its proofs, and the work that one forward pass need do only once."""
 
-A layer's weights flush the processor's caches, so Python code between two layers runs four times slower than in a loop.
-"""
-
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hf_lowbit import compat
 from hf_lowbit.engine import step
 from hf_lowbit.engine.attention import with_contiguous_keys
-from hf_lowbit.engine.binding import Binding, NotCopied, has_own_hooks
+from hf_lowbit.engine.binding import Binding, NotCopied
 
 
 class Generation(NotCopied):
@@ -20,24 +17,20 @@ class Generation(NotCopied):
 
     def __init__(self) -> None:
         self.mismatches: dict[Hashable, str | None] = {}
-        self._owner: weakref.ref[nn.Module] | None = None
-        self._checked: dict[int, Binding] = {}
+        self.runs_whole_stack: bool | None = None
+        """Whether a pass is one native call, once that is known."""
+        self.begin_pass({})
+
+    def begin_pass(self, checked: dict[int, Binding]) -> None:
+        """`checked` has, by its `id`, the binding of each layer that nothing can change before this pass reaches it."""
+        self._checked = checked.copy()
         self._converted: dict[int, tuple[Any, Any]] = {}
         """Arguments of this pass, each held so that its `id` stays its own, and the core's form of it."""
 
-    def begin_pass(self, owner: nn.Module) -> None:
-        self._owner, self._checked, self._converted = weakref.ref(owner), {}, {}
-
     def binding(self, layer: Any) -> Binding:
-        """The pass's first layer checks those after it too, unless some hook could change one on the way."""
-        if owner := self._owner and self._owner():
-            self._owner = None
-            stack: Any = next((one for one in owner.children() if type(one) is nn.ModuleList and layer in one), ())
-            if all(type(one) is type(layer) and not has_own_hooks(one) for one in stack):
-                bindings = {id(one): one.binding() for one in stack}
-                self._checked = {} if any(one.obstacle for one in bindings.values()) else bindings
         binding = self._checked.pop(id(layer), None)
-        return binding if binding is not None and binding.snapshot.is_alive else layer.binding()
+        # Transformers adds the hooks that capture outputs only once a pass has begun.
+        return binding if binding and binding.snapshot.is_alive and not compat.captures_outputs() else layer.binding()
 
     def visible(self, mask: Any) -> Tensor | None:
         """True where a query sees a key; `None` for a mask that says more than that."""

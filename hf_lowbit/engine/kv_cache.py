@@ -14,10 +14,10 @@ from torch.nn.functional import pad
 from transformers import DynamicLayer
 
 from hf_lowbit.backends import native
-from hf_lowbit.backends.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Heads
+from hf_lowbit.backends.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Cache, Heads
 from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.compat import DynamicSlidingWindowLayer
-from hf_lowbit.engine.attention import HEAD_DTYPES, describe_heads
+from hf_lowbit.engine.attention import describe_heads
 
 SPARE_TOKENS = 128
 """The least room that is reserved ahead. A long cache reserves an eighth of itself."""
@@ -41,11 +41,12 @@ def _convert(source: Tensor, target: Tensor, head_size: int) -> None:
 
 
 class Store:
-    """Keys and values as `[2, batch, head, capacity, items]`, of which tokens `start` to `end` are held."""
+    """Keys and values as `[2, batch, head, capacity, items]`. `state` says which tokens are held, and the core moves
+    its end, so that a token costs no Python here."""
 
     def __init__(self, batch: int, heads: int, head_size: int, dtype: torch.dtype, stored: torch.dtype) -> None:
         self.kind = (batch, heads, head_size, dtype, stored)
-        self.start = self.end = self.capacity = 0
+        self.state = Cache()
         self.memory = self._allocate(0)
 
     def _allocate(self, tokens: int) -> Tensor:
@@ -56,33 +57,31 @@ class Store:
             return on_huge_pages(torch.empty(shape, dtype=stored, device="cpu"))
 
     def __len__(self) -> int:
-        return self.end - self.start
+        return self.state.end - self.state.start
 
     def held(self) -> Tensor:
-        return self.memory[:, :, :, self.start : self.end]
+        return self.memory[:, :, :, self.state.start : self.state.end]
 
     def move(self, added: int = 0) -> None:
         """To new memory, with room for `added` more tokens and some to spare."""
-        count = len(self)
+        count, state = len(self), self.state
         capacity = count + added + max(SPARE_TOKENS, (count + added) // 8)
         memory = self._allocate(capacity + INT8_OVERREAD)
         if count:
             memory[:, :, :, :count] = self.held()
-        self.memory, self.capacity, self.start, self.end = memory, capacity, 0, count
-        half, *strides, _ = memory.stride()
-        self._addresses = memory.data_ptr(), memory.data_ptr() + half * memory.itemsize
-        self._layout, self._token_bytes = (HEAD_DTYPES[memory.dtype], *strides), strides[2] * memory.itemsize
+        self.memory, state.dropped = memory, state.dropped + state.start
+        state.start, state.end, state.capacity = 0, count, capacity
+        state.keys, state.values = (Heads(*describe_heads(half)) for half in memory)
 
-    def describe(self, past: int, added: int) -> tuple[int, ...]:
-        """The core's view of the last `past` tokens, with room after them."""
-        if self.end + added > self.capacity:
-            self.move(added)
-        (keys, values), skipped = self._addresses, (self.end - past) * self._token_bytes
-        return (keys + skipped, *self._layout, values + skipped, *self._layout, past)
+    def __copy__(self) -> Self:
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(vars(self), state=Cache.from_buffer_copy(self.state))
+        twin.move()
+        return twin
 
     def fill(self, keys: Tensor, values: Tensor) -> None:
         self.move(keys.shape[2])
-        self.end = keys.shape[2]
+        self.state.end = keys.shape[2]
         for source, target in zip((keys, values), self.held(), strict=True):
             _convert(source, target, self.kind[2])
 
@@ -107,26 +106,34 @@ class InPlaceLayer(DynamicLayer):
 
     def to_stock(self) -> DynamicLayer:
         """Makes this very object Transformers' layer again."""
+        self.forget()
         keys, values = self.store.floats()
+        counts = {"cumulative_length": self.get_seq_length()} if self.is_sliding else {}
         del self.store
         self.__class__ = self.stock_class
-        self.keys, self.values = keys, values
+        vars(self).update(keys=keys, values=values, **counts)
         return self
 
     def visible(self) -> int:
         """How many of the held tokens a new one attends to."""
-        return self.store.end - self.store.start
+        return len(self.store)
 
-    def advance(self, tokens: int) -> None:
-        """Takes in those that the core has written."""
-        self.store.end += tokens
+    def forget(self) -> None:
+        """Lets go of the tokens that no later one attends to."""
+
+    def reserve(self, tokens: int) -> None:
+        state = self.store.state
+        if state.end + tokens > state.capacity:
+            self.forget()
+            self.store.move(tokens)
 
     def get_seq_length(self) -> int:
-        return len(self.store)
+        state = self.store.state
+        return state.dropped + state.end
 
     def crop(self, tokens_to_remove: int) -> None:
         if 0 <= -tokens_to_remove <= len(self.store):
-            self.store.end += int(tokens_to_remove)
+            self.store.state.end += int(tokens_to_remove)
         else:
             self.to_stock().crop(tokens_to_remove)
 
@@ -141,9 +148,9 @@ class InPlaceLayer(DynamicLayer):
             held[:, target] = overwritten[source] if source in overwritten else held[:, source]
 
     def __copy__(self) -> Self:
+        self.forget()
         twin: Any = object.__new__(type(self))
         vars(twin).update(vars(self), store=copy.copy(self.store))
-        twin.store.move()
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -157,37 +164,36 @@ class InPlaceLayer(DynamicLayer):
 
 class InPlaceSlidingLayer(InPlaceLayer, DynamicSlidingWindowLayer):
     stock_class = DynamicSlidingWindowLayer
+    cumulative_length = property(InPlaceLayer.get_seq_length, _as_floats("cumulative_length").fset)
 
     def visible(self) -> int:
         return min(len(self.store), self.sliding_window - 1)
 
-    def _forget(self) -> None:
-        store = self.store
-        store.start = store.end - self.visible()
-        if store.start > self.sliding_window + 2 * SPARE_TOKENS:  # after a long prompt
-            store.move()
+    def _keep_the_window(self) -> None:
+        state = self.store.state
+        state.start = state.end - self.visible()
+        if state.start > self.sliding_window + 2 * SPARE_TOKENS:  # after a long prompt
+            self.store.move()
 
-    def advance(self, tokens: int) -> None:
-        self.store.end += tokens
-        self.cumulative_length += tokens
+    def forget(self) -> None:
         if not self.record_past:
-            self._forget()
-
-    def get_seq_length(self) -> int:
-        return self.cumulative_length
+            self._keep_the_window()
 
     def crop(self, tokens_to_remove: int) -> None:
         can_go_back = self.record_past or self.cumulative_length < self.sliding_window
         if not (can_go_back and 0 <= -tokens_to_remove <= len(self.store)):
             return self.to_stock().crop(tokens_to_remove)
-        self.store.end += int(tokens_to_remove)
-        self.cumulative_length += int(tokens_to_remove)
-        self._forget()
+        self.store.state.end += int(tokens_to_remove)
+        self._keep_the_window()
 
 
 _IN_PLACE = {
     kind: (ours, ours.update) for ours in (InPlaceLayer, InPlaceSlidingLayer) for kind in (ours, ours.stock_class)
 }
+
+
+def has_stock_updates() -> bool:
+    return all(ours.update is update for ours, update in _IN_PLACE.values())
 
 
 def in_place(
@@ -207,6 +213,10 @@ def in_place(
         if not all(type(t) is Tensor and t.is_cpu and (t.shape, t.dtype) == (shape, dtype) for t in tensors):
             return None
         store.fill(*tensors)
+    store.state.dropped, store.state.window = (
+        int(layer.get_seq_length()) - len(store),
+        getattr(layer, "sliding_window", 0),
+    )
     vars(layer).update(
         keys=None, values=None, store=store, dtype=dtype, device=store.memory.device, is_initialized=True
     )
@@ -227,7 +237,7 @@ def join_rows(rows: Sequence[tuple[Any, int]], length: int) -> DynamicLayer:
         return joined
     store = Store(len(rows), *rows[0][0].store.kind[1:])
     store.move(length)
-    store.end = length
+    store.state.end = length
     for place, (layer, row) in enumerate(rows):
         store.held()[:, place] = fitted(layer.store.held()[:, row])
     vars(joined).update(vars(rows[0][0]), store=store)

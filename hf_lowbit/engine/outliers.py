@@ -48,17 +48,20 @@ def _outputs(layer: Any, program: Program, like: Call, bits: int | None) -> Tens
     if call.angles is not None:  # as in the channels that turn most slowly, where models keep their outliers
         call = call._replace(angles=step.describe_angles(torch.ones_like(call.angles.cos), 0 * call.angles.sin))
     if cross_attention := program.cross_attention:
-        encoded, shape = noise(call.inputs.shape, call.inputs.dtype), (cross_attention.heads, cross_attention.head_size)
+        encoded, shape = (
+            noise(call.inputs.shape, call.inputs.dtype),
+            (cross_attention.key_heads, cross_attention.head_size),
+        )
         linears = layer.encoder_attn.k_proj, layer.encoder_attn.v_proj
         keys, values = (linear(encoded).unflatten(2, shape).transpose(1, 2) for linear in linears)
         cache = encoder_cache(cross_attention, keys, values)
-        call = call._replace(encoded=step.describe_encoded(cross_attention, cache, call.inputs, bits) or call.encoded)
+        call = call._replace(encoded=step.in_place_layer(cross_attention, cache, 1, call.inputs.dtype, bits))
     return step.run(program, call, bits)[0].float()
 
 
 def suits_int8_cache(layer: Any, program: Program, like: Call) -> bool:
     """Tries it on made-up tokens, so it finds outliers that come from biases, norms, projections or adapters alike."""
-    if not program.attention or program.attention.shared_as is not None:
+    if not program.attention:
         return True  # it stores nothing in 8 bits
     exact, rounded = (_outputs(layer, program, like, bits) for bits in (None, 8))
     errors = ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).sort().values

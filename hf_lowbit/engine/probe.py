@@ -27,7 +27,7 @@ def made_up_call(layer: Any, program: Program, like: Call, dtype: torch.dtype, t
     if like.angles is not None:
         turns = noise((1, tokens, like.angles.cos.shape[-1]), dtype)
         angles = step.describe_angles(turns.cos(), turns.sin())
-    if like.side_inputs is not None:
+    if like.side_inputs is not None and not program.recurrent:
         side_inputs = noise((1, tokens, like.side_inputs.shape[-1]), dtype)
     shared_states: dict[str, tuple[Tensor, Tensor]] | None = None if like.shared_states is None else {}
     if attention and attention.shared_as and like.shared_states is not None and not attention.keys.width:
@@ -42,6 +42,7 @@ def made_up_call(layer: Any, program: Program, like: Call, dtype: torch.dtype, t
         mask = torch.ones((1, 1, tokens, tokens), dtype=torch.bool, device="cpu").tril()
     elif program.recurrent and like.mask is not None:
         mask = like.mask.new_tensor([[0] + [1] * (tokens - 1)])
+        side_inputs = mask.float()[..., None]
     return Call(inputs, cache, mask, angles, side_inputs, shared_states, {})
 
 

@@ -69,6 +69,7 @@ class SelfAttention(NamedTuple):
     is_eager: bool
     is_causal: bool
     layer_index: int
+    key_heads: int
     head_size: int
     queries: Value
     keys: Value
@@ -82,7 +83,7 @@ class CrossAttention(NamedTuple):
     """The program's attention over an encoder's keys and values."""
 
     layer_index: int
-    heads: int
+    key_heads: int
     head_size: int
 
 
@@ -111,6 +112,7 @@ class Program:
         self.recurrent: RecurrentStates | None = None
         self.storages: list[weakref.ref[torch.UntypedStorage]] = []
         self.row_floats = 0
+        self._delegates_described: str | None = None
         self._linears: list[ctypes.Array[abi.Linear]] = []
 
     def _register(self, width: int) -> Value:
@@ -177,8 +179,11 @@ class Program:
         return target
 
     def describe_delegates(self, layer: nn.Module) -> str:
-        names: dict[Any, str] = {module: name for name, module in layer.named_modules()}
-        return "; ".join(f"{names[step.module()]} runs its own code: {step.reason}" for _, step in self.delegates)
+        if self._delegates_described is None:
+            names: dict[Any, str] = {module: name for name, module in layer.named_modules()}
+            parts = (f"{names[step.module()]} runs its own code: {step.reason}" for _, step in self.delegates)
+            self._delegates_described = "; ".join(parts)
+        return self._delegates_described
 
     def attempt(self, module: nn.Module, x: Value, write: Callable[[], Value], **options: Any) -> Value:
         """What `write` makes of the module, or where the core lacks an operation, the module's own code."""
@@ -272,19 +277,27 @@ class Program:
     def attend(self, module: Any, queries: Value, keys: Value, values: Value, shared_as: str | None = None) -> Value:
         size, target = module.head_dim, self._register(queries.width)
         is_eager, places = _attention_function(module) == "eager", (queries, keys, values, target)
-        settings = is_eager, module.is_causal, module.layer_idx, size
+        key_heads = keys.width // size or queries.width // size // module.num_key_value_groups
+        settings = is_eager, module.is_causal, module.layer_idx, key_heads, size
         self.attention = SelfAttention(len(self.operations), *settings, *places, shared_as)
         # Only the eager function applies these two.
         softcap = getattr(module, "attn_logit_softcapping", None) if is_eager else None
         sinks = self._floats(getattr(module, "sinks", None) if is_eager else None)
-        fields = {"size": size, "scale": module.scaling, "limit": softcap or 0.0, "weight": sinks}
+        fields = {"size": size, "count": key_heads, "scale": module.scaling, "limit": softcap or 0.0, "weight": sinks}
         return self._add(Kind.ATTEND, target, queries, keys, values, **fields)
 
     def attend_to_encoder(self, module: Any, queries: Value) -> Value:
         _attention_function(module)
         size = module.head_dim
         self.cross_attention = CrossAttention(module.layer_idx, queries.width // size, size)
-        return self._add(Kind.CROSS_ATTEND, self._register(queries.width), queries, size=size, scale=module.scaling)
+        return self._add(
+            Kind.CROSS_ATTEND,
+            self._register(queries.width),
+            queries,
+            size=size,
+            count=self.cross_attention.key_heads,
+            scale=module.scaling,
+        )
 
     def mix(
         self, experts: Any, x: Value, scores: Value, count: int, normalized: bool, factors: Tensor | None = None

@@ -54,15 +54,13 @@ def _both_results(layer: Any, program: Program, like: Call) -> tuple[dict[str, T
         compat.CACHE_ARGUMENT: theirs.cache,
         "attention_mask": mask,
         "position_embeddings": theirs.angles and theirs.angles[:2],
-        "per_layer_input": theirs.side_inputs,
+        "per_layer_input": None if program.recurrent else theirs.side_inputs,
         "shared_kv_states": theirs.shared_states,
     }
     if cross_attention := program.cross_attention:
-        encoded = noise((2, 1, cross_attention.heads, TOKENS, cross_attention.head_size), torch.float32)
+        encoded = noise((2, 1, cross_attention.key_heads, TOKENS, cross_attention.head_size), torch.float32)
         caches = [encoder_cache(cross_attention, *encoded) for _ in range(2)]
-        ours = ours._replace(
-            encoded=step.describe_encoded(cross_attention, caches[0], ours.inputs, None) or ours.encoded
-        )
+        ours = ours._replace(encoded=step.in_place_layer(cross_attention, caches[0], 1, ours.inputs.dtype, None))
         arguments[compat.CACHE_ARGUMENT] = EncoderDecoderCache(theirs.cache, caches[1])
         arguments["encoder_hidden_states"] = theirs.inputs
     given = {name: value for name, value in arguments.items() if value is not None}

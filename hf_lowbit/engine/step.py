@@ -1,4 +1,4 @@
-"""Runs a layer's program on one call's tensors and cache."""
+"""Describes a call's tensors and cache to the core, and runs one layer's program on them."""
 
 import ctypes
 import struct
@@ -15,13 +15,14 @@ from hf_lowbit.backends.native import abi, decode_abi
 from hf_lowbit.backends.native.library import float_fields
 from hf_lowbit.compat import LinearAttentionLayer
 from hf_lowbit.engine.attention import attend_in_core, describe_heads, describe_mask, takes_mask
-from hf_lowbit.engine.kv_cache import in_place
+from hf_lowbit.engine.kv_cache import InPlaceLayer, in_place
 from hf_lowbit.engine.program import CrossAttention, Delegate, Program, RecurrentStates, SelfAttention, Value
 
-# A `lowbit_step` as bytes, which costs a fraction of building its nested ctypes structures.
-_pack_step = struct.Struct(abi.flat_format(decode_abi.Step)).pack
-_NO_ROWS, _NO_ANGLES, _NO_KEYS, _NO_STATES = (0,) * 5, (0,) * 10, (0,) * 17, (0,) * 6
-_NO_PAGING, _NO_ENCODER = (0,) * 3, (0,) * 11
+# Packing a structure as bytes costs a fraction of building its nested ctypes structures.
+_pack_step, _pack_arguments = (
+    struct.Struct(abi.flat_format(one)).pack for one in (decode_abi.Step, decode_abi.Arguments)
+)
+_NO_ROWS, _NO_PAGING = (0,) * 5, (0,) * 3
 _ONE = ctypes.c_float(1)
 _NO_PADDING = (ctypes.addressof(_ONE), native.DTYPES[torch.float32], 0, 0, 1)
 _STOCK_UPDATES = (Cache.update, StaticLayer.update)
@@ -45,8 +46,8 @@ class Call(NamedTuple):
     side_inputs: Tensor | None
     shared_states: MutableMapping[str, tuple[Tensor, Tensor]] | None
     options: dict[str, Any]
-    encoded: tuple[int, ...] = _NO_ENCODER
-    """The core's view of the encoder's keys and values."""
+    encoded: InPlaceLayer | None = None
+    """The encoder's keys and values."""
 
 
 def takes_rows(tensor: Any, batch: int, tokens: int) -> bool:
@@ -68,56 +69,98 @@ def describe_angles(cos: Tensor, sin: Tensor) -> Angles:
     return Angles(cos, sin, max(cos.shape[:2], sin.shape[:2]), (*_rows(cos), *_rows(sin)))
 
 
+def describe_arguments(program: Program, call: Call, paging: tuple[int, ...] = _NO_PAGING) -> decode_abi.Arguments:
+    side = _rows(call.side_inputs) if call.side_inputs is not None else _NO_PADDING if program.recurrent else _NO_ROWS
+    mask = call.mask if program.attention else None
+    masking = *describe_mask(mask), 0 if mask is None else mask.shape[3]
+    angles = call.angles.fields if call.angles else _NO_ROWS * 2
+    return decode_abi.Arguments.from_buffer_copy(_pack_arguments(*side, *angles, *masking, *paging))
+
+
+def forward(
+    layers: ctypes.Array[Any],
+    segments: ctypes.Array[decode_abi.Segment],
+    states: tuple[Tensor, Tensor, Tensor],
+    part: tuple[int, int, int] = (0, 0, 0),
+) -> int:
+    """The one native call of a step. `states` are its contiguous inputs, hidden states and outputs."""
+    batch, tokens, width = states[0].shape
+    layout = native.DTYPES[states[0].dtype], tokens * width, width, width
+    rows = (*(states[0].data_ptr(), *layout), *(states[1].data_ptr(), *layout), *(states[2].data_ptr(), *layout))
+    counts = ctypes.sizeof(layers) // ctypes.sizeof(decode_abi.Layer), len(segments)
+    addresses = ctypes.addressof(layers), ctypes.addressof(segments)
+    return native.core().lowbit_forward(_pack_step(batch, tokens, *addresses, *counts, *rows, *part))
+
+
+def has_plain_update(cache: Any) -> bool:
+    return type(cache).update is _STOCK_UPDATES[0] and "update" not in vars(cache) and not cache.offloading
+
+
 def cache_layer(cache: Any, index: int) -> Any:
     """`None` if the cache must be reached through its own `update`."""
-    if type(cache).update is not _STOCK_UPDATES[0] or "update" in vars(cache) or cache.offloading:
+    if not has_plain_update(cache):
         return None
     while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
     return cache.layers[index]
 
 
-def describe_encoded(
-    cross_attention: CrossAttention, cache: Cache, inputs: Tensor, bits: int | None
-) -> tuple[int, ...] | None:
-    """For `Call.encoded`, from the cache of the encoder's keys and values; `None` if the core cannot read it."""
-    kind = len(inputs), cross_attention.heads, cross_attention.head_size, inputs.dtype, bits
-    layer = in_place(cache_layer(cache, cross_attention.layer_index), *kind)
-    return None if layer is None else layer.store.describe(len(layer.store), 0)
+def in_place_layer(
+    attention: SelfAttention | CrossAttention, cache: Cache, batch: int, dtype: torch.dtype, bits: int | None
+) -> InPlaceLayer | None:
+    """The layer of the cache that this attention reads; `None` if the core cannot."""
+    layer = cache_layer(cache, attention.layer_index)
+    return in_place(layer, batch, attention.key_heads, attention.head_size, dtype, bits)
 
 
-def can_keep_states(recurrent: RecurrentStates, call: Call) -> bool:
-    layer = cache_layer(call.cache, recurrent.layer_index)
+def can_keep_states(recurrent: RecurrentStates, cache: Any, batch: int) -> bool:
+    layer = cache_layer(cache, recurrent.layer_index)
     if type(layer) is not LinearAttentionLayer or layer.record_past:
-        return False
-    if call.mask is not None and not (type(call.mask) is Tensor and call.mask.shape == call.inputs.shape[:2]):
         return False
     held = ((layer.conv_states[0], recurrent.convolution), (layer.recurrent_states[0], recurrent.recurrence))
     return all(
-        state is None
-        or (state.shape == (len(call.inputs), *(shape or ())) and native.takes(state) and state.is_contiguous())
+        state is None or (state.shape == (batch, *(shape or ())) and native.takes(state) and state.is_contiguous())
         for state, shape in held
     )
 
 
-def _states(recurrent: RecurrentStates, call: Call) -> tuple[int, ...]:
-    layer, (batch, tokens, _) = call.cache.layers[recurrent.layer_index], call.inputs.shape
+def claim_states(
+    recurrent: RecurrentStates, cache: Any, batch: int, tokens: int, like: Tensor, memory: decode_abi.Memory
+) -> None:
+    """Points `memory` at the cache's states, which the core is about to update."""
+    layer = cache.layers[recurrent.layer_index]
     if layer.conv_states[0] is None:
-        layer.lazy_initialization(conv_states=call.inputs.new_empty((batch, *recurrent.convolution)))
+        layer.lazy_initialization(conv_states=like.new_empty((batch, *recurrent.convolution)))
     if recurrent.recurrence and layer.recurrent_states[0] is None:
-        layer.lazy_initialization(
-            recurrent_states=call.inputs.new_empty((batch, *recurrent.recurrence), dtype=torch.float32)
-        )
+        layer.lazy_initialization(recurrent_states=like.new_empty((batch, *recurrent.recurrence), dtype=torch.float32))
     layer.has_previous_state[0] = True
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.add_(tokens)
-    return (*float_fields(layer.conv_states[0]), *float_fields(layer.recurrent_states[0]))
+    memory.convolution_state = float_fields(layer.conv_states[0])
+    memory.recurrent_state = float_fields(layer.recurrent_states[0])
 
 
-def _claim_slots(attention: SelfAttention, call: Call, paged: tuple[Tensor, ...]) -> tuple[int, ...] | None:
-    """The core's view of continuous batching's pools and of this pass's places in them."""
+def mask_fits(attention: SelfAttention, call: Call, past: int, keys: int | None = None) -> bool:
+    """Whether the call's mask means the same to the core, on top of `past` tokens. A static cache has more `keys`."""
+    batch, tokens, _ = call.inputs.shape
+    if call.mask is not None:
+        return takes_mask(call.mask, batch, tokens, keys or past + tokens)
+    # With no mask, torch lines the first query up with the first key.
+    return (attention.is_causal and not past) or (tokens == 1 and not keys)
+
+
+class _Room(NamedTuple):
+    """Where the core finds past keys and values, and writes new ones."""
+
+    state: decode_abi.Cache
+    layer: Any = None
+    paging: tuple[int, ...] = _NO_PAGING
+
+
+def _room_in_pools(attention: SelfAttention, call: Call, paged: tuple[Tensor, ...]) -> _Room | None:
+    """Those of continuous batching."""
     (*pools, written, read), (batch, tokens, _), size = paged, call.inputs.shape, attention.head_size
-    heads = (attention.keys.width // size, size)
+    heads = attention.key_heads, size
     is_taken = (
         all(native.takes(pool) and pool.shape[1:] == heads and pool.is_contiguous() for pool in pools)
         and all(slots.is_cpu and slots.dtype == torch.int64 and slots.stride() == (1,) for slots in (written, read))
@@ -129,36 +172,34 @@ def _claim_slots(attention: SelfAttention, call: Call, paged: tuple[Tensor, ...]
         return None
     keys, values = ((pool.data_ptr(), native.DTYPES[pool.dtype], 0, size, pool.stride(0)) for pool in pools)
     paging = written.data_ptr(), read.data_ptr(), min(map(len, pools))
-    return (*keys, *values, len(read) - tokens, *describe_mask(call.mask), *paging)
+    return _Room(decode_abi.Cache(keys, values, 0, len(read) - tokens, len(read)), paging=paging)
 
 
-def _claim_room(attention: SelfAttention, call: Call, bits: int | None) -> tuple[tuple[int, ...], Any] | None:
-    """Where the core finds past keys and values and writes new ones, and the cache layer that holds them."""
+def _room_in_static(attention: SelfAttention, call: Call, layer: StaticLayer) -> _Room | None:
+    (batch, tokens, _), heads, size = call.inputs.shape, attention.key_heads, attention.head_size
+    if not layer.is_initialized:
+        layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
+    past, keys, tensors = int(layer.get_seq_length()), layer.max_cache_len, (layer.keys, layer.values)
+    kind = ((batch, heads, keys, size), call.inputs.dtype, True, 1)
+    if past + tokens > keys or any((t.shape, t.dtype, t.is_cpu, t.stride(3)) != kind for t in tensors):
+        return None
+    state = decode_abi.Cache(*map(describe_heads, tensors), 0, past, keys)
+    return _Room(state, layer) if mask_fits(attention, call, past, keys) else None
+
+
+def _find_room(attention: SelfAttention, call: Call, bits: int | None) -> _Room | None:
     if attention.shared_as is not None:
         return None
     if paged := compat.paged_layer(call.cache, attention.layer_index, call.options):
-        return (slots, None) if (slots := _claim_slots(attention, call, paged)) else None
-    layer, mask, size = cache_layer(call.cache, attention.layer_index), call.mask, attention.head_size
-    (batch, tokens, _), dtype, heads = call.inputs.shape, call.inputs.dtype, attention.keys.width // size
+        return _room_in_pools(attention, call, paged)
+    layer, (batch, tokens, _) = cache_layer(call.cache, attention.layer_index), call.inputs.shape
     if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
-        if not layer.is_initialized:
-            layer.lazy_initialization(*[call.inputs.new_empty((batch, heads, 0, size))] * 2)
-        past, keys, tensors = int(layer.get_seq_length()), layer.max_cache_len, (layer.keys, layer.values)
-        kind = ((batch, heads, keys, size), dtype, True, 1)
-        if past + tokens > keys or any((t.shape, t.dtype, t.is_cpu, t.stride(3)) != kind for t in tensors):
-            return None
-        room = (*describe_heads(layer.keys), *describe_heads(layer.values), past)
-        needs_no_mask = attention.is_causal and not past
-    elif (layer := in_place(layer, batch, heads, size, dtype, bits)) is not None:
-        past = layer.visible()
-        room, keys = layer.store.describe(past, tokens), past + tokens
-        needs_no_mask = tokens == 1 or (attention.is_causal and not past)
-    else:
+        return _room_in_static(attention, call, layer)
+    layer = in_place_layer(attention, call.cache, batch, call.inputs.dtype, bits)
+    if layer is None or not mask_fits(attention, call, layer.visible()):
         return None
-    # With no mask, torch lines the first query up with the first key.
-    if not (needs_no_mask if mask is None else takes_mask(mask, batch, tokens, keys)):
-        return None
-    return (*room, *describe_mask(mask), *_NO_PAGING), layer
+    layer.reserve(tokens)
+    return _Room(layer.store.state, layer)
 
 
 class _Registers:
@@ -206,47 +247,44 @@ class _Registers:
             raise RuntimeError(f"the queries, the cache's keys and values, and the mask must match, but are {shapes}")
 
 
-def _run_in_parts(program: Program, call: Call, tensors: tuple[int, ...], attention: SelfAttention | None) -> None:
+def _run_in_parts(program: Program, call: Call, step: tuple[Any, ...], attention: SelfAttention | None) -> None:
     """Pauses for each delegate, and for `attention`."""
     pauses: list[tuple[int, Delegate | SelfAttention]] = [*program.delegates]
     if attention:
         pauses = sorted([*pauses, (attention.operation, attention)], key=lambda pause: pause[0])
     registers, first = _Registers(program, call), 0
-    for end, step in (*pauses, (len(program.operations), None)):
-        packed = _pack_step(registers.batch, registers.tokens, first, end, registers.memory.data_ptr(), *tensors)
-        native.check(native.core().lowbit_run(program.described, packed))
+    for end, pause in (*pauses, (len(program.operations), None)):
+        native.check(forward(*step, part=(registers.memory.data_ptr(), first, end)))  # type: ignore[misc]
         first = end
-        if isinstance(step, Delegate):
-            registers.delegate(step)
-        elif isinstance(step, SelfAttention):
-            registers.attend(step, program.operations[end])
+        if isinstance(pause, Delegate):
+            registers.delegate(pause)
+        elif isinstance(pause, SelfAttention):
+            registers.attend(pause, program.operations[end])
             first += 1
 
 
 def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
-    """`call.inputs` and `call.side_inputs` are contiguous."""
-    inputs, attention, side = call.inputs, program.attention, call.side_inputs
-    (batch, tokens, width), outputs = inputs.shape, torch.empty_like(inputs)
-    layout = native.DTYPES[inputs.dtype], tokens * width, width, width
-    claimed = attention and _claim_room(attention, call, kv_bits)
-    if program.recurrent and call.mask is not None:
-        side = call.mask.to("cpu", torch.float32)[..., None]
-    tensors = (
-        *(inputs.data_ptr(), *layout, outputs.data_ptr(), *layout),
-        *(_rows(side) if side is not None else _NO_PADDING if program.recurrent else _NO_ROWS),
-        *(call.angles.fields if call.angles else _NO_ANGLES),
-        *(claimed[0] if claimed else _NO_KEYS),
-        *call.encoded,
-        *(_states(program.recurrent, call) if program.recurrent else _NO_STATES),
+    """One layer, on any cache. `call.inputs` and `call.side_inputs` are contiguous."""
+    (batch, tokens, _), outputs, attention = call.inputs.shape, torch.empty_like(call.inputs), program.attention
+    room, memory = _find_room(attention, call, kv_bits) if attention else None, decode_abi.Memory()
+    if room:
+        memory.cache = ctypes.pointer(room.state)
+    if call.encoded is not None:
+        memory.encoder_cache = ctypes.pointer(call.encoded.store.state)
+    if program.recurrent:
+        claim_states(program.recurrent, call.cache, batch, tokens, call.inputs, memory)
+    arguments = describe_arguments(program, call, room.paging if room else _NO_PAGING)
+    step = (
+        (decode_abi.Layer * 1)((ctypes.addressof(program.described), ctypes.addressof(arguments))),
+        (decode_abi.Segment * 1)((batch, tokens, tokens > decode_abi.MOST_DECODED_TOKENS, ctypes.addressof(memory))),
+        (call.inputs, outputs, outputs),
     )
-    if program.delegates or (attention and not claimed):
-        _run_in_parts(program, call, tensors, None if claimed else attention)
+    if program.delegates or (attention and not room):
+        _run_in_parts(program, call, step, None if room else attention)
     else:
-        packed = _pack_step(batch, tokens, 0, len(program.operations), 0, *tensors)
-        native.check(native.core().lowbit_run(program.described, packed))
-    layer: Any = claimed[1] if claimed else None
-    if type(layer) is StaticLayer:
-        layer.cumulative_length += tokens
-    elif layer is not None:
-        layer.advance(tokens)
+        native.check(forward(*step))
+    if room and type(room.layer) is StaticLayer:
+        room.layer.cumulative_length += tokens
+    elif room and room.layer is not None:
+        room.layer.forget()
     return outputs

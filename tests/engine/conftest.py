@@ -1,20 +1,26 @@
 import pytest
 
-from hf_lowbit.engine import fused_layer, step
+from hf_lowbit.engine import deferring, fused_layer, step
+from hf_lowbit.engine.preparing import Prepared
 
 
 @pytest.fixture
 def fused_steps(monkeypatch):
-    """The token count of each layer call that the core has run, proofs aside."""
-    counts, fused = [], fused_layer.FusedLayer._fused
+    """The token count of each layer call that the core has run, alone or in a stack, proofs aside."""
+    counts, prepare, run_stack = [], fused_layer.prepare, deferring.run_stack
 
-    def counted(layer, arguments):
-        outcome = fused(layer, arguments)
-        if outcome is not None and not isinstance(outcome, str):
-            counts.append(outcome.shape[1])
+    def count_layer(*args):
+        if isinstance(outcome := prepare(*args), Prepared):
+            counts.append(outcome.call.inputs.shape[1])
         return outcome
 
-    monkeypatch.setattr(fused_layer.FusedLayer, "_fused", counted)
+    def count_stack(plan, inputs, *args, **kwargs):
+        if states := run_stack(plan, inputs, *args, **kwargs):
+            counts.extend([inputs.shape[1]] * len(plan.programs))
+        return states
+
+    monkeypatch.setattr(fused_layer, "prepare", count_layer)
+    monkeypatch.setattr(deferring, "run_stack", count_stack)
     return counts
 
 

@@ -9,6 +9,7 @@ from tiny import VOCAB, relative_error
 from transformers import DynamicCache
 
 from hf_lowbit import compat
+from hf_lowbit.engine.generation import Generation
 from hf_lowbit.engine import chunked_prefill, fused_layer
 
 TOKENS = torch.randint(3, VOCAB, (2, 43), generator=torch.Generator().manual_seed(0))
@@ -17,14 +18,13 @@ PADDING = (torch.arange(43) >= torch.tensor([[0], [11]])).long()
 
 @pytest.fixture
 def mask_sizes(monkeypatch):
-    sizes, fused = [0], fused_layer.FusedLayer._fused
+    sizes, visible = [0], Generation.visible
 
-    def noted(layer, arguments):
-        if (mask := arguments.get("attention_mask")) is not None:
-            sizes.append(mask[0].numel())
-        return fused(layer, arguments)
+    def noted(generation, mask):
+        sizes.append(mask[0].numel())
+        return visible(generation, mask)
 
-    monkeypatch.setattr(fused_layer.FusedLayer, "_fused", noted)
+    monkeypatch.setattr(Generation, "visible", noted)
     return sizes
 
 

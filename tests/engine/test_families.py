@@ -31,7 +31,7 @@ def test_a_family_gives_the_logits_of_its_own_code(fused_steps, pauses, family):
     fused_steps.clear()
     assert torch.equal(model.generate(TOKENS, **options), original.generate(TOKENS, **options))
     assert len(fused_steps) == 4 * layers
-    assert set(pauses) == ({"attend"} if family == "gemma4_text" else set())
+    assert not pauses
 
 
 def test_gemma4_with_experts_and_keys_for_values(fused_steps, pauses):
@@ -39,7 +39,7 @@ def test_gemma4_with_experts_and_keys_for_values(fused_steps, pauses):
     heads = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
     model = packed("gemma4_text", **experts, **heads)
     assert relative_error(in_steps(model), logits(stock(model))) < 2e-5
-    assert (len(fused_steps), pauses) == (24, ["attend"] * 8)  # the last layer of each kind offers its keys
+    assert (len(fused_steps), pauses) == (24, [])
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "lfm2", "qwen3_5_text"])

@@ -12,7 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from hf_lowbit import compat, summary
-from hf_lowbit.engine import fused_layer
+from hf_lowbit.engine import fused_layer, preparing
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float16", False), ("float32", True)])
@@ -133,8 +133,8 @@ def test_a_users_patch_of_the_models_code_takes_effect(monkeypatch, patched, int
 
 
 def test_one_layer_of_a_class_is_proved_once_for_a_generation(monkeypatch):
-    model, proofs, find_mismatch = packed(num_hidden_layers=3), [], fused_layer.find_mismatch
-    monkeypatch.setattr(fused_layer, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
+    model, proofs, find_mismatch = packed(num_hidden_layers=3), [], preparing.find_mismatch
+    monkeypatch.setattr(preparing, "find_mismatch", lambda *arguments: proofs.append(1) or find_mismatch(*arguments))
     state = torch.get_rng_state()
     for generations in (1, 2):
         model.generate(TOKENS, max_new_tokens=4)

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 CODES = {"grid": 0, "symmetric": 1, "affine": 2, "ordered_affine": 3, "trellis": 4}
 
 
@@ -32,6 +32,14 @@ class Linear(ctypes.Structure):
     _fields_ = (("weight", Weight), ("bias", Floats), ("int8_activations", c_int64))
 
 
+class TimedPiece(ctypes.Structure):
+    _fields_ = (("job", c_int64), ("start", ctypes.c_double), ("end", ctypes.c_double))
+
+
+class Recording(ctypes.Structure):
+    _fields_ = (("threads", c_int64), ("pieces", c_void_p), *integers("capacity count jobs"))
+
+
 def flat_format(structure: Any) -> str:
     """The `struct` format of a structure, nested ones included."""
     kinds = (kind for _, kind in structure._fields_)
@@ -40,6 +48,7 @@ def flat_format(structure: Any) -> str:
 
 SIGNATURES: dict[str, list[Any]] = {
     "lowbit_set_executor": [c_void_p],
+    "lowbit_record": [POINTER(Recording)],
     "lowbit_instruction_set": [c_int],
     "lowbit_use_instruction_set": [c_int],
     "lowbit_matmul": [c_void_p, c_void_p, c_void_p, c_int64, c_int64],

@@ -9,6 +9,8 @@ from hf_lowbit.backends.native.abi import Floats, integers
 
 ROTATED_INT8, INT8_OVERREAD, SCALE_BYTES = 3, 18, 4
 MAX_TAPS, MAX_EXPERTS = 8, 1024
+MOST_DECODED_TOKENS = 17
+CACHE_FULL = 6
 
 Activation = enum.IntEnum("Activation", "IDENTITY SILU GELU_TANH SIGMOID GELU", start=0)
 Kind = enum.IntEnum(
@@ -66,21 +68,45 @@ class Paging(ctypes.Structure):
     _fields_ = (("written", c_void_p), ("read", c_void_p), ("slots", c_int64))
 
 
-class Step(ctypes.Structure):
+class Cache(ctypes.Structure):
+    _fields_ = (("keys", Heads), ("values", Heads), *integers("start end capacity dropped window"))
+
+
+class Memory(ctypes.Structure):
     _fields_ = (
-        *integers("batch tokens first_operation end_operation"),
-        ("registers", c_void_p),
-        *((name, Rows) for name in ("inputs", "outputs", "side_inputs", "cos", "sin")),
-        ("keys", Heads),
-        ("values", Heads),
-        ("past", c_int64),
-        ("mask", Mask),
-        ("paging", Paging),
-        ("encoder_keys", Heads),
-        ("encoder_values", Heads),
-        ("encoder_tokens", c_int64),
+        ("cache", POINTER(Cache)),
+        ("encoder_cache", POINTER(Cache)),
         ("convolution_state", Floats),
         ("recurrent_state", Floats),
+    )
+
+
+class Segment(ctypes.Structure):
+    _fields_ = (*integers("sequences tokens is_prefill"), ("memories", c_void_p))
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, Rows) for name in ("side_inputs", "cos", "sin")),
+        ("mask", Mask),
+        ("mask_keys", c_int64),
+        ("paging", Paging),
+    )
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (("program", c_void_p), ("arguments", c_void_p))
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *integers("batch tokens"),
+        ("layers", c_void_p),
+        ("segments", c_void_p),
+        *integers("layer_count segment_count"),
+        *((name, Rows) for name in ("inputs", "hidden", "outputs")),
+        ("registers", c_void_p),
+        *integers("first_operation end_operation"),
     )
 
 
@@ -88,5 +114,5 @@ SIGNATURES: dict[str, list[Any]] = {
     "lowbit_attend_heads": [c_void_p],
     "lowbit_copy_heads": [POINTER(Heads), POINTER(Heads), c_int64, c_int64, c_int64, c_int64],
     "lowbit_check_program": [POINTER(Program)],
-    "lowbit_run": [POINTER(Program), c_void_p],
+    "lowbit_forward": [c_void_p],
 }

@@ -24,6 +24,7 @@ ERRORS: dict[int, tuple[type[Exception], str]] = {
     3: (IndexError, "index out of range in the embedding"),
     4: (MemoryError, "the CPU core ran out of memory"),
     5: (ValueError, "a packed weight's column order names a column that it does not have"),
+    decode_abi.CACHE_FULL: (ValueError, "the CPU core was given a KV cache with no room for the new tokens"),
 }
 
 

@@ -1,4 +1,6 @@
 // The conformance program's cases for attention and decoder layers.
+#include <list>
+
 #include "conformance.h"
 #include "lowbit_decode.h"
 
@@ -53,18 +55,36 @@ void check_int8_heads(int64_t size) {
   expect(right, "int8 heads");
 }
 
-// Returns the outputs of a program with every kind of operation for the same prompt, given `count` tokens at a time.
-Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_activations, bool is_paged = false) {
-  constexpr int64_t kWidth = 40, kInner = 35, kHead = 16, kTaps = 3;
+// How a text goes through two layers of a program that has every kind of operation.
+struct Reading {
+  int64_t step_tokens, cache_dtype;
+  bool int8_activations, is_prefill;
+  int64_t window = 0;
+  bool is_paged = false, has_neighbour = false;  // another text, whose tokens come first in each step
+};
+
+constexpr int64_t kWidth = 40, kInner = 35, kHead = 16, kTaps = 3, kLayers = 2;
+
+struct LayerMemory {
+  Floats keys, values, recent{4 * kHead * kTaps, LOWBIT_FLOAT32}, state{2 * kHead * kHead, LOWBIT_FLOAT32};
+  lowbit_cache cache;
+
+  LayerMemory(int64_t capacity, const Reading& reading) : keys(capacity * kHead + 99, LOWBIT_FLOAT32), values(keys) {
+    const auto heads = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), reading.cache_dtype, 0, 0, reading.cache_dtype ? kHead + 4 : kHead}; };
+    cache = {heads(keys), heads(values), 0, 0, capacity, 0, reading.window};
+  }
+};
+
+// Returns what the layers add to each token.
+Doubles decode(int64_t tokens, const Reading& reading) {
   generator.seed(1);
   std::vector<Packed> weights;
   const int64_t shapes[][2] = {{6 * kHead, kWidth}, {kWidth, 2 * kHead}, {2 * kInner, kWidth}, {kWidth, kInner}, {2 * kInner, kWidth}, {kWidth, kInner}};
   for (const auto& shape : shapes) weights.emplace_back(4, 32, LOWBIT_GRID, shape[0], shape[1]);
   std::vector<lowbit_linear> linears;
-  for (Packed& weight : weights) linears.push_back({weight.view(), {}, int8_activations});
+  for (Packed& weight : weights) linears.push_back({weight.view(), {}, reading.int8_activations});
   const auto floats = [](int64_t size) { return Floats(size, LOWBIT_FLOAT32); };
-  Floats gain = floats(kWidth), inputs = floats(tokens * kWidth), outputs = inputs, cos = floats(tokens * kHead), sin = floats(tokens * kHead);
-  Floats keys = cos, values = cos, router = floats(2 * kWidth), taps = floats(4 * kHead * kTaps), recent = taps, pair = floats(2), state = floats(2 * kHead * kHead);
+  Floats gain = floats(kWidth), router = floats(2 * kWidth), taps = floats(4 * kHead * kTaps), pair = floats(2), encoded = floats(2 * 21 * kHead);
 
   int64_t row_floats = 0;
   const auto fresh = [&](int64_t width) { return lowbit_operand{(row_floats += width) - width, width, 0, width}; };
@@ -75,16 +95,16 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
       {LOWBIT_LOAD, x, {}, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_NORM, normed, x, {}, {}, kWidth, 0, 1, 0, 0, 1e-5, gain.view(), gain.view(), nullptr},
       {LOWBIT_MATMUL, all, normed, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[0]},
+      {LOWBIT_DENSE, scores, normed, {}, {}, 0, 0, 0, 1, 0, 0, router.view(), pair.view(), nullptr},
       {LOWBIT_CLAMP, all, {}, {}, {}, 0, 0, 0, 0, 2, 0, {}, {}, nullptr},
       {LOWBIT_DEINTERLEAVE, queries, heads(all, 0, 4), {}, {}, kHead, 0, 1, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_ROTATE, queries, {}, {}, {}, kHead, 0, 0, 0, 0, 0, {}, {}, nullptr},
-      {LOWBIT_ATTEND, attended, queries, heads(all, 4, 1), heads(all, 5, 1), kHead, 0, 0, 0.1, 5, 0, pair.view(), {}, nullptr},
-      {LOWBIT_DENSE, scores, normed, {}, {}, 0, 0, 0, 1, 0, 0, router.view(), pair.view(), nullptr},
+      {LOWBIT_ATTEND, attended, queries, heads(all, 4, 1), heads(all, 5, 1), kHead, 1, 0, 0.1, 5, 0, pair.view(), {}, nullptr},
       {LOWBIT_CONVOLVE, mixed, heads(all, 0, 4), {}, {}, kTaps, 0, 0, 0, 0, 0, taps.view(), {}, nullptr},
       {LOWBIT_NORM, mixed, mixed, {}, {}, kHead, 0, 0, 0.25, 0, 1e-5, {}, {}, nullptr},
       {LOWBIT_RECUR, recalled, mixed, scores, scores, kHead, 1, 0, 0, 0, 0, pair.view(), pair.view(), nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU_TANH, 0, 0, 0, {}, {}, nullptr},
-      {LOWBIT_CROSS_ATTEND, recalled, attended, {}, {}, kHead, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
+      {LOWBIT_CROSS_ATTEND, recalled, attended, {}, {}, kHead, 2, 0, 0.1, 0, 0, {}, {}, nullptr},
       {LOWBIT_ACTIVATE, attended, recalled, attended, {}, 0, 0, LOWBIT_GELU, 0, 0, 0, {}, {}, nullptr},
       {LOWBIT_MATMUL, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
       {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, pair.view(), {}, &linears[2]},
@@ -95,28 +115,47 @@ Doubles decode(int64_t tokens, int64_t count, int64_t cache_dtype, bool int8_act
   // Wide enough to be run by a team of threads.
   const lowbit_program program{operations, sizeof operations / sizeof *operations, row_floats + 4096}, cramped{operations, program.count, row_floats - 1};
   expect(lowbit_check_program(&program) == LOWBIT_OK && lowbit_check_program(&cramped) == LOWBIT_BAD_SIZE, "checking a program");
-  const auto cached = [&](Floats& memory) { return lowbit_heads{memory.bytes.data(), cache_dtype, 0, 0, cache_dtype ? kHead + 4 : kHead}; };
-  Floats encoded = floats(2 * 21 * kHead);
-  const lowbit_heads encoder{encoded.bytes.data(), LOWBIT_FLOAT32, 0, 21 * kHead, kHead};
+  const lowbit_heads encoder_heads{encoded.bytes.data(), LOWBIT_FLOAT32, 0, 21 * kHead, kHead};
+  const lowbit_cache encoder{encoder_heads, encoder_heads, 0, 21, 21, 0, 0};
+
+  const int64_t count = reading.step_tokens, others = reading.has_neighbour ? 2 : 0;
+  // A row is a token's inputs, cosines and sines. The neighbour's are those of the text's last tokens before the step.
+  constexpr int64_t kRow = kWidth + 2 * kHead;
+  Floats text = floats((2 + tokens) * kRow);
+  std::list<LayerMemory> held;
+  std::vector<lowbit_memory> memories;
+  for (int64_t i = 0; i < 2 * kLayers; ++i) {
+    LayerMemory& one = held.emplace_back(i < kLayers ? tokens : 2 * tokens, reading);
+    memories.push_back({&one.cache, &encoder, one.recent.view(), one.state.view()});
+  }
+  Floats hidden = floats((others + count) * kWidth), outputs = hidden;
+  const lowbit_segment segments[] = {{1, others, !reading.is_prefill, &memories[kLayers]}, {1, count, reading.is_prefill, &memories[0]}};
   std::vector<int64_t> slots;
   for (int64_t token = 0; token < tokens; ++token) slots.push_back(token * 7 % tokens);
-  for (int64_t past = 0; past < tokens; past += count) {
-    const auto rows = [&](Floats& source, int64_t width) { return lowbit_rows{&source.bytes[4 * past * width], LOWBIT_FLOAT32, 0, width, width}; };
-    const std::vector<uint8_t> visible(past + count, 1);
-    const auto mask = is_paged ? lowbit_mask{visible.data(), 0, 0} : lowbit_mask{};
-    const auto paging = is_paged ? lowbit_paging{&slots[past], slots.data(), tokens} : lowbit_paging{};
-    const lowbit_step step{1, count, 0, program.count, nullptr, rows(inputs, kWidth), rows(outputs, kWidth), {}, rows(cos, kHead), rows(sin, kHead),
-                           cached(keys), cached(values), past, mask, paging, encoder, encoder, 21, recent.view(), state.view()};
-    expect(lowbit_run(&program, &step) == LOWBIT_OK, "a program's status");
-  }
+
   Doubles result;
-  for (int64_t i = 0; i < tokens * kWidth; ++i) result.push_back(outputs[i] - inputs[i]);
+  for (int64_t past = 0; past < tokens; past += count) {
+    const auto columns = [&](int64_t first, int64_t width) { return lowbit_rows{&text.bytes[4 * ((2 + past - others) * kRow + first)], LOWBIT_FLOAT32, 0, kRow, width}; };
+    const auto whole = [&](Floats& rows) { return lowbit_rows{rows.bytes.data(), LOWBIT_FLOAT32, 0, kWidth, kWidth}; };
+    const std::vector<uint8_t> visible(past + count, 1);
+    lowbit_arguments arguments{{}, columns(kWidth, kHead), columns(kWidth + kHead, kHead), {}, past + count, {}};
+    if (reading.is_paged) arguments.mask = {visible.data(), 0, 0}, arguments.paging = {&slots[past], slots.data(), tokens};
+    const lowbit_layer layers[kLayers] = {{&program, &arguments}, {&program, &arguments}};
+    const lowbit_step step{1, others + count, layers, segments + !others, kLayers, others ? 2 : 1, columns(0, kWidth), whole(hidden), whole(outputs), nullptr, 0, 0};
+    expect(lowbit_forward(&step) == LOWBIT_OK, "a step's status");
+    for (int64_t i = 0; i < count * kWidth; ++i) result.push_back(outputs[others * kWidth + i] - text[(2 + past + i / kWidth) * kRow + i % kWidth]);
+    if (past + count == tokens) expect(lowbit_forward(&step) == LOWBIT_CACHE_FULL && held.front().cache.end == tokens, "a full cache");
+  }
   return result;
 }
 
 }  // namespace
 
-Doubles decode_long_text() { return decode(300, 150, LOWBIT_ROTATED_INT8, true); }
+Doubles decode_long_text() {
+  Doubles results = decode(150, {150, LOWBIT_ROTATED_INT8, true, true, 0, false, true});
+  for (const double value : decode(528, {16, LOWBIT_ROTATED_INT8, true, false, 0, false, true})) results.push_back(value);
+  return results;
+}
 
 void check_decoding() {
   for (const int64_t dtype : {0, 1, 2}) {
@@ -127,13 +166,16 @@ void check_decoding() {
     for (const int64_t queries : {1, 3, 20}) check_attention(queries, 128 + queries, size, LOWBIT_ROTATED_INT8);
   }
   for (const int64_t dtype : {int{LOWBIT_FLOAT32}, int{LOWBIT_ROTATED_INT8}}) {
-    const Doubles whole = decode(75, 75, dtype, false), stepped = decode(75, 1, dtype, false);
+    // The first query's keys end with a split, and the others' go on into the next.
+    check_attention(3, 1026, 16, dtype);
+    const Doubles whole = decode(75, {75, dtype, false, true}), stepped = decode(75, {1, dtype, false, false});
     double error = 0, energy = 0;
     for (size_t i = 0; i < whole.size(); ++i) error += std::pow(whole[i] - stepped[i], 2), energy += whole[i] * whole[i];
     // On int8 heads, single tokens round their queries to 14 bits, and a prompt does not.
     expect(std::sqrt(error / energy) < (dtype ? 0x1p-14 : 1e-5), "a prompt whole and token by token");
-    // Float products sum in an order that depends on the number of rows.
-    expect(decode(75, 15, dtype, true) == decode(75, 1, dtype, true), "a draft and its tokens one by one");
+    expect(decode(75, {15, dtype, false, false, 0, false, true}) == stepped, "float activations beside another text");
+    expect(decode(75, {15, dtype, true, false, 9, false, true}) == decode(75, {1, dtype, true, false, 9}), "a draft beside another text, and its tokens one by one");
+    expect(decode(75, {5, dtype, true, true, 30, false, true}) == decode(75, {75, dtype, true, true, 30}), "a prompt whole and in chunks");
   }
-  expect(decode(75, 1, LOWBIT_FLOAT32, true, true) == decode(75, 1, LOWBIT_FLOAT32, true), "keys and values in a pool's slots");
+  expect(decode(75, {1, LOWBIT_FLOAT32, true, false, 0, true}) == decode(75, {1, LOWBIT_FLOAT32, true, false}), "keys and values in a pool's slots");
 }

@@ -34,7 +34,7 @@ bool run_jobs(int64_t jobs) {
 
 bool run_in_teams() {
   bool right = true;
-  for (int team = 0; team < 3; ++team) with_team([&] { right &= run_jobs(20); });
+  for (int team = 0; team < 3; ++team) with_team(true, [&] { right &= run_jobs(20); });
   return right;
 }
 

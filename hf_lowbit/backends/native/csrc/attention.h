@@ -42,9 +42,12 @@ struct Span {
   const uint8_t* gaps;
 };
 
-inline Span span_of(const lowbit_attention& task, int64_t batch, int64_t query) {
+inline Span span_of(const Attention& task, int64_t batch, int64_t query) {
   const int64_t count = task.key_count;
-  if (!task.mask.data) return {0, task.causal ? count - (task.query_count - 1 - query) : count, nullptr};
+  if (!task.mask.data) {
+    const int64_t end = task.causal ? count - (task.query_count - 1 - query) : count;
+    return {task.window ? larger<int64_t>(end - task.window, 0) : 0, end, nullptr};
+  }
   const uint8_t* row = task.mask.data + batch * task.mask.batch_stride + query * task.mask.query_stride;
   const auto find = [&](int value, int64_t from) {
     const void* found = memchr(row + from, value, count - from);
@@ -61,7 +64,7 @@ inline Span span_of(const lowbit_attention& task, int64_t batch, int64_t query) 
 constexpr float kNoScore = -0x1p126f;
 
 template <class S>
-float sink_of(const lowbit_attention& task, int64_t head) {
+float sink_of(const Attention& task, int64_t head) {
   float sink = -INFINITY;
   if (task.sinks.data) add_floats<S>(item_at(task.sinks.data, task.sinks.dtype, head), static_cast<int>(task.sinks.dtype), nullptr, &sink, LOWBIT_FLOAT32, 1);
   return sink;
@@ -76,14 +79,14 @@ LOWBIT_NOINLINE void cap_scores(float* scores, int64_t count, float cap) {
 }
 
 template <class S>
-void read_query(const lowbit_attention& task, int64_t batch, int64_t head, int64_t token, float* target) {
+void read_query(const Attention& task, int64_t batch, int64_t head, int64_t token, float* target) {
   widen_head<S>(head_at(task.queries, batch, head, token), task.queries.dtype, task.head_size, target);
   scale_head<S>(target, task.head_size, static_cast<float>(task.scale));
   turn_head<S>(target, task.keys.dtype, task.head_size);
 }
 
 template <class S>
-void write_output(const lowbit_attention& task, int64_t batch, int64_t head, int64_t token, float* sums, float total) {
+void write_output(const Attention& task, int64_t batch, int64_t head, int64_t token, float* sums, float total) {
   scale_head<S>(sums, task.head_size, total == 0 ? 0.0f : 1 / total);
   turn_head<S>(sums, task.values.dtype, task.head_size);
   add_floats<S>(sums, LOWBIT_FLOAT32, nullptr, head_at(task.outputs, batch, head, token), static_cast<int>(task.outputs.dtype), task.head_size);
@@ -187,52 +190,71 @@ struct RunReader {
   }
 };
 
-// Up to kFewRows pairs of a query and a head, counted from `first` among those of one head of keys. They take each run
-// of keys in turn, so that only the first waits for memory, and a pair's arithmetic is the same whatever others come
-// with it. `scratch` holds few_scratch().
+// One split of the keys, for up to kFewRows pairs of a query and a head, counted from `first` among those of one head of
+// keys. They take each run of keys in turn, so that only the first waits for memory, and a pair's arithmetic is the same
+// whatever others come with it. `scratch` holds a padded head for each pair.
 template <class S>
-void attend_few(const lowbit_attention& task, int64_t batch, int64_t key_head, int64_t first, int64_t count, float* scratch) {
+void attend_split(const Attention& task, int64_t batch, int64_t key_head, int64_t first, int64_t count, int64_t split,
+                  float* scratch, float* partials, int64_t partial_stride) {
   const int64_t size = task.head_size, padded = padded_head(size), group = task.heads / task.key_heads;
   const bool is_int8 = task.keys.dtype == LOWBIT_ROTATED_INT8;
   const RunReader<S> keys(task.keys, batch, key_head, size, count), values(task.values, batch, key_head, size, count);
-  float *queries = scratch, *sums = queries + count * padded;
-  const auto head_of = [&](int64_t row) { return key_head * group + (first + row) % group; };
   Span spans[kFewRows];
   Softmax<S> softmaxes[kFewRows];
   IntegerQuery rounded[kFewRows];
   int64_t longest = 0;
   for (int64_t row = 0; row < count; ++row) {
-    spans[row] = row && (first + row) % group ? spans[row - 1] : span_of(task, batch, (first + row) / group);
+    const int64_t head = key_head * group + (first + row) % group, token = (first + row) / group;
+    spans[row] = row && (first + row) % group ? spans[row - 1] : span_of(task, batch, token);
     longest = larger(longest, spans[row].end - spans[row].first);
-    softmaxes[row] = {S::splat(larger(sink_of<S>(task, head_of(row)), kNoScore)), S::splat(0.0f)};
-    read_query<S>(task, batch, head_of(row), (first + row) / group, queries + row * padded);
-    if (is_int8) rounded[row] = round_query<S>(queries + row * padded, size);
+    softmaxes[row] = {S::splat(larger(sink_of<S>(task, head), kNoScore)), S::splat(0.0f)};
+    read_query<S>(task, batch, head, token, scratch + row * padded);
+    if (is_int8) rounded[row] = round_query<S>(scratch + row * padded, size);
+    memset(partials + row * partial_stride, 0, padded * sizeof(float));
   }
-  memset(sums, 0, count * padded * sizeof(float));
 
-  for (int64_t done = 0; done < longest; done += kKeyRun) {
+  for (int64_t done = split * kSplitKeys; done < smaller(longest, (split + 1) * kSplitKeys); done += kKeyRun) {
     for (int64_t row = 0; row < count; ++row) {
       const Span& span = spans[row];
       const int64_t from = span.first + done;
       if (from >= span.end) continue;
       const Run key_run = keys.run(span, from, row), value_run = values.run(span, from, row);
       const int64_t length = key_run.count;
+      float *query = scratch + row * padded, *sums = partials + row * partial_stride;
       alignas(64) float scores[kKeyRun];
-      if (is_int8) dot_codes<S>(queries + row * padded, rounded[row], key_run, size, scores);
-      else dot_rows<S>(queries + row * padded, key_run, size, scores);
+      if (is_int8) dot_codes<S>(query, rounded[row], key_run, size, scores);
+      else dot_rows<S>(query, key_run, size, scores);
       if (task.softcap) cap_scores<S>(scores, length, static_cast<float>(task.softcap));
       for (int64_t i = 0; span.gaps && i < length; ++i) scores[i] = span.gaps[from + i] ? scores[i] : -INFINITY;
       const float keep = softmaxes[row].weigh(scores, length);
-      if (is_int8) mix_codes<S>(scores, value_run, size, keep, sums + row * padded);
-      else mix_rows<S>(scores, value_run, size, keep, sums + row * padded);
+      if (is_int8) mix_codes<S>(scores, value_run, size, keep, sums);
+      else mix_rows<S>(scores, value_run, size, keep, sums);
     }
   }
 
   for (int64_t row = 0; row < count; ++row) {
-    const float sunk = expf(sink_of<S>(task, head_of(row)) - S::first(softmaxes[row].top));
-    if (is_int8) order_sums<S>(sums + row * padded, size);
-    write_output<S>(task, batch, head_of(row), (first + row) / group, sums + row * padded, S::first(sum_of_lanes<S>(softmaxes[row].totals)) + sunk);
+    float* tail = partials + row * partial_stride + padded;
+    tail[0] = S::first(softmaxes[row].top), tail[1] = S::first(sum_of_lanes<S>(softmaxes[row].totals));
   }
+}
+
+// Writes a pair's output from its splits, which lie one after another and are overwritten. An empty one changes nothing.
+template <class S>
+void merge_splits(const Attention& task, int64_t batch, int64_t key_head, int64_t pair, float* partials, int64_t splits) {
+  const int64_t size = task.head_size, padded = padded_head(size), stride = partial_floats(size), group = task.heads / task.key_heads;
+  const int64_t head = key_head * group + pair % group;
+  float top = partials[padded], total = 0;
+  for (int64_t split = 1; split < splits; ++split) top = larger(partials[split * stride + padded], top);
+  for (int64_t split = 0; split < splits; ++split) {
+    const float* sums = partials + split * stride;
+    const auto weight = exponential<S>(S::splat(sums[padded] - top));
+    total += S::first(weight) * sums[padded + 1];
+    for (int64_t i = 0; i < padded; i += S::kLanes) {
+      S::store(partials + i, S::fma(S::load(sums + i), weight, split ? S::load(partials + i) : S::splat(0.0f)));
+    }
+  }
+  if (task.keys.dtype == LOWBIT_ROTATED_INT8) order_sums<S>(partials, size);
+  write_output<S>(task, batch, head, pair / group, partials, task.sinks.data ? total + expf(sink_of<S>(task, head) - top) : total);
 }
 
 // For many queries, each lane takes one, so softmax needs nothing across lanes and both products are this one:
@@ -292,7 +314,7 @@ struct QueryLanes {
 
 // Up to kQueryRun queries of one head. `scratch` holds attention_scratch(size).
 template <class S>
-void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int64_t first, int64_t count,
+void attend_prefill(const Attention& task, int64_t batch, int64_t head, int64_t first, int64_t count,
                  float* scratch) {
   using Lanes = QueryLanes<S>;
   constexpr int kWidth = Lanes::kWidth;
@@ -332,8 +354,9 @@ void attend_many(const lowbit_attention& task, int64_t batch, int64_t head, int6
   }
 
   const Span whole = seen_by_any(0, count);
-  for (int64_t start = whole.first; start < whole.end; start += kKeyRun) {
-    const int64_t run = smaller<int64_t>(kKeyRun, whole.end - start);
+  for (int64_t start = whole.first, run; start < whole.end; start += run) {
+    // Runs end at fixed positions, so that a query's result does not depend on how its prompt was cut.
+    run = smaller<int64_t>(kKeyRun - (task.first_position + start) % kKeyRun, whole.end - start);
     for (int64_t key = 0; key < round_up(run, Lanes::kRows); ++key) {
       widen(task.keys, start + smaller(key, run - 1), keys + key * size);
       widen(task.values, start + smaller(key, run - 1), values + key * size);

@@ -88,6 +88,8 @@ constexpr int32_t in_each_byte(int value) { return static_cast<int32_t>(0x010101
 
 LOWBIT_INLINE int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
+LOWBIT_INLINE int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
 LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }
 
 template <class S>

@@ -19,7 +19,8 @@ LOWBIT_INLINE char* head_at(const lowbit_heads& heads, int64_t batch, int64_t he
 // A whole number of the widest vectors of bytes.
 LOWBIT_INLINE int64_t padded_head(int64_t size) { return round_up(size, 64); }
 
-LOWBIT_INLINE int64_t few_scratch(int64_t rows, int64_t head_size) { return 2 * rows * padded_head(head_size); }
+// What one split of keys gives a query: its weighted sums, and then its top score and the total of its weights.
+LOWBIT_INLINE int64_t partial_floats(int64_t head_size) { return padded_head(head_size) + kCacheLine / 4; }
 
 // Rows of one dtype, `stride` bytes apart.
 struct Run {

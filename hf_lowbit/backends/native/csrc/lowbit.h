@@ -19,9 +19,11 @@
 extern "C" {
 #endif
 
-enum { LOWBIT_ABI_VERSION = 2 };
+enum { LOWBIT_ABI_VERSION = 3 };
 
-enum lowbit_status { LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY, LOWBIT_BAD_ORDER };
+enum lowbit_status {
+  LOWBIT_OK, LOWBIT_BAD_SCHEME, LOWBIT_BAD_SIZE, LOWBIT_BAD_INDEX, LOWBIT_NO_MEMORY, LOWBIT_BAD_ORDER, LOWBIT_CACHE_FULL
+};
 
 enum lowbit_code { LOWBIT_GRID, LOWBIT_SYMMETRIC, LOWBIT_AFFINE, LOWBIT_ORDERED_AFFINE, LOWBIT_TRELLIS };
 
@@ -54,8 +56,22 @@ typedef struct {
 typedef void (*lowbit_task)(int64_t begin, int64_t end, void* context);
 typedef int32_t (*lowbit_executor)(int64_t begin, int64_t end, int64_t grain, lowbit_task task, void* context);
 
+/* One piece of a job that threads share, and when it ran, in seconds of the steady clock. */
+typedef struct {
+  int64_t job;
+  double start, end;
+} lowbit_timed_piece;
+
+typedef struct {
+  int64_t threads;
+  lowbit_timed_piece* pieces;
+  int64_t capacity, count, jobs; /* `count` goes on past the capacity */
+} lowbit_recording;
+
 LOWBIT_API int lowbit_abi_version(void);
 LOWBIT_API void lowbit_set_executor(lowbit_executor executor);
+/* Until it is called with null, this thread's calls cut their work for `threads` threads, run it alone and time it. */
+LOWBIT_API int lowbit_record(lowbit_recording* recording);
 
 /* The instruction sets that are built in and that this processor has, fastest first; null past the last. */
 LOWBIT_API const char* lowbit_instruction_set(int index);

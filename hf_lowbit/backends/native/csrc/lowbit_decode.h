@@ -13,6 +13,9 @@ extern "C" {
  * LOWBIT_INT8_OVERREAD tokens after the last. */
 enum { LOWBIT_ROTATED_INT8 = 3, LOWBIT_INT8_OVERREAD = 18, LOWBIT_HEAD_MULTIPLE = 16 };
 
+/* Up to this many queries, the attention kernel of decoding is the faster. */
+enum { LOWBIT_MOST_DECODED_TOKENS = 17 };
+
 /* Attention heads as [batch, head, token, head_size], with strides in items and the last dimension contiguous. */
 typedef struct {
   void* data;
@@ -52,13 +55,13 @@ enum lowbit_operation_kind {
   LOWBIT_ROTATE,   /* the rotary embedding of each `size` of target; with `variant` both halves share their angles */
   LOWBIT_ACTIVATE, /* target = the activation `variant` of first, * second */
   LOWBIT_ADD,      /* target = first * scale * the one value of weight * the one column of third + second */
-  LOWBIT_DEINTERLEAVE,     /* target = every other `size` of first, from the one numbered `variant` */
+  LOWBIT_DEINTERLEAVE, /* target = every other `size` of first, from the one numbered `variant` */
   LOWBIT_CLAMP,    /* holds target within `limit` of zero */
-  LOWBIT_MATMUL,  /* target = linears[0] of first */
+  LOWBIT_MATMUL,   /* target = linears[0] of first */
   LOWBIT_DENSE,    /* target = (first @ weight.T + bias) * scale + second */
-  LOWBIT_ATTEND,   /* caches keys `second` and values `third`, and attends with first. `limit` is the softcap, and
-                      `weight` the sinks */
-  LOWBIT_CROSS_ATTEND,    /* attends with first over all of the encoder's keys and values, which have as many heads */
+  LOWBIT_ATTEND,   /* caches keys `second` and values `third`, if any, and attends with first. There are `count`
+                      heads of keys. `limit` is the softcap, and `weight` the sinks */
+  LOWBIT_CROSS_ATTEND, /* attends with first over all of the encoder's `count` heads of keys and values */
   LOWBIT_EXPERTS,  /* target = the mixture of first's best `count` experts by the scores `second`, whose shares sum to 1
                       if `size`, and are then multiplied by the experts' `weight`. Each has two linears, gate with up
                       and then down. `variant` is the activation; with a `limit`, gate and up alternate and are
@@ -94,23 +97,57 @@ typedef struct {
  * side by side, and the mask alone says which keys are whose. */
 typedef struct {
   const int64_t* written; /* for each of the step's tokens */
-  const int64_t* read;    /* for each key of the mask: the step's tokens and `past` others, in any order */
+  const int64_t* read;    /* for each key of the mask: the step's tokens and the cache's `end` others, in any order */
   int64_t slots;
 } lowbit_paging;
 
+/* One layer's keys and values, of sequences that have equally many. */
+typedef struct {
+  lowbit_heads keys, values;
+  int64_t start, end, capacity; /* those from `start` to `end` are held; a step writes its own there, and moves `end` */
+  int64_t dropped;              /* the position of the token at 0 */
+  int64_t window;               /* 0, or the most keys that a query sees */
+} lowbit_cache;
+
+/* What one layer keeps of a segment. */
+typedef struct {
+  lowbit_cache* cache; /* an earlier layer's, if the program has no keys of its own */
+  const lowbit_cache* encoder_cache;
+  lowbit_floats convolution_state; /* [sequence, column, tap]: the last inputs */
+  lowbit_floats recurrent_state;   /* float32 [sequence, head, key, value] */
+} lowbit_memory;
+
+/* Some sequences of a step, which bring equally many tokens and share their caches. A token's result depends on its
+ * sequence and on `is_prefill`, which chooses the attention kernel, and not on the step's other tokens or the threads. */
+typedef struct {
+  int64_t sequences, tokens, is_prefill;
+  const lowbit_memory* memories; /* one for each layer */
+} lowbit_segment;
+
+/* A layer's arguments besides its inputs. */
+typedef struct {
+  lowbit_rows side_inputs, cos, sin;
+  lowbit_mask mask; /* only with a single segment. Absent is the causal mask, within the cache's window */
+  int64_t mask_keys;
+  lowbit_paging paging;
+} lowbit_arguments;
+
+typedef struct {
+  const lowbit_program* program;
+  const lowbit_arguments* arguments;
+} lowbit_layer;
+
+/* A ragged batch on its way through some layers. Its rows are the segments' tokens one after another, and each
+ * `lowbit_rows` has them as [batch, tokens]. */
 typedef struct {
   int64_t batch, tokens;
+  const lowbit_layer* layers;
+  const lowbit_segment* segments;
+  int64_t layer_count, segment_count;
+  lowbit_rows inputs, hidden, outputs; /* `hidden` is what passes between layers, and ends as the last one's inputs */
+  /* Null, or to run only some operations of one layer: the registers of every row, which outlast the call. */
+  float* registers;
   int64_t first_operation, end_operation;
-  float* registers; /* null, or room for those of every row, where they outlast the call */
-  lowbit_rows inputs, outputs, side_inputs, cos, sin;
-  lowbit_heads keys, values; /* the step's are written after the `past` ones; the caller answers for the room */
-  int64_t past;
-  lowbit_mask mask;                /* absent is the causal mask */
-  lowbit_paging paging;
-  lowbit_heads encoder_keys, encoder_values;
-  int64_t encoder_tokens;
-  lowbit_floats convolution_state; /* [batch, column, tap]: the last inputs */
-  lowbit_floats recurrent_state;   /* float32 [batch, head, key, value] */
 } lowbit_step;
 
 LOWBIT_API int lowbit_attend_heads(const lowbit_attention* attention);
@@ -119,7 +156,8 @@ LOWBIT_API int lowbit_copy_heads(const lowbit_heads* source, const lowbit_heads*
                                  int64_t tokens, int64_t head_size);
 /* A program must pass this once before it is run. */
 LOWBIT_API int lowbit_check_program(const lowbit_program* program);
-LOWBIT_API int lowbit_run(const lowbit_program* program, const lowbit_step* step);
+/* Changes nothing if it returns LOWBIT_CACHE_FULL. */
+LOWBIT_API int lowbit_forward(const lowbit_step* step);
 
 #ifdef __cplusplus
 }

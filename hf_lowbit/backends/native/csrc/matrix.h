@@ -13,6 +13,7 @@ constexpr int kWordBytes = 4 * kTileRows;  // the same 32-bit word of every row 
 constexpr int kScaleBytes = 2 * kTileRows;
 constexpr int kZeroMask = 31;
 constexpr int kMaxRotation = 1024;
+constexpr int64_t kMaxFeatures = int64_t{1} << 26;
 constexpr int kManyRows = 32;  // enough to pay for unpacking the weights ahead of the matmul
 
 constexpr int kTrellisForms = 7, kLastForm = kTrellisForms + 4;
@@ -30,6 +31,10 @@ struct Matrix {
   const uint16_t* column_scale;
   const int32_t* column_order;
 };
+
+int describe(const lowbit_weight& weight, Matrix& matrix);
+// For reading, a weight must come with its column tensor. An order is checked at every call, like the sizes.
+int describe_whole(const lowbit_weight& weight, Matrix& matrix);
 
 // Transformed activations are laid out in panels of a few rows, as [block][row], the order a matmul reads them in.
 struct Int8Block {

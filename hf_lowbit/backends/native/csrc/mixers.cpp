@@ -1,18 +1,13 @@
 // Routed experts, and the mixers that carry a state from token to token in place of keys and values.
-#include <algorithm>
-#include <atomic>
-#include <memory>
-#include <new>
-
 #include "common.h"
+#include "matmul.h"
 #include "slab.h"
 #include "tasks.h"
 
 namespace lowbit {
 namespace {
 
-// An expert with fewer weights than this is over too soon to share between threads.
-constexpr int64_t kSmallExpert = 8 << 20, kExpertsWorthSharing = 4;
+constexpr int64_t kFloatsPerPiece = 1 << 12;
 
 struct Route {
   int64_t expert, place;  // `place` is where its row lies once rows are ordered by expert
@@ -56,14 +51,15 @@ void gate_row(const lowbit_operation& operation, float* gate_up, float* gated, i
 }  // namespace
 
 int mix_experts(const lowbit_operation& operation, const Slab& slab) {
-  const int64_t rows = slab.rows(), choices = operation.count, routed = rows * choices, experts = operation.second.width;
+  const int64_t rows = slab.rows, choices = operation.count, routed = rows * choices, experts = operation.second.width;
   const int64_t width = operation.first.width, inner = operation.linears[1].weight.in_features;
-  const std::unique_ptr<Route[]> routes(new (std::nothrow) Route[routed]);
-  if (!routes) return LOWBIT_NO_MEMORY;
+  Route* routes = scratch<Route>(Scratch::kRoutes, routed);
+  PackedMatmul* calls = scratch<PackedMatmul>(Scratch::kCalls, experts);
+  if (!routes || !calls) return LOWBIT_NO_MEMORY;
   float *states = slab.at(operation.third), *gate_up = states + routed * width, *gated = gate_up + routed * 2 * inner;
   const auto for_each_row = [&](const auto& body) {
     parallel_for(rows, 4, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) body(row, routes.get() + row * choices);
+      for (int64_t row = begin; row < end; ++row) body(row, routes + row * choices);
       return true;
     });
   };
@@ -83,19 +79,20 @@ int mix_experts(const lowbit_operation& operation, const Slab& slab) {
     }
   });
 
-  std::atomic<int> status{LOWBIT_OK};
-  const bool one_to_a_thread = 3 * width * inner < kSmallExpert && used_count >= kExpertsWorthSharing;
-  parallel_for(used_count, one_to_a_thread ? 1 : used_count, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t expert = used[i], first = starts[expert], count = counts[expert];
-      const lowbit_linear* linears = operation.linears + 2 * expert;
-      int result = lowbit_matmul(linears, states + first * width, gate_up + first * 2 * inner, count, LOWBIT_FLOAT32);
-      for (int64_t row = first; row < first + count; ++row) gate_row(operation, gate_up + row * 2 * inner, gated + row * inner, inner);
-      if (!result) result = lowbit_matmul(linears + 1, gated + first * inner, states + first * width, count, LOWBIT_FLOAT32);
-      if (result) status = result;
+  // All chosen experts are one job, so that small ones keep any number of threads busy.
+  const auto multiply = [&](int64_t linear, const float* inputs, int64_t from, float* outputs, int64_t to) {
+    for (int64_t i = 0; i < used_count; ++i) {
+      const int64_t expert = used[i], first = starts[expert];
+      calls[i] = {operation.linears + 2 * expert + linear, inputs + first * from, outputs + first * to, counts[expert], LOWBIT_FLOAT32};
     }
+    return multiply_together(calls, used_count);
+  };
+  if (const int status = multiply(0, states, width, gate_up, 2 * inner)) return status;
+  parallel_for(routed, kFloatsPerPiece / (2 * inner), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) gate_row(operation, gate_up + row * 2 * inner, gated + row * inner, inner);
     return true;
   });
+  if (const int status = multiply(1, gated, inner, states, width)) return status;
 
   for_each_row([&](int64_t row, Route* chosen) {
     float* target = slab.at(operation.target, row);
@@ -105,18 +102,18 @@ int mix_experts(const lowbit_operation& operation, const Slab& slab) {
       for (int64_t i = 0; i < width; ++i) target[i] += share * state[i];
     }
   });
-  return status;
+  return LOWBIT_OK;
 }
 
 int convolve(const lowbit_operation& operation, const Slab& slab) {
   constexpr int64_t kColumns = 128;
-  const lowbit_floats& state = slab.step.convolution_state;
   const int64_t width = operation.first.width, taps = operation.size, pieces = (width - 1) / kColumns + 1;
-  if (!holds(state, slab.step.batch * width * taps)) return LOWBIT_BAD_SIZE;
-  parallel_for(slab.sequences * pieces, 8 / slab.tokens + 1, [&](int64_t begin, int64_t end) {
+  parallel_for(slab.chunk_count * pieces, 8 * slab.chunk_count / slab.rows + 1, [&](int64_t begin, int64_t end) {
     for (int64_t piece = begin; piece < end; ++piece) {
-      const int64_t sequence = piece / pieces, first = piece % pieces * kColumns, columns = std::min(kColumns, width - first);
-      const int64_t first_held = ((slab.first_sequence + sequence) * width + first) * taps;
+      const Chunk& chunk = slab.chunks[piece / pieces];
+      const lowbit_floats& state = chunk.memory->convolution_state;
+      const int64_t first = piece % pieces * kColumns, columns = std::min(kColumns, width - first);
+      const int64_t first_held = (chunk.sequence * width + first) * taps;
       // Taps lie side by side in the weight and the state, and columns do here. `recent` is a ring.
       float stored[kColumns * kMaxTaps], weights[kMaxTaps][kColumns], recent[kMaxTaps][kColumns], bias[kColumns] = {};
       const auto transposed = [&](const lowbit_floats& source, int64_t from, float (*target)[kColumns]) {
@@ -128,8 +125,8 @@ int convolve(const lowbit_operation& operation, const Slab& slab) {
       transposed(operation.weight, first * taps, weights);
       transposed(state, first_held, recent);
       if (operation.bias.data) widen(operation.bias, first, columns, bias);
-      for (int64_t token = 0; token < slab.tokens; ++token) {
-        const int64_t row = sequence * slab.tokens + token;
+      for (int64_t token = 0; token < chunk.tokens; ++token) {
+        const int64_t row = chunk.row + token;
         float *target = slab.at(operation.target, row) + first, *newest = recent[token % taps];
         // Rounded as the state is, so that a token's result does not depend on where a pass ends.
         active_kernels().add_floats(slab.at(operation.first, row) + first, LOWBIT_FLOAT32, nullptr, stored, static_cast<int>(state.dtype), columns);
@@ -141,7 +138,7 @@ int convolve(const lowbit_operation& operation, const Slab& slab) {
         }
       }
       for (int64_t tap = 0; tap < taps; ++tap) {
-        const float* inputs = recent[(slab.tokens + tap) % taps];
+        const float* inputs = recent[(chunk.tokens + tap) % taps];
         for (int64_t i = 0; i < columns; ++i) stored[i * taps + tap] = inputs[i];
       }
       active_kernels().add_floats(stored, LOWBIT_FLOAT32, nullptr, item_at(state.data, state.dtype, first_held), static_cast<int>(state.dtype), columns * taps);
@@ -152,18 +149,17 @@ int convolve(const lowbit_operation& operation, const Slab& slab) {
 }
 
 int recur(const lowbit_operation& operation, const Slab& slab) {
-  const lowbit_floats& state = slab.step.recurrent_state;
   const int64_t heads = operation.second.width, key_size = operation.size, value_size = operation.target.width / heads;
   const int64_t key_width = operation.count * key_size;
-  if (state.dtype != LOWBIT_FLOAT32 || !holds(state, slab.step.batch * heads * key_size * value_size)) return LOWBIT_BAD_SIZE;
   const Kernels& kernels = active_kernels();
-  parallel_for(slab.sequences * heads, 1, [&](int64_t begin, int64_t end) {
+  parallel_for(slab.chunk_count * heads, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t head = i % heads, key_head = head / (heads / operation.count);
-      float *held = static_cast<float*>(state.data) + (slab.first_sequence * heads + i) * key_size * value_size, log_rate, bias;
+      const Chunk& chunk = slab.chunks[i / heads];
+      float *held = static_cast<float*>(chunk.memory->recurrent_state.data) + (chunk.sequence * heads + head) * key_size * value_size, log_rate, bias;
       widen(operation.weight, head, 1, &log_rate);
       widen(operation.bias, head, 1, &bias);
-      for (int64_t row = i / heads * slab.tokens, end_row = row + slab.tokens; row < end_row; ++row) {
+      for (int64_t row = chunk.row; row < chunk.row + chunk.tokens; ++row) {
         const float *inputs = slab.at(operation.first, row), time = slab.at(operation.third, row)[head] + bias;
         const float softplus = time > 20 ? time : log1pf(expf(time)), decay = expf(-expf(log_rate) * softplus);
         // A decay that leaves nothing would make subnormal numbers, which are slow.

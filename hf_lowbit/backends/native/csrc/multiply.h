@@ -85,15 +85,14 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
 }
 
 // The float matmul spends its time on multiply-adds, so one copy of it serves every width.
+// Each output has one running total, so that a row's result does not depend on the rows beside it.
 template <class S, int Rows>
 LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, Lookahead ahead, const FloatBlock* blocks,
                                     typename S::F* results) {
-  // With few rows, one running total would wait on its own multiply-add.
-  constexpr int kChains = Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
   const HeadReader<S> heads(matrix);
   StripReader<S> strip(matrix, tile, ahead);
-  typename S::F totals[kChains * Rows][S::kVectors];
-  for_each_cell<S, kChains * Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { totals[row][v] = S::splat(0.0f); });
+  typename S::F totals[Rows][S::kVectors];
+  for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { totals[row][v] = S::splat(0.0f); });
 
   for (int64_t group = matrix.groups; group > 0; --group) {
     Grid<S> grids[S::kVectors];
@@ -110,18 +109,13 @@ LOWBIT_NOINLINE void multiply_float(const Matrix& matrix, int64_t tile, Lookahea
             weights[v] = grids[v].weight(code_of_quad<S, kByte>(quads[quad][v]));
           });
           for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-            auto& total = totals[kByte % kChains * Rows + row][v];
-            total = S::fma(weights[v], S::splat(blocks[row].values[4 * quad + kByte]), total);
+            totals[row][v] = S::fma(weights[v], S::splat(blocks[row].values[4 * quad + kByte]), totals[row][v]);
           });
         });
       }
     }
   }
-  for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
-    auto total = totals[row][v];
-    for (int chain = 1; chain < kChains; ++chain) total = S::add(total, totals[chain * Rows + row][v]);
-    results[row * S::kVectors + v] = total;
-  });
+  for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA { results[row * S::kVectors + v] = totals[row][v]; });
 }
 
 template <class S>

@@ -92,27 +92,27 @@ void transform_inputs(const Matrix& matrix, const void* row, int dtype, int64_t 
   rotate<S>(values, count, matrix.rotation);
 }
 
+// A run is kMaxRotation columns of a row, and they are counted row by row.
 template <class S>
-void prepare(const Matmul& matmul, int64_t first_row, int64_t end_row) {
+void prepare(const Matmul& matmul, int64_t first_run, int64_t end_run) {
   const Matrix& matrix = matmul.matrix;
   const int64_t panel_rows = matmul.int8 ? S::kInt8Rows : S::kFloatRows, row_blocks = matrix.padded_columns / kBlock;
+  const int64_t row_runs = ceil_div(matrix.padded_columns, kMaxRotation);
   alignas(64) float values[kMaxRotation];
-  for (int64_t row = first_row; row < end_row; ++row) {
+  for (int64_t run = first_run; run < end_run; ++run) {
+    const int64_t row = run / row_runs, start = run % row_runs * kMaxRotation;
     const int64_t panel = row / panel_rows * panel_rows, stride = smaller(panel_rows, matmul.rows - panel);
-    const void* inputs = item_at(matmul.inputs, matmul.dtype, row * matrix.columns);
-    for (int64_t start = 0; start < matrix.padded_columns; start += kMaxRotation) {
-      const int64_t count = smaller<int64_t>(kMaxRotation, matrix.padded_columns - start);
-      transform_inputs<S>(matrix, inputs, matmul.dtype, start, count, values);
+    const int64_t count = smaller<int64_t>(kMaxRotation, matrix.padded_columns - start);
+    transform_inputs<S>(matrix, item_at(matmul.inputs, matmul.dtype, row * matrix.columns), matmul.dtype, start, count, values);
 
-      const int64_t first_block = panel * row_blocks + start / kBlock * stride + (row - panel);
-      if (!matmul.int8) {
-        FloatBlock* blocks = static_cast<FloatBlock*>(matmul.panels) + first_block;
-        for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
-      } else if (unpacks<S>(matmul) && matrix.bits == 8) {
-        if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(matmul.panels) + first_block, stride);
-      } else {
-        round_spans<S>(matrix, values, count, static_cast<Int8Block*>(matmul.panels) + first_block, stride);
-      }
+    const int64_t first_block = panel * row_blocks + start / kBlock * stride + (row - panel);
+    if (!matmul.int8) {
+      FloatBlock* blocks = static_cast<FloatBlock*>(matmul.panels) + first_block;
+      for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
+    } else if (unpacks<S>(matmul) && matrix.bits == 8) {
+      if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(matmul.panels) + first_block, stride);
+    } else {
+      round_spans<S>(matrix, values, count, static_cast<Int8Block*>(matmul.panels) + first_block, stride);
     }
   }
 }

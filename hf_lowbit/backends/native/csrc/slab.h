@@ -7,21 +7,38 @@ namespace lowbit {
 
 constexpr int64_t kMaxTaps = 8, kMaxExperts = 1024;
 
-// Some whole sequences of a step, or some tokens of one.
-struct Slab {
-  const lowbit_step& step;
-  int64_t first_sequence, sequences, first_token, tokens;
-  float* registers;
-  int64_t register_rows, first_row;  // of the registers: how many rows they hold, and which is this slab's first
+// The tokens that one sequence has in a slab.
+struct Chunk {
+  const lowbit_segment* segment;
+  const lowbit_memory* memory;
+  int64_t sequence, first_token, tokens;  // within the segment
+  int64_t row;                            // within the slab
+};
 
-  int64_t rows() const { return sequences * tokens; }
+struct Slab {
+  const lowbit_arguments& arguments;
+  const lowbit_rows &inputs, &outputs;
+  int64_t step_tokens;  // by which a row of the step is found in `lowbit_rows`
+  int64_t first_row, rows;
+  const Chunk* chunks;
+  int64_t chunk_count;
+  float* registers;
+  int64_t register_rows, first_register_row;
+
   float* at(const lowbit_operand& operand, int64_t row = 0) const {
-    return operand.width ? registers + operand.place * register_rows + (first_row + row) * operand.stride + operand.start : nullptr;
+    if (!operand.width) return nullptr;
+    return registers + operand.place * register_rows + (first_register_row + row) * operand.stride + operand.start;
   }
 };
 
+int run_operations(const lowbit_operation* first, const lowbit_operation* end, const Slab& slab);
+
+int attend(const lowbit_operation& operation, const Slab& slab);
 int mix_experts(const lowbit_operation& operation, const Slab& slab);
 int convolve(const lowbit_operation& operation, const Slab& slab);
 int recur(const lowbit_operation& operation, const Slab& slab);
+
+// The first of the cache's tokens that a query sees, if its own key is at `place`.
+int64_t first_visible(const lowbit_cache& cache, int64_t place);
 
 }  // namespace lowbit
