@@ -33,7 +33,7 @@ def test_a_model_without_headroom_is_widened(tmp_path, caplog, top, said):
 
 
 def test_widening_to_bfloat16_keeps_float32_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "instruction_sets", lambda: ("avx512_bf16",))
+    monkeypatch.setattr("hf_lowbit.hf.headroom.wider_than_float16", lambda _: torch.bfloat16)
     model = load(loud_model(tmp_path, 1e5), compute_dtype="auto")
     assert (model.dtype, model.model.rotary_emb.inv_freq.dtype) == (torch.bfloat16, torch.float32)
     assert model.get_input_embeddings()(torch.tensor([1])).dtype == torch.bfloat16

@@ -19,7 +19,6 @@ NOTABLE_INSTRUCTION_SETS = (
     *("avx2", "avx_vnni", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
     *("neon", "dot", "i8mm", "bf16", "sve"),
 )
-BFLOAT16_INSTRUCTION_SETS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +32,6 @@ class Hardware(PickledByName):
     """Of main memory, in bytes a second."""
     described: bool = False
     """It comes from a preset or a file, so nothing about it can be measured or imported here."""
-
-    @property
-    def computes_bfloat16(self) -> bool:
-        return not BFLOAT16_INSTRUCTION_SETS.isdisjoint(self.instruction_sets)
 
     def to_dict(self) -> dict[str, Any]:
         """The form of a hardware file."""

@@ -21,14 +21,11 @@ class Precision(NamedTuple):
     reason: str
 
 
+ON_CPU = Precision(torch.float32, "on a CPU, 16 bits lose accuracy and gain little speed")
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _for_cpu(hardware: Hardware) -> Precision:
-    if hardware.computes_bfloat16:
-        return Precision(torch.bfloat16, "the processor computes it natively")
-    return Precision(torch.float32, "the processor has no bfloat16 instructions")
 
 
 def _for_gpu(family: Family | None, capability: float, for_backend: Backend | None = None) -> Precision:
@@ -48,13 +45,13 @@ def _for_gpu(family: Family | None, capability: float, for_backend: Backend | No
 
 
 def pick_precision(name_or_config: Any, compute_capability: Any) -> torch.dtype:
-    """The dtype for a model on a GPU of this compute capability or, for `None`, on this machine's CPU.
+    """The dtype for a model on a GPU of this compute capability or, for `None`, on a CPU.
 
     A config or a local folder is judged by its architecture, and any other name by the family that it mentions.
     """
     family = family_of(name_or_config)
     if compute_capability is None:
-        return _for_cpu(this_machine([])).dtype
+        return ON_CPU.dtype
     return _for_gpu(family, parse_capability(compute_capability)).dtype
 
 
@@ -72,7 +69,7 @@ def choose_precision(model_config: Any, config: LowBitConfig, hardware: Hardware
     if isinstance(config.compute_dtype, torch.dtype):
         return Precision(config.compute_dtype, "set by compute_dtype")
     if not hardware.gpus:
-        return _for_cpu(hardware)
+        return ON_CPU
     oldest = min(gpu.compute_capability for gpu in hardware.gpus)
     return _for_gpu(family_of(model_config), oldest, expected_backend(config, hardware))
 
@@ -84,5 +81,5 @@ def automatic_dtype(model_config: Any, config: LowBitConfig, device_map: Any) ->
 
 def wider_than_float16(hardware: Hardware) -> torch.dtype:
     if not hardware.gpus:
-        return _for_cpu(hardware).dtype
+        return ON_CPU.dtype
     return torch.bfloat16 if all(gpu.compute_capability >= BFLOAT16_FROM for gpu in hardware.gpus) else torch.float32

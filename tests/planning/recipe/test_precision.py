@@ -91,8 +91,8 @@ def test_bitblas_draws_float16_only_where_it_serves_and_the_family_is_safe(monke
     assert dtype("llama", ["H100", "T4"]) == float16
 
 
-@pytest.mark.parametrize(("instructions", "expected"), [(("avx2",), float32), (("avx512_bf16",), bfloat16)])
-def test_from_pretrained_follows_the_processor(tmp_path, monkeypatch, instructions, expected):
+@pytest.mark.parametrize(("instructions", "expected"), [(("avx2",), float32), (("avx512_bf16",), float32)])
+def test_from_pretrained_computes_in_float32_on_any_processor(tmp_path, monkeypatch, instructions, expected):
     monkeypatch.setattr(hardware, "instruction_sets", lambda: instructions)
     folder = saved(tiny_model().half(), tmp_path / "float")
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=LowBitConfig())
@@ -102,14 +102,13 @@ def test_from_pretrained_follows_the_processor(tmp_path, monkeypatch, instructio
 
 
 @pytest.mark.parametrize("loader", [AutoModelForCausalLM, LlamaForCausalLM])
-def test_the_users_dtype_wins_even_when_it_is_the_checkpoints(tmp_path, monkeypatch, loader):
-    monkeypatch.setattr(hardware, "instruction_sets", lambda: ("avx512_bf16",))
-    folder = saved(tiny_model(), tmp_path)
+def test_the_users_dtype_wins_even_when_it_is_the_checkpoints(tmp_path, loader):
+    folder = saved(tiny_model().bfloat16(), tmp_path)
 
     def loaded(compute_dtype="auto", **options):
         config = LowBitConfig(compute_dtype=compute_dtype)
         return loader.from_pretrained(folder, quantization_config=config, **options).dtype
 
-    assert loaded(dtype="auto") == bfloat16
-    assert loaded(dtype=torch.float32) == loaded(dtype="float32") == float32
+    assert loaded(dtype="auto") == float32
+    assert loaded(dtype=torch.bfloat16) == loaded(dtype="bfloat16") == bfloat16
     assert loaded("float16") == loaded("float16", dtype=float32) == float16
