@@ -11,6 +11,7 @@ from torch import nn
 from hf_lowbit import backends, compat
 from hf_lowbit.backends import Backend, RunOptions, choose, named
 from hf_lowbit.backends.base import GpuBackend
+from hf_lowbit.backends.native.huge_pages import place_weights
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.formats.weight import STORED
 from hf_lowbit.nn import LowBitLinear, PackedModule
@@ -83,6 +84,7 @@ def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
     """Chooses, builds and checks each layer's back end, so that a failure comes now and not at the first call."""
     choose_backends(model, config)
     packed = packed_modules(model)
+    place_weights(one.packed(name).data for one in packed.values() if not one.is_sharded for name in one.slots)
     for module in packed.values():
         module.may_repack = _why_not_repacked(module) is None
     repacking = {name: backend for name, module in packed.items() if (backend := _repacking_backend(module))}

@@ -1,8 +1,12 @@
 """Memory for packed weights. Streaming them through 4 KiB pages costs about a tenth of the bandwidth."""
 
+import ctypes
 import mmap
+from collections.abc import Iterable
 
 import torch
+
+from hf_lowbit.backends.native import numa
 
 HUGE_PAGE = 2 << 20
 
@@ -19,3 +23,30 @@ def on_huge_pages(empty: torch.Tensor) -> torch.Tensor:
     except OSError:
         return empty
     return torch.frombuffer(memory, dtype=empty.dtype, count=empty.numel(), offset=start).view(empty.shape)
+
+
+def _whole_huge_pages(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    """The runs of them that the tensors fill. Those of a mapped checkpoint lie end to end."""
+    runs: list[list[int]] = []
+    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        if runs and start <= runs[-1][1]:
+            runs[-1][1] = max(runs[-1][1], start + size)
+        else:
+            runs.append([start, start + size])
+    trimmed = ((start + -start % HUGE_PAGE, end - end % HUGE_PAGE) for start, end in runs)
+    return [(start, end) for start, end in trimmed if start < end]
+
+
+def place_weights(weights: Iterable[torch.Tensor]) -> None:
+    """Asks for huge pages under the weights, and spreads them over NUMA nodes. No address or value changes.
+
+    Linux reads a mapped file into huge pages if it is asked before the first read. A copy would always get them, but
+    could not be shared between processes or dropped when memory is short.
+    """
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    madvise, nodes = ctypes.CDLL(None).madvise, numa.usable_nodes()
+    for start, end in _whole_huge_pages(weight for weight in weights if weight.is_cpu and weight.is_contiguous()):
+        madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        if len(nodes) > 1:
+            numa.interleave(start, end, nodes, HUGE_PAGE)
