@@ -2,7 +2,7 @@
 
 from hf_lowbit.checkpoint.summary import summary
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine.speculative import speculate
+from hf_lowbit.engine.speculative.custom_generate import speculate
 from hf_lowbit.hf.in_memory import quantize
 from hf_lowbit.hf.plan import plan
 from hf_lowbit.hf.pretrained import load, load_tokenizer

@@ -117,6 +117,7 @@ def forget_quantized(config: object) -> None:
 NAME_OR_PATH_KEY = "_name_or_path"
 get_relative_imports = find("transformers.dynamic_module_utils", "get_relative_imports")
 render_jinja_template = find("transformers.utils.chat_template_utils", "render_jinja_template")
+load_image = find("transformers.image_utils", "load_image")
 
 
 def commit_hash(config: PreTrainedConfig) -> str | None:
@@ -240,6 +241,31 @@ def last_logits_on(model: PreTrainedModel, cache: Any) -> dict[str, Any]:
     return {CACHE_ARGUMENT: cache} | (
         {"logits_to_keep": 1} if read_private(model, "_supports_logits_to_keep")() else {}
     )
+
+
+def is_callers_cache(cache: Any) -> bool:
+    """Whether `generate` was given it."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def load_mtp_layers(model: PreTrainedModel) -> Any:
+    """Its checkpoint's multi-token prediction layers, which share its embeddings and its head."""
+    if hasattr(decoder := model.get_decoder(), "hyper_connection_mixer"):
+        raise ValueError("they take the states of hyper-connections, which hf_lowbit does not keep")
+    device = next(decoder.layers[-1].parameters()).device
+    layers = find("transformers.modeling_layers", "MtpModel")
+    return layers.from_pretrained(model, device_map={"": model.device if device.type == "meta" else device})
+
+
+def mtp_cache(layers: Any) -> Any:
+    cache = find("transformers.cache_utils", "MtpCache")(config=layers.config)
+    cache.activate_past_recording()
+    return cache
+
+
+def mtp_draft(layers: Any, tokens: Tensor, states: Tensor, positions: Tensor, cache: Any) -> list[int]:
+    """A greedy token from each layer. `states` are the model's last for the places before `tokens`."""
+    return layers(tokens, states, attention_mask=None, position_ids=positions, mtp_cache=cache)[0][0].tolist()
 
 
 def compiles_whole(model: PreTrainedModel) -> bool:

@@ -1,9 +1,11 @@
 """An answer's tokens as text, one at a time, up to a stop string."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
+
+CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
@@ -12,8 +14,17 @@ class Detokenizer:
     A special token has no text, and stops the answer only if it is a whole stop string.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Iterable[str] = ()) -> None:
-        self.backend, self.stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stops: Iterable[str] = (),
+        prompt: Sequence[int] = (),
+        skip_special_tokens: bool = True,
+    ) -> None:
+        """With a `prompt`, the text is what follows the prompt's, so a first word keeps its space."""
+        self.backend, self.stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=skip_special_tokens)
+        self.skips_special_tokens, self.context = skip_special_tokens, list(prompt[-CONTEXT_TOKENS:])
+        self.context_length = sum(len(self.stream.step(self.backend, token) or "") for token in self.context)
         self.stops = [stop for stop in stops if stop]
         self.stop_tokens = {token for mark, token in tokenizer.get_added_vocab().items() if mark in self.stops}
         self.tokens: list[int] = []
@@ -42,7 +53,7 @@ class Detokenizer:
         """What was held back, once no token will follow."""
         if self.is_stopped:
             return ""
-        self.text = self.backend.decode(self.tokens, skip_special_tokens=True)
+        self.text = self.backend.decode(self.context + self.tokens, self.skips_special_tokens)[self.context_length :]
         return self._release(len(self.text))
 
     def _release(self, end: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_lowbit.config import RUN_FIELDS, WEIGHT_FIELDS, LowBitConfig
-from hf_lowbit.engine.speculative import speculate
+from hf_lowbit.engine.speculative.custom_generate import speculate
 from hf_lowbit.hf import pretrained
 from hf_lowbit.planning.machine.hardware import gpu_count
 from hf_lowbit.planning.plan_file import read_plan

@@ -9,7 +9,7 @@ from published import CHAT_TEMPLATE, fails, float_checkpoint, succeeds
 from tiny import VOCAB, load, tiny_model
 from transformers import AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
 
-from hf_lowbit.engine.speculative import speculate
+from hf_lowbit.engine.speculative.custom_generate import speculate
 from hf_lowbit_cli.generation.conversation import Conversation
 
 EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}

@@ -7,14 +7,21 @@ import torch
 from architectures import build
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny import TOKENS, VOCAB, tiny_model
-from transformers import DynamicCache, MllamaConfig, TopPLogitsWarper
+from transformers import (
+    DynamicCache,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    MllamaConfig,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import LowBitConfig, compat, quantize, speculate
-from hf_lowbit.engine.speculative import sampling
+from hf_lowbit.engine import sampler
+from hf_lowbit.engine.sharing import cannot_draft
 from hf_lowbit.engine.speculative.costs import LONGEST_DRAFT, PassCosts
 from hf_lowbit.engine.speculative.drafters import PromptLookupDrafter
-from hf_lowbit.engine.speculative.loop import cannot_share_a_pass
 
 PROMPT = torch.cat([TOKENS[:1], TOKENS[:1, :4]], dim=1)
 GREEDY = dict(max_new_tokens=40, do_sample=False, eos_token_id=None, pad_token_id=0)
@@ -156,9 +163,9 @@ def test_a_recurrent_model_goes_to_the_plain_loop_and_is_no_assistant(always_dra
 
 def test_a_cache_that_holds_an_image_is_not_cropped():
     model = tiny_model()
-    assert cannot_share_a_pass(model) is None
+    assert cannot_draft(model) is None
     model.config = MllamaConfig()
-    assert "image" in cannot_share_a_pass(model)
+    assert "image" in cannot_draft(model)
 
 
 @pytest.mark.parametrize("options", [{"penalty_alpha": 0.6, "top_k": 4}, {"dola_layers": "high"}], ids=str)
@@ -193,10 +200,13 @@ def test_sampling_keeps_its_distribution(always_drafting):
 
 @pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9, 0.999])
 @pytest.mark.parametrize("spread", [0.1, 3.0, 30.0])
-def test_the_nucleus_is_transformers_own(top_p, spread):
+def test_the_cuts_are_transformers_own(top_p, spread):
     scores = torch.randn(1, 5000, generator=torch.Generator().manual_seed(1), dtype=torch.float64) * spread
-    (quick,) = sampling.with_fast_top_p([stock := TopPLogitsWarper(top_p)])
-    assert quick is not stock and torch.equal(quick(None, scores), stock(None, scores))
+    nucleus, floor = TopPLogitsWarper(top_p), MinPLogitsWarper(top_p / 3)
+    for warpers in ([nucleus], [floor], [TopKLogitsWarper(7)], [TopKLogitsWarper(50), nucleus, floor]):
+        tokens, kept = sampler.cut(scores[0], warpers)
+        expected = LogitsProcessorList(warpers)(None, scores)[0]
+        assert torch.equal(torch.full_like(expected, -torch.inf).index_copy(0, tokens, kept), expected)
 
 
 def timed(row_cost):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hf_lowbit import compat
-from hf_lowbit.engine.speculative.loop import speculate
+from hf_lowbit.engine.speculative.custom_generate import speculate
 from hf_lowbit.nn import WeakMethod
 from hf_lowbit.pickles import pickled_by_name
 

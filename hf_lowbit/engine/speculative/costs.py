@@ -26,7 +26,9 @@ class HitRate:
 class PassCosts:
     """The time of a pass by the length of its draft, as a multiple of that with none."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int = 1) -> None:
+        self.rows = rows
+        """A draft holds up all the rows of its pass."""
         self._plain_seconds: collections.deque[float] = collections.deque(maxlen=REMEMBERED_PASSES)
         self._ratios = [collections.deque[float](maxlen=REMEMBERED_PASSES) for _ in range(LONGEST_DRAFT + 1)]
         self.costs = [1 + ASSUMED_ROW_COST * length for length in range(LONGEST_DRAFT + 1)]
@@ -38,7 +40,8 @@ class PassCosts:
     def note(self, length: int, seconds: float) -> None:
         if not length:
             self._plain_seconds.append(seconds)
-        elif plain := self.plain_seconds:
+            return
+        if plain := self.plain_seconds:
             self._ratios[length].append(seconds / plain)
         for longer in range(1, LONGEST_DRAFT + 1):
             # The assumption stands among the timings, so that one slow pass does not rule a length out.
@@ -49,7 +52,7 @@ class PassCosts:
         """How many tokens of a draft to check, given each one's chance if those before it are right."""
         if self.plain_seconds is None:
             return 0
-        expected_tokens = itertools.accumulate(itertools.accumulate(chances, operator.mul), initial=1.0)
+        expected_tokens = itertools.accumulate(itertools.accumulate(chances, operator.mul), initial=float(self.rows))
         rates = [
             tokens / (self.costs[length] + length * drafting_cost) for length, tokens in enumerate(expected_tokens)
         ]

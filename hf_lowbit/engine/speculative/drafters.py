@@ -2,6 +2,7 @@
 
 import operator
 import time
+from typing import Protocol
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -77,11 +78,8 @@ class AssistantDrafter:
         self.vocabulary = min(vocabulary, assistant.get_input_embeddings().num_embeddings)
         self._cache = DynamicCache()
         self._read: list[int] = []
-        self._rate = HitRate(0.7)
+        self.rate = HitRate(0.7)
         self._step_seconds: float | None = None
-
-    def note(self, was_right: bool) -> None:
-        self._rate.note(was_right)
 
     def _next_token(self, tokens: list[int]) -> int:
         shared = next((at for at, pair in enumerate(zip(self._read, tokens, strict=False)) if pair[0] != pair[1]), None)
@@ -101,6 +99,37 @@ class AssistantDrafter:
         if (plain_seconds := costs.plain_seconds) is None or max(tokens) >= self.vocabulary:
             return []
         draft: list[int] = []
-        for _ in range(costs.best_length([self._rate.value] * most, (self._step_seconds or 0) / plain_seconds)):
+        for _ in range(costs.best_length([self.rate.value] * most, (self._step_seconds or 0) / plain_seconds)):
             draft.append(self._next_token(tokens + draft))
         return draft
+
+
+class LearntDrafter(Protocol):
+    rate: HitRate
+
+    def draft(self, tokens: list[int], most: int, costs: PassCosts) -> list[int]: ...
+
+
+class Drafter:
+    """For one sequence: prompt lookup, which is free, and a model where the text offers little."""
+
+    def __init__(self, learnt: LearntDrafter | None) -> None:
+        self.learnt = learnt
+        self._lookup: PromptLookupDrafter | None = None
+        self._guesses: list[int] = []
+        """The model's last."""
+
+    def draft(self, tokens: list[int], most: int, costs: PassCosts) -> list[int]:
+        lookup = self._lookup = self._lookup or PromptLookupDrafter(tokens)
+        new = tokens[len(lookup.tokens) :]
+        for token in new:
+            lookup.append(token)
+        draft = lookup.draft(most, costs)
+        if self.learnt is None:
+            return draft
+        for token, guess in zip(new, self._guesses, strict=False):
+            self.learnt.rate.note(token == guess)
+            if token != guess:
+                break
+        self._guesses = self.learnt.draft(tokens, most, costs) if len(draft) < 2 else []
+        return self._guesses or draft

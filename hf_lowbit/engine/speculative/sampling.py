@@ -1,36 +1,70 @@
-"""Picks a token as `generate` does, without sorting or drawing over the whole vocabulary."""
+"""All that `generate` does with a new token, as the sampler and the processor of an engine's request."""
 
+import itertools
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import LogitsProcessorList, TopPLogitsWarper
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation.streamers import BaseStreamer
+
+from hf_lowbit.engine import sampler
+from hf_lowbit.engine.processors import History
+
+_WARPERS = {kind for kind, _ in sampler.CUTS.values()}
+_FOR_ANY_ROW = _WARPERS | {
+    getattr(transformers, name)
+    for name in (
+        *("TemperatureLogitsWarper", "RepetitionPenaltyLogitsProcessor", "NoRepeatNGramLogitsProcessor"),
+        *("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor", "ForcedEOSTokenLogitsProcessor"),
+        *("SuppressTokensLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor", "SequenceBiasLogitsProcessor"),
+        *("NoBadWordsLogitsProcessor", "InfNanRemoveLogitsProcessor", "LogitNormalization"),
+        *("MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria"),
+    )
+}
 
 
-class _Nucleus:
-    """`TopPLogitsWarper` for one row. It sorts only the tokens that could be kept."""
-
-    def __init__(self, top_p: float) -> None:
-        self.top_p = top_p
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        probabilities = scores[0].softmax(-1)
-        # All the tokens below this floor together have less than the share that is dropped.
-        likely = (probabilities >= (1 - self.top_p) / (2 * len(probabilities))).nonzero()[:, 0]
-        descending, order = probabilities[likely].sort(descending=True)
-        kept = likely[order[: 1 + int((descending.cumsum(0) < self.top_p).sum())]]
-        return torch.full_like(scores, -torch.inf).index_copy_(1, kept, scores[:, kept])
+def takes_rows_apart(processors: LogitsProcessorList, criteria: StoppingCriteriaList) -> bool:
+    """Whether each is known to need neither a row's place in the batch nor all rows in step."""
+    return all(type(one) in _FOR_ANY_ROW for one in (*processors, *criteria))
 
 
-def with_fast_top_p(processors: LogitsProcessorList) -> LogitsProcessorList:
-    def is_plain_nucleus(one: Any) -> bool:
-        return type(one) is TopPLogitsWarper and one.min_tokens_to_keep == 1 and one.filter_value == -torch.inf
-
-    return LogitsProcessorList(_Nucleus(one.top_p) if is_plain_nucleus(one) else one for one in processors)
+def _only_cuts(processor: Any) -> bool:
+    return type(processor) in _WARPERS and processor.filter_value == -torch.inf
 
 
-def draw(scores: Tensor) -> Tensor:
-    """One token `[1]` from the distribution of `scores [1, vocabulary]`."""
-    probabilities = scores[0].softmax(-1)
-    possible = probabilities.nonzero()[:, 0]
-    return possible[torch.multinomial(probabilities[possible], 1)]
+class GeneratedSequence:
+    def __init__(
+        self,
+        input_ids: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
+    ) -> None:
+        self.history, self.criteria, self.config, self.streamer = History(input_ids), criteria, config, streamer
+        self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
+        # The last cuts are left to the draw, which then need not sort or mask the whole vocabulary.
+        last = itertools.takewhile(_only_cuts, processors[::-1]) if config.do_sample and self.scores is None else ()
+        self.warpers = [*last][::-1]
+        self.processors = processors[: len(processors) - len(self.warpers)]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        is_kept = self.scores is not None or self.logits is not None
+        scores = logits[None].clone() if is_kept else logits[None]
+        self.logits = None if self.logits is None else (*self.logits, scores)
+        for processor in self.processors:
+            scores = processor(self.history.ids, scores)
+        self.scores = None if self.scores is None else (*self.scores, scores)
+        return scores[0]
+
+    def pick(self, logits: Tensor) -> int:
+        return sampler.draw(logits, self.warpers) if self.config.do_sample else sampler.likeliest(logits)
+
+    def accept(self, token: int) -> bool:
+        self.history.append(token)
+        if self.streamer is not None:
+            self.streamer.put(torch.tensor([token], device="cpu"))
+        return any([criterion(self.history.ids, self.scores) for criterion in self.criteria])
