@@ -29,7 +29,14 @@ from hf_lowbit.methods.packing import install_target
 from hf_lowbit.nn.devices import prepare_backends
 from hf_lowbit.planning.recipe.assignment import assign
 
-FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size".split()
+FIELDS = [
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+]
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
     "Llama-3.1-8B": ("llama", (32, 4096, 14336, 32, 8, 128256), {}),
     "Qwen2.5-7B": ("qwen2", (28, 3584, 18944, 28, 4, 152064), {}),

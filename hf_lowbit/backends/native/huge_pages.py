@@ -1,8 +1,10 @@
 """Memory for packed weights. Streaming them through 4 KiB pages costs about a tenth of the bandwidth."""
 
+import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -50,3 +52,22 @@ def place_weights(weights: Iterable[torch.Tensor]) -> None:
         madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
         if len(nodes) > 1:
             numa.interleave(start, end, nodes, HUGE_PAGE)
+
+
+def read_into_huge_pages(files: Sequence[str], room: int) -> None:
+    """Brings the files into the page cache, as the first token would, unless they take more than `room` bytes.
+
+    safetensors reads a byte of each tensor before `place_weights` can ask, and Linux would fill the cache around
+    those bytes with small pages, which then stay.
+    """
+    if not hasattr(mmap, "MADV_HUGEPAGE") or sum(map(os.path.getsize, files)) > room:
+        return
+    for path in files:
+        with (
+            contextlib.suppress(OSError, ValueError),  # the loader says what is wrong with a file
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory,
+        ):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_RANDOM)  # reading ahead falls back to small pages
+            memory[::HUGE_PAGE]

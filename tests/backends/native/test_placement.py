@@ -1,6 +1,7 @@
 """Huge pages and NUMA nodes, as the kernel reports them."""
 
 import mmap
+import os
 import re
 from pathlib import Path
 
@@ -74,3 +75,35 @@ def test_only_several_nodes_take_huge_pages_in_turn(monkeypatch, mapped, nodes):
     huge_pages.place_weights([mapped[-mapped.data_ptr() % HUGE_PAGE :][: 2 * HUGE_PAGE]])
     in_turn = torch.tensor(nodes if len(nodes) > 1 else []).repeat_interleave(HUGE_PAGE // mmap.PAGESIZE).tolist()
     assert asked in (in_turn, in_turn[::-1])
+
+
+def test_a_file_from_disk_gets_huge_pages_though_the_loader_reads_it_first(tmp_path):
+    path, size = tmp_path / "bytes", 8 * HUGE_PAGE
+    path.write_bytes(bytes(size))
+
+    def huge_kib(before_loading):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            before_loading(file)
+        loaded = torch.from_file(str(path), size=size, dtype=torch.uint8)
+        loaded[:: HUGE_PAGE // 2].max()
+        return int(re.search(r"FilePmdMapped: +(\d+)", mapping_at(loaded.data_ptr()))[1])
+
+    def advise_and_read(file):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.read()
+
+    if not huge_kib(advise_and_read):
+        pytest.skip("this file system has no huge pages")
+    assert huge_kib(lambda _: huge_pages.read_into_huge_pages([str(path)], size)) > 0
+
+
+def test_files_that_do_not_fit_in_memory_are_not_read(monkeypatch, tmp_path):
+    (path := tmp_path / "bytes").write_bytes(bytes(100))
+    opened, real = [], mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *args, **kwargs: opened.append(args) or real(*args, **kwargs))
+    for room, count in ((199, 0), (200, 2)):
+        huge_pages.read_into_huge_pages([str(path)] * 2, room)
+        assert len(opened) == count
