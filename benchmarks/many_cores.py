@@ -75,24 +75,22 @@ class Token(NamedTuple):
 
 def replay(pieces: Sequence[float], threads: int, costs: Costs) -> float:
     """How long a job takes as `Team::work` in tasks.cpp shares it out. Thread 0 leads."""
+    threads = min(threads, len(pieces))
     firsts = [-(-len(pieces) * owner // threads) for owner in range(threads + 1)]
     shares = [collections.deque(pieces[first:end]) for first, end in itertools.pairwise(firsts)]
     waiting = [(costs.signal * bool(thread), thread, 0) for thread in range(threads)]
-    last_end, last_thread, leader_end = 0.0, 0, 0.0
+    last_end = 0.0
     while waiting:
         now, thread, turn = heapq.heappop(waiting)
         now += costs.look
         if share := shares[(thread + turn) % threads]:
             now += share.pop() if turn else share.popleft()
-            last_end, last_thread = max((last_end, last_thread), (now, thread))
+            last_end = max(last_end, now)
         else:
             turn += 1
         if turn < threads:
             heapq.heappush(waiting, (now, thread, turn))
-        elif not thread:
-            leader_end = now
-    # Unless it ends the job itself, the leader looks at every share before it waits.
-    return max(last_end + costs.signal, leader_end if last_thread else 0)
+    return last_end + costs.signal
 
 
 def made_up(scheme: Scheme) -> PackedWeight:
