@@ -1,4 +1,4 @@
-"""The speed of generation: prefill, decode, speculative decoding and serving.
+"""The speed of generation: prefill, decode and speculative decoding.
 
 A benchmark is a function named in the last line. It makes a `Rate` for each contender and gives them to
 `common.in_turns`.
@@ -6,14 +6,10 @@ A benchmark is a function named in the last line. It makes a `Rate` for each con
 
 import copy
 import functools
-import http.client
 import itertools
-import json
 import re
 import statistics
 import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +30,6 @@ from transformers.utils import logging
 
 from hf_lowbit import LowBitConfig, quantize, speculate, summary
 from hf_lowbit.compat import CACHE_ARGUMENT
-from hf_lowbit.hf.pretrained import load_model
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 from hf_lowbit_cli.bench.memory import PeakMemory
@@ -54,6 +49,58 @@ def packed(name: str) -> PreTrainedModel:
 
 def decode_rate(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> float:
     return timed_generate(model, prompt, max_new_tokens=new_tokens, **options)[1].decode_rate
+
+
+# Beside the peers
+
+
+def ik_llama_cpp_rates(program: str, path: str, flash_attention: bool, length: int, new_tokens: int) -> list[float]:
+    """Its `llama-bench` decodes from an empty context and picks no tokens, both of which favour it."""
+    flags = {"-t": torch.get_num_threads(), "-p": length, "-n": new_tokens, "-fa": int(flash_attention), "-r": 1}
+    command = [program, "-m", path, "-rtr", "1", "-o", "json", *map(str, itertools.chain(*flags.items()))]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return [float(rate) for rate in re.findall(r'"avg_ts": ([\d.]+)', printed)]
+
+
+def runtime_rates(runtime: Any, prompt: list[int], new_tokens: int) -> Callable[[], list[float]]:
+    runtime.import_code()
+    runtime.load(len(prompt) + new_tokens)
+    runtime.generate(prompt, 2)
+    return lambda: [(timing := runtime.generate(prompt, new_tokens)).prefill_rate, timing.decode_rate]
+
+
+def peers(
+    model: str,
+    gguf: Sequence[str],
+    *,
+    ik_llama_bench: str | None = None,
+    prompt_tokens: int = 256,
+    new_tokens: int = 48,
+    rounds: int = 5,
+) -> None:
+    """Prefill and decode through plain `generate`, beside llama.cpp and ik_llama.cpp.
+
+    Each peer runs every file with and without flash attention, and its best counts, for prefill and decode apart.
+    """
+    prompt = random_prompt(model, prompt_tokens)
+    runs = {"hf_lowbit:": runtime_rates(TransformersRuntime("", model, LowBitConfig(), {}), prompt, new_tokens)}
+    for path, flash in itertools.product(gguf, (False, True)):
+        setting = f"{Path(path).stem}{', flash attention' * flash}"
+        runs[f"llama.cpp: {setting}"] = runtime_rates(LlamaCppRuntime("", path, flash), prompt, new_tokens)
+        if ik_llama_bench:
+            arguments = ik_llama_bench, path, flash, prompt_tokens, new_tokens
+            runs[f"ik_llama.cpp: {setting}"] = functools.partial(ik_llama_cpp_rates, *arguments)
+    rounds_of = common.in_turns(runs, rounds, settle=True)
+    rows = [["", "", "tokens a second", "ours over it"]]
+    for column, phase in enumerate(("prefill", "decode")):
+        rates = {label: [both[column] for both in own] for label, own in rounds_of.items()}
+        for peer in dict.fromkeys(label.split(":")[0] for label in rates):
+            best = max(
+                (label for label in rates if label.startswith(peer)), key=lambda one: statistics.median(rates[one])
+            )
+            ratio = common.median_ratio(rates["hf_lowbit:"], rates[best])
+            rows.append([phase, best.rstrip(":"), f"{statistics.median(rates[best]):.1f}", f"{ratio:.2f}x"])
+    print(table(rows, figures_from=2))
 
 
 # Long contexts
@@ -388,63 +435,5 @@ def gguf(
         print(f"{path}\n{report}", flush=True)
 
 
-# Serving
-
-PROMPTS = [
-    "Write a long story about a lighthouse.",
-    "Explain in detail how a bill becomes a law, from its first draft to its signing.",
-    "Describe the water cycle at length.",
-    "Write a long letter to a friend who has just moved abroad, with advice on settling in.",
-    "Give a full recipe for bread.",
-    "Write an essay on the history of the bicycle and on how it changed life in cities and in the country.",
-    "Explain step by step how to plan a garden.",
-    "Tell a long tale of a fox and a crow.",
-]
-
-
-def streamed_tokens(port: int, prompt: str, new_tokens: int) -> int:
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": new_tokens, "temperature": 0}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-    events = [json.loads(line[5:]) for line in connection.getresponse() if line.startswith(b"data: {")]
-    return next(event["usage"]["completion_tokens"] for event in events if event.get("usage"))
-
-
-def serving(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", *, new_tokens: int = 128, rounds: int = 5) -> None:
-    """`hf-lowbit serve` beside plain `generate`.
-
-    Speed is new tokens over the whole time of a request, prompt included. Clients stream, and run on the same machine.
-    """
-    command = [sys.executable, "-m", "hf_lowbit", "serve", model, "--port", "0"]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    try:
-        loaded = load_model(model, LowBitConfig())
-        ids = prompt_tokens(AutoTokenizer.from_pretrained(model), PROMPTS[0]).to(loaded.device)
-        port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
-        threading.Thread(target=server.stderr.read, daemon=True).start()
-
-        def generate() -> int:
-            return loaded.generate(ids, max_new_tokens=new_tokens, do_sample=False).shape[1] - ids.shape[1]
-
-        def clients(count: int) -> int:
-            with ThreadPoolExecutor(count) as pool:
-                return sum(pool.map(lambda prompt: streamed_tokens(port, prompt, new_tokens), PROMPTS[:count]))
-
-        def rate(work: Callable[[], int]) -> float:
-            start = time.perf_counter()
-            return work() / (time.perf_counter() - start)
-
-        works = {"generate": generate, "one client": lambda: clients(1), "eight clients": lambda: clients(8)}
-        rates = common.in_turns({name: functools.partial(rate, work) for name, work in works.items()}, rounds, warmup=1)
-    finally:
-        server.kill()
-    for name, measured in rates.items():
-        print(f"{name:<14}{statistics.median(measured):7.1f} tokens a second")
-    for above, below in (("one client", "generate"), ("eight clients", "one client")):
-        ratios = common.ratios(rates[above], rates[below])
-        print(f"{above} over {below}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-
-
 if __name__ == "__main__":
-    common.main(__doc__, depth, scaling, speculative, calls, families, gguf, serving)
+    common.main(__doc__, peers, depth, scaling, speculative, calls, families, gguf)

@@ -20,9 +20,13 @@ from hf_lowbit.engine.stack import StackBinding, run_stack
 
 
 class Pending(Tensor):
-    """The outputs of a call that was put off. Any use of it makes the calls, and it is then a plain tensor."""
+    """A deferred call's outputs. Any use but reading its shape makes the calls, and it is then a plain tensor."""
 
     queue: "CallQueue"
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return self.queue.inputs.shape
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,7 +17,7 @@ from transformers import Cache
 
 from hf_lowbit import compat
 from hf_lowbit.backends.native.decode_abi import MOST_DECODED_TOKENS
-from hf_lowbit.engine import chunked_prefill, step
+from hf_lowbit.engine import chunked_prefill, step, watching
 from hf_lowbit.engine.binding import Binding
 from hf_lowbit.engine.deferring import CallQueue, Pending
 from hf_lowbit.engine.families import recipe_for
@@ -34,13 +34,16 @@ MOST_DEFERRED_TOKENS = 1024
 """A longer prompt goes layer by layer, so that each sliding window can let go of its start at once."""
 
 
-def _stack_binding(stack: nn.Module | None) -> StackBinding | None:
+def _stack_binding(stack: nn.Module | None, generation: Generation, is_ragged: bool) -> StackBinding | None:
     if stack is None:
         return None
-    binding = vars(stack).setdefault("_lowbit_binding", None)
+    binding, state = vars(stack).setdefault("_lowbit_binding", None), watching.cheap_state(is_ragged)
+    if binding and state and generation.checked == (binding, state) and binding.snapshot.is_alive:
+        return binding
     if not binding or not binding.is_current(stack):
         is_fused = all(isinstance(layer, FusedLayer) for layer in stack.children())
         binding = vars(stack)["_lowbit_binding"] = StackBinding(stack) if is_fused else None
+    generation.checked = (binding, state) if binding and binding.is_plain else None
     return binding
 
 
@@ -60,7 +63,7 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     if is_new or not generation:
         generation = vars(cache)["_lowbit_generation"] = Generation()
     stack: Any = next((one for one in model._modules.values() if type(one) is FusedStack), None)
-    binding = _stack_binding(stack)
+    binding = _stack_binding(stack, generation, is_ragged)
     generation.begin_pass(binding.by_layer if binding else {})
     vars(cache)["_lowbit_queue"] = None
     can_defer = is_ragged or (count <= MOST_DEFERRED_TOKENS and generation.runs_whole_stack is not False)
@@ -175,6 +178,7 @@ def attach(model: nn.Module, kv_bits: int | str | None) -> None:
                 stack.__class__ = FusedStack
         if layers and _note_cache not in compat.forward_pre_hooks(owner).values():
             chunked_prefill.attach(owner)
+            watching.attach(model)
             owner.register_forward_pre_hook(_note_cache, with_kwargs=True)
 
 
@@ -194,3 +198,4 @@ def detach(model: nn.Module) -> None:
             change_class(module, nn.ModuleList)
         compat.remove_forward_pre_hooks(module, lambda hook: hook is _note_cache)
         chunked_prefill.detach(module)
+        watching.detach(module)

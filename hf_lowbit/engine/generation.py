@@ -19,6 +19,8 @@ class Generation(NotCopied):
         self.mismatches: dict[Hashable, str | None] = {}
         self.runs_whole_stack: bool | None = None
         """Whether a pass is one native call, once that is known."""
+        self.checked: object = None
+        """What the cheap test for changes compares with, from the last full one."""
         self.begin_pass({})
 
     def begin_pass(self, checked: dict[int, Binding]) -> None:

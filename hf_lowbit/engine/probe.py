@@ -31,8 +31,7 @@ def made_up_call(layer: Any, program: Program, like: Call, dtype: torch.dtype, t
         side_inputs = noise((1, tokens, like.side_inputs.shape[-1]), dtype)
     shared_states: dict[str, tuple[Tensor, Tensor]] | None = None if like.shared_states is None else {}
     if attention and attention.shared_as and like.shared_states is not None and not attention.keys.width:
-        heads = like.shared_states[attention.shared_as][0].shape[1]
-        keys, values = noise((2, 1, heads, tokens, attention.head_size), dtype, 0.1)
+        keys, values = noise((2, 1, attention.key_heads, tokens, attention.head_size), dtype, 0.1)
         shared_states = {attention.shared_as: (keys, values)}
     cache_size = 1 + max(getattr(module, "layer_idx", None) or 0 for module in layer.modules())
     cache = Cache(layers=[DynamicLayer() if attention else LinearAttentionLayer()] * cache_size)

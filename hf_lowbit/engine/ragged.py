@@ -1,5 +1,6 @@
 """A ragged batch: sequences that each bring their own cache and their own number of tokens."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -27,6 +28,11 @@ class RaggedCache(DynamicCache):
     """
 
     segments: Sequence[Segment] = ()
+
+    @functools.cached_property
+    def is_linear(self) -> list[bool]:
+        """Read for each mask, at the cost of a Python call for each layer."""
+        return super().is_linear
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unfused("its layers run their own code")

@@ -31,7 +31,8 @@ def test_a_family_gives_the_logits_of_its_own_code(fused_steps, pauses, family):
     fused_steps.clear()
     assert torch.equal(model.generate(TOKENS, **options), original.generate(TOKENS, **options))
     assert len(fused_steps) == 4 * layers
-    assert not pauses
+    # Gemma 4's loop slices a prompt's hidden states halfway, so that goes layer by layer.
+    assert set(pauses) <= ({"attend"} if family == "gemma4_text" else set())
 
 
 def test_gemma4_with_experts_and_keys_for_values(fused_steps, pauses):

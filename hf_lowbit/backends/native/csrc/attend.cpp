@@ -70,7 +70,7 @@ int attend_together(Item* items, int64_t count) {
   for (Item* item = items; item < items + count; ++item) {
     item->units = {item->splits > 1 ? item->task.batch * item->heads * item->rows : 0, (item->splits + 2) * item->task.head_size, 0};
   }
-  parallel_over(items, count, kFloatsPerPiece, [&](const Item& item, int64_t begin, int64_t end) {
+  parallel_over(items, count, light_grain(kFloatsPerPiece), [&](const Item& item, int64_t begin, int64_t end) {
     for (int64_t pair = begin; pair < end; ++pair) {
       const int64_t flat_head = pair / item.rows;
       kernels.merge_splits(item.task, flat_head / item.heads, flat_head % item.heads, pair % item.rows, partials_of(item, pair), item.splits);
@@ -91,20 +91,20 @@ lowbit_heads from_token(lowbit_heads heads, const Chunk& chunk, int64_t token) {
 
 void append_to_caches(const lowbit_operation& operation, const Slab& slab) {
   const Kernels& kernels = active_kernels();
-  const int64_t size = operation.size, width = operation.second.width;
-  parallel_for(slab.rows, kFloatsPerPiece / width + 1, [&](int64_t begin, int64_t end) {
-    for (const Chunk* chunk = slab.chunks; chunk < slab.chunks + slab.chunk_count; ++chunk) {
+  const int64_t size = operation.size, heads = operation.count;
+  parallel_for(slab.rows * heads, light_grain(kFloatsPerPiece) / (4 * size), [&](int64_t begin, int64_t end) {
+    const Chunk* chunk = slab.chunks;
+    for (int64_t unit = begin; unit < end; ++unit) {
+      const int64_t row = unit / heads, head = unit % heads;
+      while (row >= chunk->row + chunk->tokens) ++chunk;
       const lowbit_cache& cache = *chunk->memory->cache;
-      for (int64_t row = std::max(begin, chunk->row); row < std::min(end, chunk->row + chunk->tokens); ++row) {
-        const int64_t token = chunk->first_token + row - chunk->row;
-        const int64_t place = slab.arguments.paging.written ? slab.arguments.paging.written[token] : cache.end + token;
-        for (const auto& [operand, heads] : {std::pair{&operation.second, &cache.keys}, std::pair{&operation.third, &cache.values}}) {
-          for (int64_t head = 0; head < width / size; ++head) {
-            const char* source = reinterpret_cast<const char*>(slab.at(*operand, row) + head * size);
-            kernels.copy_head(source, LOWBIT_FLOAT32, head_at(*heads, chunk->sequence, head, place), heads->dtype, size);
-          }
-        }
-      }
+      const int64_t token = chunk->first_token + row - chunk->row;
+      const int64_t place = slab.arguments.paging.written ? slab.arguments.paging.written[token] : cache.end + token;
+      const auto append = [&](const lowbit_operand& operand, const lowbit_heads& held) {
+        const char* source = reinterpret_cast<const char*>(slab.at(operand, row) + head * size);
+        kernels.copy_head(source, LOWBIT_FLOAT32, head_at(held, chunk->sequence, head, place), held.dtype, size);
+      };
+      append(operation.second, cache.keys), append(operation.third, cache.values);
     }
     return true;
   });

@@ -7,7 +7,7 @@
 namespace lowbit {
 namespace {
 
-constexpr int64_t kFloatsPerPiece = 1 << 13, kActivationsPerPiece = 1 << 11, kActivatedRun = 256;
+constexpr int64_t kFloatsPerPiece = 1 << 13, kActivationCost = 4, kColumnRun = 256;
 constexpr int kMostMatmuls = 32;
 
 using Operations = const lowbit_operation*;
@@ -16,26 +16,30 @@ bool works_on_rows(const lowbit_operation& operation) { return operation.kind <=
 
 bool is_matmul(const lowbit_operation& operation) { return operation.kind == LOWBIT_MATMUL || operation.kind == LOWBIT_DENSE; }
 
-void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const Slab& slab, int64_t row) {
+// The columns from `first` to `end` of one row. Where the operation has runs of `size`, these are whole ones.
+void run_on_columns(const Kernels& kernels, const lowbit_operation& operation, const Slab& slab, int64_t row, int64_t first_column, int64_t end_column) {
   const lowbit_arguments& given = slab.arguments;
-  const auto row_of = [&](const lowbit_rows& rows) {
+  const auto row_of = [&](const lowbit_rows& rows, int64_t column) {
     const int64_t sequence = (slab.first_row + row) / slab.step_tokens, token = (slab.first_row + row) % slab.step_tokens;
-    return item_at(rows.data, rows.dtype, sequence * rows.batch_stride + token * rows.token_stride);
+    return item_at(rows.data, rows.dtype, sequence * rows.batch_stride + token * rows.token_stride + column);
   };
-  const auto load = [&](const lowbit_rows& rows, float* to) { kernels.add_floats(row_of(rows), static_cast<int>(rows.dtype), nullptr, to, LOWBIT_FLOAT32, rows.width); };
-  float* target = slab.at(operation.target, row);
-  const float *first = slab.at(operation.first, row), *second = slab.at(operation.second, row);
-  const int64_t width = operation.target.width, size = operation.size;
+  const auto load = [&](const lowbit_rows& rows, int64_t column, int64_t count, float* to) {
+    kernels.add_floats(row_of(rows, column), static_cast<int>(rows.dtype), nullptr, to, LOWBIT_FLOAT32, count);
+  };
+  const auto columns_of = [&](const lowbit_operand& operand) { return operand.width ? slab.at(operand, row) + first_column : nullptr; };
+  float* target = columns_of(operation.target);
+  const float *first = columns_of(operation.first), *second = columns_of(operation.second);
+  const int64_t width = end_column - first_column, size = operation.size;
   switch (operation.kind) {
-    case LOWBIT_LOAD: return load(operation.variant ? given.side_inputs : slab.inputs, target);
-    case LOWBIT_STORE: return kernels.add_floats(first, LOWBIT_FLOAT32, nullptr, row_of(slab.outputs), static_cast<int>(slab.outputs.dtype), slab.outputs.width);
+    case LOWBIT_LOAD: return load(operation.variant ? given.side_inputs : slab.inputs, first_column, width, target);
+    case LOWBIT_STORE: return kernels.add_floats(first, LOWBIT_FLOAT32, nullptr, row_of(slab.outputs, first_column), static_cast<int>(slab.outputs.dtype), width);
     case LOWBIT_ACTIVATE: return kernels.activate(first, operation.variant, second, target, width);
     case LOWBIT_NORM:
       for (int64_t i = 0; i < width; i += size) kernels.normalize(first + i, operation, target + i);
       return;
     case LOWBIT_ROTATE: {
       float cos[kMaxHeadSize], sin[kMaxHeadSize];
-      load(given.cos, cos), load(given.sin, sin);
+      load(given.cos, 0, given.cos.width, cos), load(given.sin, 0, given.sin.width, sin);
       const int64_t half = operation.variant ? given.cos.width : given.cos.width / 2;
       for (int64_t i = 0; i < width; i += size) kernels.embed_position(target + i, cos, sin, half, operation.variant ? 0 : half);
       return;
@@ -48,7 +52,7 @@ void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const
       return;
     }
     case LOWBIT_DEINTERLEAVE:
-      for (int64_t i = 0; i < width; i += size) std::copy_n(first + 2 * i + (operation.variant ? size : 0), size, target + i);
+      for (int64_t i = 0; i < width; i += size) std::copy_n(first + first_column + 2 * i + (operation.variant ? size : 0), size, target + i);
       return;
     case LOWBIT_CLAMP: {
       const float limit = static_cast<float>(operation.limit);
@@ -57,29 +61,34 @@ void run_on_row(const Kernels& kernels, const lowbit_operation& operation, const
   }
 }
 
-// An MLP's is the one long stretch of a single row, so its columns are shared out too.
-void activate(const lowbit_operation& operation, const Slab& slab) {
-  const Kernels& kernels = active_kernels();
-  const int64_t width = operation.target.width, runs = ceil_div(width, kActivatedRun);
-  parallel_for(slab.rows * runs, kActivationsPerPiece / kActivatedRun, [&](int64_t begin, int64_t end) {
-    for (int64_t run = begin; run < end; ++run) {
-      const int64_t row = run / runs, first = run % runs * kActivatedRun;
-      const float* factors = operation.second.width ? slab.at(operation.second, row) + first : nullptr;
-      kernels.activate(slab.at(operation.first, row) + first, operation.variant, factors, slab.at(operation.target, row) + first, std::min(kActivatedRun, width - first));
-    }
-    return true;
-  });
+int64_t width_of(const lowbit_operation& operation) { return operation.target.width ? operation.target.width : operation.first.width; }
+
+// The columns that these operations can be cut at, so that a piece reads only what it wrote itself; 0 if there are none.
+int64_t independent_columns(Operations first, Operations end) {
+  int64_t columns = 0;
+  for (Operations one = first; one < end; ++one) {
+    const bool has_runs = one->kind == LOWBIT_NORM || one->kind == LOWBIT_ROTATE;
+    const bool is_aligned = end - first == 1 || (!one->target.start && !one->first.start && !one->second.start && !one->third.width);
+    if (one->kind == LOWBIT_DEINTERLEAVE || !is_aligned || (has_runs && (one->size == width_of(*one) || (columns && columns != one->size)))) return 0;
+    if (has_runs) columns = one->size;
+  }
+  return columns ? columns : kColumnRun;
 }
 
-// Neighbours that each work on a row alone take it in turn, while it is in the cache.
+// Neighbours that each work on a row alone take it in turn, while it is in the cache. Few rows are cut into columns.
 void run_row_by_row(Operations first, Operations end, const Slab& slab) {
-  if (end - first == 1 && first->kind == LOWBIT_ACTIVATE) return activate(*first, slab);
   const Kernels& kernels = active_kernels();
-  int64_t floats = 0;
-  for (Operations one = first; one < end; ++one) floats += std::max(one->target.width, one->first.width);
-  parallel_for(slab.rows, kFloatsPerPiece / floats + 1, [&](int64_t begin, int64_t end_row) {
-    for (int64_t row = begin; row < end_row; ++row) {
-      for (Operations one = first; one < end; ++one) run_on_row(kernels, *one, slab, row);
+  int64_t floats = 0, widest = 0;
+  for (Operations one = first; one < end; ++one) {
+    floats += width_of(*one) * (one->kind == LOWBIT_ACTIVATE ? kActivationCost : 1), widest = std::max(widest, width_of(*one));
+  }
+  const int64_t cut = slab.rows < team_size() ? independent_columns(first, end) : 0, run = cut ? cut : widest, runs = ceil_div(widest, run);
+  parallel_for(slab.rows * runs, ceil_div(light_grain(kFloatsPerPiece) * runs, floats), [&](int64_t begin, int64_t end_unit) {
+    for (int64_t unit = begin; unit < end_unit; ++unit) {
+      const int64_t column = unit % runs * run;
+      for (Operations one = first; one < end; ++one) {
+        if (column < width_of(*one)) run_on_columns(kernels, *one, slab, unit / runs, column, std::min(column + run, width_of(*one)));
+      }
     }
     return true;
   });

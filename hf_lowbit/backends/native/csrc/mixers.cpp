@@ -7,7 +7,7 @@
 namespace lowbit {
 namespace {
 
-constexpr int64_t kFloatsPerPiece = 1 << 12;
+constexpr int64_t kFloatsPerPiece = 1 << 12, kColumnRun = 256;
 
 struct Route {
   int64_t expert, place;  // `place` is where its row lies once rows are ordered by expert
@@ -75,7 +75,7 @@ int mix_experts(const lowbit_operation& operation, const Slab& slab) {
   for_each_row([&](int64_t row, Route* chosen) {
     for (Route* one = chosen; one < chosen + choices; ++one) {
       one->place += starts[one->expert];
-      std::copy_n(slab.at(operation.first, row), width, states + one->place * width);
+      if (rows > 1) std::copy_n(slab.at(operation.first, row), width, states + one->place * width);
     }
   });
 
@@ -87,20 +87,25 @@ int mix_experts(const lowbit_operation& operation, const Slab& slab) {
     }
     return multiply_together(calls, used_count);
   };
-  if (const int status = multiply(0, states, width, gate_up, 2 * inner)) return status;
-  parallel_for(routed, kFloatsPerPiece / (2 * inner), [&](int64_t begin, int64_t end) {
+  if (const int status = multiply(0, rows > 1 ? states : slab.at(operation.first), rows > 1 ? width : 0, gate_up, 2 * inner)) return status;
+  parallel_for(routed, light_grain(kFloatsPerPiece) / (2 * inner), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) gate_row(operation, gate_up + row * 2 * inner, gated + row * inner, inner);
     return true;
   });
   if (const int status = multiply(1, gated, inner, states, width)) return status;
 
-  for_each_row([&](int64_t row, Route* chosen) {
-    float* target = slab.at(operation.target, row);
-    std::fill_n(target, width, 0.0f);
-    for (Route* one = chosen; one < chosen + choices; ++one) {
-      const float *state = states + one->place * width, share = one->share;
-      for (int64_t i = 0; i < width; ++i) target[i] += share * state[i];
+  const int64_t runs = ceil_div(width, kColumnRun);
+  parallel_for(rows * runs, light_grain(kFloatsPerPiece) / (kColumnRun * choices), [&](int64_t begin, int64_t end) {
+    for (int64_t unit = begin; unit < end; ++unit) {
+      const int64_t row = unit / runs, first = unit % runs * kColumnRun, count = std::min(kColumnRun, width - first);
+      float* target = slab.at(operation.target, row) + first;
+      std::fill_n(target, count, 0.0f);
+      for (const Route* one = routes + row * choices; one < routes + (row + 1) * choices; ++one) {
+        const float *state = states + one->place * width + first, share = one->share;
+        for (int64_t i = 0; i < count; ++i) target[i] += share * state[i];
+      }
     }
+    return true;
   });
   return LOWBIT_OK;
 }

@@ -36,7 +36,7 @@ void wait_until(const Condition& is_met) {
 // A job as the team hears of it, in one atomic word. One with no threads ends the team.
 struct alignas(8) Post {
   uint32_t job;
-  uint16_t threads, pieces;
+  uint16_t threads, pieces;  // no more threads than pieces
 };
 
 // The pieces taken from either end of a thread's share. Counts of an earlier job stand for none, so nobody resets them.
@@ -90,8 +90,8 @@ struct Team {
       for (int64_t piece; (piece = shares[owner].take(posted.job, size, turn == 0)) >= 0; ++done) {
         if (!job.run(first + piece, pieces)) failed.store(true, std::memory_order_relaxed);
       }
-      if (done && finished.fetch_add(done, std::memory_order_release) + done == pieces) return;
-      if (post.load(std::memory_order_relaxed).job != posted.job) return;
+      if (done) finished.fetch_add(done, std::memory_order_release);
+      if (finished.load(std::memory_order_relaxed) == pieces || post.load(std::memory_order_relaxed).job != posted.job) return;
     }
   }
 };
@@ -108,7 +108,7 @@ thread_local lowbit_recording* recording = nullptr;
 
 bool share_out(Leader& self, const Job& job, int64_t pieces) {
   Team& team = *self.team;
-  const Post post{++self.jobs, static_cast<uint16_t>(self.threads), static_cast<uint16_t>(pieces)};
+  const Post post{++self.jobs, static_cast<uint16_t>(std::min(self.threads, pieces)), static_cast<uint16_t>(pieces)};
   team.job = job;
   team.finished.store(0, std::memory_order_relaxed), team.failed.store(false, std::memory_order_relaxed);
   team.post.store(post, std::memory_order_release);
@@ -149,7 +149,7 @@ void join(int64_t begin, int64_t end, void* context) {
     const uint32_t last = post.job;
     wait_until([&] { return (post = team.post.load(std::memory_order_acquire)).job != last; });
     if (!post.threads) break;
-    team.work(post, index);
+    if (index < post.threads) team.work(post, index);
   }
   is_in_piece = false;
 }

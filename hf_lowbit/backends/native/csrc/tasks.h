@@ -59,6 +59,9 @@ void with_team(bool is_worth_it, const Body& body) {
 // How many threads share the caller's jobs: 1 outside a team. It may change how work is cut, but never a result.
 int64_t team_size();
 
+// The grain for work that is over in microseconds. The more threads would wait for it, the less is worth sharing.
+inline int64_t light_grain(int64_t grain) { return team_size() > 4 ? grain / 4 : grain; }
+
 enum class Scratch { kTask, kPanels, kItems, kCalls, kRoutes, kPool, kChunks, kRegisters, kCount };
 
 // Memory of the calling thread, aligned to a cache line and valid until it asks for the same kind again.
