@@ -11,6 +11,7 @@ COMPUTE_DTYPES = ("float32", "bfloat16", "float16")
 EXPORT_FORMATS = ("compressed-tensors", "float")
 SHARD_SIZE = "5GB"
 
+API_KEY_VARIABLE = "HF_LOWBIT_API_KEY"
 WINDOWS, WINDOW_TOKENS = 8, 512
 FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json", ".yaml", ".yml", ".txt")
 

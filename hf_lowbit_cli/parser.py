@@ -4,6 +4,7 @@ import argparse
 from importlib import metadata
 
 from hf_lowbit_cli.arguments import (
+    API_KEY_VARIABLE,
     EXPORT_FORMATS,
     SHARD_SIZE,
     WINDOW_TOKENS,
@@ -43,12 +44,21 @@ def _chat(parser: argparse.ArgumentParser) -> None:
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
-    """Serve a model through Transformers' OpenAI-compatible server."""
+    """Serve a model through OpenAI's API: chat, completions, embeddings, reranking or transcription."""
     add_model_arguments(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s, which only this machine can reach)")
-    parser.add_argument("--port", type=port_number, default=8000, help="(default: 8000; 0 takes any free one)")
-    parser.add_argument("--batch-size", type=positive_integer, default=16, help="requests at a time (default: 16)")
-    parser.add_argument("--fetch-media", action="store_true", help="fetch the http(s) URLs that clients send as media")
+    access = parser.add_argument_group("access")
+    access.add_argument("--host", default="127.0.0.1", help="(default: %(default)s, which only this machine can reach)")
+    access.add_argument("--port", type=port_number, default=8000, help="(default: 8000; 0 takes any free one)")
+    key = access.add_mutually_exclusive_group()
+    key.add_argument("--api-key", metavar="KEY", help=f"what clients must send (default: ${API_KEY_VARIABLE})")
+    key.add_argument("--no-api-key", action="store_true", help="allow a --host beyond this machine with no key")
+    access.add_argument("--fetch-media", action="store_true", help="fetch the http(s) URLs that clients send as media")
+    work = parser.add_argument_group("work")
+    work.add_argument("--batch-size", type=positive_integer, default=16, help="answers at a time (default: 16)")
+    work.add_argument("--max-queue", type=positive_integer, default=256, help="answers that may wait (default: 256)")
+    work.add_argument("--context-length", type=positive_integer, help="tokens of prompt and answer (default: all)")
+    work.add_argument("--cache-size", default="1GiB", metavar="SIZE", help="for earlier prompts (default: %(default)s)")
+    work.add_argument("--no-draft", dest="draft", action="store_false", help="turn speculative decoding off")
 
 
 def _quantize(parser: argparse.ArgumentParser) -> None:

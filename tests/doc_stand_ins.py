@@ -98,7 +98,7 @@ def _text_models(folder):
     _save(folder / "vision", vision, processor)
 
 
-def _speech_model(folder, name="openai/whisper-tiny"):
+def speech_model(folder, name="openai/whisper-tiny"):
     sizes = dict(layers=1, attention_heads=2, ffn_dim=64)
     sizes = {f"{part}_{key}": value for part in ("encoder", "decoder") for key, value in sizes.items()}
     model = AutoModelForSpeechSeq2Seq.from_config(AutoConfig.from_pretrained(name, d_model=64, **sizes))
@@ -108,7 +108,7 @@ def _speech_model(folder, name="openai/whisper-tiny"):
 
 def make_stand_ins(folder):
     _text_models(folder)
-    _speech_model(folder / "speech")
+    speech_model(folder / "speech")
     (folder / "prose.txt").write_text(PROSE)
     (folder / "script.py").write_text("".join(f"print({line!r})\n" for line in PROSE.splitlines()))
     Image.new("RGB", (20, 20), "red").save(folder / "picture.jpg")

@@ -9,14 +9,9 @@ from doc_stand_ins import make_stand_ins
 from foreign import needs_gguf_tokenizer
 from loopback_hub import on_hub
 
-from hf_lowbit import compat
-
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {page.name: blocks for page in MANUAL if (blocks := blocks_of(page))}
-NEEDS = {
-    "importing.md": needs_gguf_tokenizer,
-    "commands.md": pytest.mark.skipif(not compat.server_takes_an_engine(), reason="needs Transformers 5.27"),
-}
+NEEDS = {"importing.md": needs_gguf_tokenizer}
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ def _content(text: str, in_parts: bool) -> Any:
     return [{"type": "text", "text": text}] if in_parts else text
 
 
-def _takes_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
+def takes_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some vision-language models' templates print only typed parts, and drop a string without a word."""
     for in_parts in (False, True):
         turn = [{"role": "user", "content": _content(PROBE, in_parts)}]
@@ -25,7 +25,7 @@ def _takes_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def chat_tokens(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]]) -> list[int]:
     """The prompt for the answer that comes next."""
-    in_parts = _takes_parts(tokenizer)
+    in_parts = takes_parts(tokenizer)
     turns = [{**message, "content": _content(message["content"], in_parts)} for message in messages]
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
 
@@ -35,7 +35,7 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
     if not tokenizer.chat_template:
         return None
     try:
-        in_parts = _takes_parts(tokenizer)
+        in_parts = takes_parts(tokenizer)
         said = {"user": PROBE, "assistant": ANSWER_PROBE}
         turns = [{"role": role, "content": _content(text, in_parts)} for role, text in said.items()]
         chat = tokenizer.apply_chat_template(turns, tokenize=False)

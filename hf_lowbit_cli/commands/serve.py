@@ -1,89 +1,111 @@
-"""Serve a model through Transformers' OpenAI-compatible server."""
+"""Serve a model through OpenAI's API."""
 
 import argparse
+import contextlib
 import gc
+import importlib.util
+import ipaddress
+import os
+import signal
 import socket
 import sys
 import threading
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import transformers
-
-from hf_lowbit import compat
-from hf_lowbit.config import LowBitConfig
-from hf_lowbit.hf.pretrained import load_config, load_model, load_processor, tokenizer_source
-from hf_lowbit.planning.recipe.skeleton import packed_config
+from hf_lowbit.engine.engine import Engine
+from hf_lowbit.hf.pretrained import load_config, load_model, load_processor
+from hf_lowbit.text.sizes import parse_size
+from hf_lowbit_cli.arguments import API_KEY_VARIABLE
 from hf_lowbit_cli.commands import options
 from hf_lowbit_cli.generation.settings import prepare_to_answer
-from hf_lowbit_cli.serving.engine import Engine
-from hf_lowbit_cli.serving.generation import ForStockServer
-from hf_lowbit_cli.serving.requests import Rules
+
+if TYPE_CHECKING:
+    from hf_lowbit_cli.serving.app import Served
+
+PACKAGES = ("fastapi", "llguidance", "openai", "prometheus_client", "python_multipart", "uvicorn")
+UNSTATED_CONTEXT = 8192
+"""For a model with no last position, such as a recurrent one."""
+CLOSING_SECONDS = 3
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _api_key(args: argparse.Namespace) -> str | None:
+    key = os.environ.get(API_KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not key.strip():
+        raise ValueError(f"the API key is empty. Give one in --api-key or {API_KEY_VARIABLE}, or set neither")
+    return key and key.strip()
+
+
+def _listen(args: argparse.Namespace) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(args.host, args.port, type=socket.SOCK_STREAM)[0]
+        if not (_api_key(args) or args.no_api_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise ValueError(
+                f"other machines can reach {args.host}. Set a key in {API_KEY_VARIABLE} or --api-key, "
+                "or let anyone in with --no-api-key"
+            )
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise ValueError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+        raise ValueError(f"cannot listen on {args.host}, port {args.port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
     return listener
 
 
-def _stock_server(args: argparse.Namespace, config: LowBitConfig) -> tuple[Any, Any, Any]:
-    has_flags = config.stated or config != LowBitConfig()
-    if has_flags or packed_config(load_config(args.model, args.trust_remote_code)) is None:
-        raise ValueError(
-            f"the server of Transformers {transformers.__version__} takes only a packed checkpoint, with no "
-            "quantization flags. Write one with `hf-lowbit quantize`, or upgrade Transformers to 5.27"
-        )
-    if tokenizer_source(args.model, trust_remote_code=args.trust_remote_code) != args.model:
-        raise ValueError(
-            f"the server of Transformers {transformers.__version__} needs the tokenizer in {args.model}. Save it there "
-            f"with `hf_lowbit.load_tokenizer({args.model!r}).save_pretrained({args.model!r})`"
-        )
-    return compat.stock_server_app(args.model, device=args.device or "auto", trust_remote_code=args.trust_remote_code)
+def _load(args: argparse.Namespace) -> "Served":
+    from hf_lowbit_cli.serving import answers, app, encoders, transcriptions, worker
 
-
-def application(args: argparse.Namespace) -> tuple[Any, Engine | None]:
-    """Loads the model. An older Transformers runs it with no engine of ours."""
-    from hf_lowbit_cli.serving.guard import Guard  # it needs the serving packages
-
-    config, engine = options.config_from(args), None
-    if compat.server_takes_an_engine():
-        processor = load_processor(args.model, args.trust_remote_code)
-        model = load_model(args.model, config, **options.loading_options(args))
-        engine = Engine(model, processor, args.batch_size)
-        app = compat.server_app(args.model, model, processor, engine.put, engine.results)
-    else:
-        app, model, processor = _stock_server(args, config)
-        model.generate = ForStockServer(model, processor)
+    config, most, cache_bytes = options.config_from(args), args.batch_size + args.max_queue, parse_size(args.cache_size)
+    if kind := encoders.encoder_kind(args.model, load_config(args.model, args.trust_remote_code)):
+        encoder = encoders.load_encoder(kind, args.model, config, args.trust_remote_code, args.device)
+        return app.Served(args.model, runner := worker.Worker(None, most), encoders.Encoder(encoder, runner))
+    processor = load_processor(args.model, args.trust_remote_code)
+    model = load_model(args.model, config, **options.loading_options(args))
+    if model.main_input_name in ("input_features", "input_values"):
+        runner = worker.Worker(None, most)
+        return app.Served(args.model, runner, transcriptions.Listener(model, processor, runner))
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
     prepare_to_answer(model, tokenizer)
-    template = str(getattr(processor, "chat_template", None) or "")
-    return Guard(app, Rules(args.model, template, args.fetch_media)), engine
+    engine = Engine(model, max_rows=args.batch_size, cache_bytes=cache_bytes, drafts=args.draft)
+    context = args.context_length or engine.positions or UNSTATED_CONTEXT
+    if context > (engine.positions or context):
+        raise ValueError(f"--context-length must be at most {engine.positions} for this model")
+    runner = worker.Worker(engine, most)
+    return app.Served(args.model, runner, answers.Answerer(model, processor, runner, context, args.fetch_media))
+
+
+@contextlib.contextmanager
+def serving(args: argparse.Namespace) -> Iterator[tuple[str, "Served", threading.Thread]]:
+    """Loads the model and takes requests in a thread. They are answered while the caller runs `served.worker.work`."""
+    if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ValueError(f"serving needs {', '.join(missing)}: pip install 'hf_lowbit[serve]'")
+    import uvicorn
+
+    from hf_lowbit_cli.serving.app import application
+
+    # First, so that a port that is taken costs no loading.
+    with _listen(args) as listener:
+        served = _load(args)
+        app = application(served, _api_key(args), args.batch_size + args.max_queue)
+        settings = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=CLOSING_SECONDS)
+        server = uvicorn.Server(settings)
+        host, port = listener.getsockname()[:2]
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1", served, thread
+        finally:
+            served.worker.close()
+            server.should_exit = True
+            thread.join(2 * CLOSING_SECONDS)
 
 
 def run(args: argparse.Namespace) -> None:
-    if not compat.is_serve_available():
-        raise ValueError('serving needs more packages: pip install "transformers[serving]"')
-    import uvicorn
-
-    # First, so that a port that is taken costs no loading.
-    with _listen(args.host, args.port) as listener:
-        app, engine = application(args)
+    with serving(args) as (url, served, thread):
         gc.freeze()  # a collection that walked all of Transformers would stall every stream
-        server = threading.Thread(target=uvicorn.Server(uvicorn.Config(app)).run, args=([listener],), daemon=True)
-        server.start()
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-        pace = f"up to {args.batch_size} requests" if engine and engine.can_batch else "one request"
-        print(f"hf-lowbit: serving {args.model} at {url}, {pace} at a time", file=sys.stderr)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        print(f"hf-lowbit: serving {args.model} at {url}", file=sys.stderr)
         # The model stays on the thread that loaded it: OpenMP's threads stop spinning once there is a second team.
-        while server.is_alive():
-            if engine is None:
-                server.join(1)
-            else:
-                engine.work()
+        while thread.is_alive():
+            served.worker.work()
     raise RuntimeError("the server stopped; its error is above")

@@ -5,7 +5,7 @@ import importlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import transformers
@@ -34,7 +34,7 @@ def audio_files(path: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
-def read_audio(path: Path, sampling_rate: int) -> np.ndarray:
+def read_audio(path: Path | BinaryIO, sampling_rate: int) -> np.ndarray:
     """Mono float32 samples at the given rate."""
     soundfile = speech_module("soundfile")
     try:
@@ -103,10 +103,13 @@ class Transcriber:
         for first in range(0, len(files), self.batch_size):
             batch = files[first : first + self.batch_size]
             clips = [read_audio(file, self.sampling_rate) for file in batch]
-            for file, clip, result in zip(batch, clips, self._recognize(clips), strict=True):
-                seconds = len(clip) / self.sampling_rate
-                segments = [_segment(chunk, seconds) for chunk in result["chunks"]] if self.timestamps else None
-                yield Transcript(str(file), seconds, result["text"].strip(), segments)
+            yield from self.transcripts(batch, clips)
+
+    def transcripts(self, names: Sequence[object], clips: Sequence[np.ndarray]) -> Iterator[Transcript]:
+        for name, clip, result in zip(names, clips, self._recognize(clips), strict=True):
+            seconds = len(clip) / self.sampling_rate
+            segments = [_segment(chunk, seconds) for chunk in result["chunks"]] if self.timestamps else None
+            yield Transcript(str(name), seconds, result["text"].strip(), segments)
 
     def transcribe_clips(self, clips: Sequence[np.ndarray]) -> list[str]:
         return [result["text"].strip() for result in self._recognize(clips)]

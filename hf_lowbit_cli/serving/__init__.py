@@ -1,1 +1,1 @@
-"""`hf-lowbit serve`: Transformers' server, and the engine that runs its requests on a packed model."""
+"""`hf-lowbit serve`: OpenAI's API on the engine."""

@@ -1,4 +1,4 @@
-"""Where an answer ends and what a setting means, in each command and with any version's server."""
+"""Where an answer ends and what a setting means, in each command and in the server."""
 
 import io
 import json
@@ -11,9 +11,9 @@ from scripted import VOCABULARY, client_of, edit_json, scripted_checkpoint
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import hf_lowbit
+from hf_lowbit.engine.sampler import Penalties, Sampler
 from hf_lowbit.text.detokenizer import Detokenizer
 from hf_lowbit_cli.bench.runtimes import TransformersRuntime
-from hf_lowbit_cli.serving.sampler import Penalties, Sampler
 
 LEFT_BY_OTHERS = {
     "use_cache": False,
@@ -149,9 +149,13 @@ def test_a_seed_reaches_no_other_request(client):
 
 
 def test_the_sampler_draws_from_the_stated_distribution():
-    logits, answer = torch.tensor([[3.0, 1.0, 0.0, -1.0]]), torch.tensor([[0, 0, 1]])
-    sampler = Sampler(2.0, seed=0, penalties=Penalties(0.5, 0.25), top_k=3)
-    shares = torch.tensor([sampler.pick(answer, logits) for _ in range(2000)]).bincount(minlength=4) / 2000
+    def fourth_token(seed):
+        sampler = Sampler(2.0, seed, Penalties(0.5, 0.25), top_k=3)
+        for token in (0, 0, 1):
+            assert sampler.pick(torch.eye(4)[token] * 1000) == token
+        return sampler.pick(torch.tensor([3.0, 1.0, 0.0, -1.0]))
+
+    shares = torch.tensor([*map(fourth_token, range(2000))]).bincount(minlength=4) / 2000
     expected = (torch.tensor([1.75, 0.25, 0.0, -torch.inf]) / 2).softmax(-1)
     assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.035) and shares[3] == 0
 

@@ -1,235 +1,239 @@
-import concurrent.futures
-import contextlib
-import json
-import os
-import re
-import signal
-import socket
-import subprocess
-import sys
+"""Chat, completions and responses through real clients, on a tiny model with random weights."""
 
-import openai
+import concurrent.futures
+import itertools
+import json
+
 import pytest
 import torch
-from published import fails, float_checkpoint, succeeds
-from tiny import load, tiny_model
+from published import float_checkpoint
+from scripted import client_of, is_refused
+from tiny import VOCAB
 from transformers import AutoTokenizer
 
-from hf_lowbit import LowBitConfig, compat, quantize
-from hf_lowbit.text.stops import AnswerStream
-from hf_lowbit_cli.serving.engine import Engine
-from hf_lowbit_cli.serving.requests import generation_settings
-
-needs_engine = pytest.mark.skipif(not compat.server_takes_an_engine(), reason="this Transformers takes no engine")
-EXACT = {"compute_dtype": "float32", "int8_activations": False, "kv_bits": None}
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
+ROUTES = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "w5"}]},
+    "/v1/completions": {"prompt": "w5"},
+    "/v1/responses": {"input": "w5"},
+}
+CHAT, COMPLETIONS, RESPONSES = ROUTES
+CONTEXT = 256
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return float_checkpoint(tmp_path_factory.mktemp("float"), initializer_range=0.2, max_position_embeddings=64)
+    return float_checkpoint(tmp_path_factory.mktemp("float"), initializer_range=0.2, max_position_embeddings=CONTEXT)
 
 
-def packed(model_type="llama", **fields):
-    return quantize(tiny_model(model_type, initializer_range=0.2, **fields), LowBitConfig(**EXACT))
+@pytest.fixture(scope="module")
+def client(folder):
+    with client_of(folder, "--bits", 3, "--batch-size", 3) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def model(client):
+    return client.served.model.model
+
+
+def words(tokens):
+    return "".join(f" w{token}" for token in tokens if token != 2)
 
 
 def alone(model, prompt, **settings):
-    settings = {"do_sample": False} | settings
-    return model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
+    return model.generate(torch.tensor([prompt]), do_sample=False, **settings)[0, len(prompt) :].tolist()
 
 
-def ask(engine, request_id, prompt, streamed=False, **settings):
-    inputs = {"input_ids": torch.tensor([prompt], dtype=torch.long)}
-    engine.put(("generate", request_id, inputs, {"do_sample": False} | settings, streamed))
+def complete(client, prompt, **fields):
+    fields = {"temperature": 0, "max_tokens": 8} | fields
+    return client.openai.completions.create(model=client.served.name, prompt=prompt, **fields)
 
 
-def drain(engine):
-    """By request, the streamed tokens and the result."""
-    streams, results = {}, {}
-    while engine.unfinished:
-        engine.work()
-    while not engine.results.empty():
-        ids, tokens, finished = engine.results.get()
-        for request_id, token in zip(ids, tokens, strict=True):
-            streams.setdefault(request_id, []).append(token)
-        results |= dict(finished)
-    return streams, results
+def chat(client, *texts, **fields):
+    turns = [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+    return client.openai.chat.completions.create(
+        model=client.served.name, messages=turns, **{"temperature": 0} | fields
+    )
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields", "most_rows"), [("llama", {}, 3), ("gpt2", {}, 3), ("mistral", {"sliding_window": 4}, 1)]
-)
-def test_requests_that_join_and_leave_get_their_own_answers(model_type, fields, most_rows):
-    model, rows = packed(model_type, **fields), []
-    requests = [
-        (list(range(5, 5 + length)), new) for length, new in [(3, 16), (12, 4), (1, 9), (7, 1), (20, 6), (2, 5)]
+def test_clients_that_come_and_go_get_what_generate_gives(client, model):
+    prompts = [list(range(30, 31 + 5 * index)) for index in range(8)]
+    expected = [words(alone(model, one, max_new_tokens=24 - len(one) // 2)).lstrip() for one in prompts]
+
+    def streamed(prompt):
+        chunks = chat(client, words(prompt), max_tokens=24 - len(prompt) // 2, stream=True)
+        return [chunk.choices[0].delta.content or "" for chunk in chunks]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        streams = list(pool.map(streamed, prompts))
+    assert ["".join(pieces) for pieces in streams] == expected and max(map(len, streams)) > 1
+    assert chat(client, words(prompts[0]), max_tokens=24).choices[0].message.content == expected[0]
+
+
+def test_a_completion_is_what_follows_each_prompt(client, model):
+    prompts = [[5, 6, 7], [9]]
+    answers = [alone(model, prompt, max_new_tokens=8) for prompt in prompts]
+    expected = [*map(words, answers)]
+    for given in (prompts, [words(prompt) for prompt in prompts]):
+        reply = complete(client, given, n=2)
+        assert [(one.index, one.text) for one in reply.choices] == [
+            *enumerate(sorted(expected * 2, key=expected.index))
+        ]
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, 2 * sum(map(len, answers)))
+    assert complete(client, prompts[0], echo=True).choices[0].text == "w5 w6 w7" + expected[0]
+
+
+def test_log_probabilities_are_the_model_s(client, model):
+    prompt = list(range(40, 60))
+    tokens = prompt + alone(model, prompt, max_new_tokens=3)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    (choice,) = complete(client, prompt, max_tokens=3, echo=True, logprobs=2).choices
+    table = choice.logprobs
+    assert table.token_logprobs[0] is None and table.tokens == [f" w{token}" for token in tokens]
+    assert table.token_logprobs[1:20] == pytest.approx(expected[range(19), prompt[1:]].tolist(), abs=1e-4)
+    assert list(table.top_logprobs[1])[:2] == [f" w{token}" for token in expected[0].topk(2).indices]
+    assert all(
+        choice.text.startswith(token, at) for token, at in zip(table.tokens[1:], table.text_offset[1:], strict=True)
+    )
+    assert complete(client, prompt, max_tokens=0, echo=True, logprobs=0).choices[0].logprobs.tokens == table.tokens[:20]
+    said = chat(client, words(prompt), max_tokens=3, logprobs=True, top_logprobs=4).choices[0].logprobs.content
+    assert [one.logprob for one in said] == table.token_logprobs[20:]
+    assert all(len(one.top_logprobs) == 4 and bytes(one.bytes) == one.top_logprobs[0].token.encode() for one in said)
+
+
+def test_each_setting_reaches_the_sampler(client, model):
+    def texts(**fields):
+        return [choice.text for choice in complete(client, [5, 6, 7], extra_body=fields).choices]
+
+    greedy, hot = texts(), {"temperature": 2, "seed": 1}
+    assert len({*greedy, *texts(**hot, n=3)}) == 4 and texts(**hot, n=3)[:1] == texts(**hot)
+    for cut in ({"top_k": 1}, {"min_p": 1}, {"top_p": 0}, {"generation_config": '{"do_sample": false}'}):
+        assert texts(**hot, **cut) == greedy
+    assert texts(logit_bias={"9": 100}) == [" w9" * 8] and texts(logit_bias={}, top_k=-1) == greedy
+    first = int(greedy[0].split()[0][1:])
+    others = [{"repetition_penalty": 0.2}, {"sequence_bias": [[[9], 50.0]]}, {"suppress_tokens": [first]}]
+    for settings in [*others, {"bad_words_ids": [[first]]}, {"eos_token_id": first, "min_new_tokens": 8}]:
+        expected = [words(alone(model, [5, 6, 7], max_new_tokens=8, **settings))]
+        assert texts(generation_config=json.dumps(settings)) == expected != greedy
+
+
+def test_a_second_turn_reads_only_what_is_new(client):
+    question = words(range(100, 200))
+    first = chat(client, question, max_tokens=4)
+    turns = question, first.choices[0].message.content, words(range(3, 40))
+    *_, last = chat(client, *turns, max_tokens=4, stream=True, stream_options={"include_usage": True})
+    assert first.usage.prompt_tokens_details.cached_tokens == 0 and not last.choices
+    assert last.usage.prompt_tokens_details.cached_tokens == 100
+
+
+def test_the_context_ends_an_answer_and_refuses_a_prompt(client, monkeypatch):
+    full = chat(client, "w5 " * (CONTEXT - 4), logit_bias={"2": -100})
+    assert (full.usage.total_tokens, full.choices[0].finish_reason) == (CONTEXT, "length")
+    tokenizer, lengths = client.served.model.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or encode(text, **rest))
+    for count, stream in [(CONTEXT, False), (CONTEXT + 1, True), (1_000_000, False)]:
+        reply = client.post(COMPLETIONS, json={"prompt": "w5 " * count, "stream": stream})
+        assert is_refused(reply, f"at most {CONTEXT}", "prompt")
+        assert reply.json()["error"]["code"] == "context_length_exceeded"
+    assert sum(lengths) < 20_000
+
+
+def test_a_response_whole_and_streamed(client):
+    asked = {"model": client.served.name, "instructions": "w9", "input": "w5", "temperature": 0, "max_output_tokens": 6}
+    whole = client.openai.responses.create(**asked, include=["message.output_text.logprobs"])
+    assert whole.output_text == chat(client, "w9 w5", max_tokens=6).choices[0].message.content
+    assert (whole.status, whole.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (whole.usage.input_tokens, len(whole.output[0].content[0].logprobs)) == (2, 6)
+    with client.openai.responses.stream(**asked) as stream:
+        events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type.endswith("text.delta")) == whole.output_text
+    assert events[-1].response.output_text == whole.output_text
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stream_ends_with_done(client, route):
+    fields = {"stream": True, "generation_config": '{"max_new_tokens": 2}', "user": "me", "seed": None}
+    reply = client.post(route, json=ROUTES[route] | fields, headers={"x-request-id": "mine"})
+    assert reply.text.endswith("}\n\ndata: [DONE]\n\n") and reply.headers["x-request-id"] == "mine"
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+REFUSED = {
+    CHAT: {
+        "messages": [[], "w5", [{"role": "robot", "content": "w5"}], [{"role": "user"}], [{"content": "w5"}]],
+        "tools": [[{"type": "function", "function": {"name": "add"}}], [{"type": "function"}], {}],
+        "tool_choice": ["required", "always", {"type": "function", "function": {"name": "add"}}],
+        "response_format": [{"type": "yaml"}, {"type": "json_schema"}, "json"],
+        **{"n": [0, 129, 1.5, True], "top_logprobs": [2, 21], "reasoning_effort": ["low"], "store": [True]},
+        **{"logit_bias": [{str(VOCAB): 1}, {"a": 1}, {"1": 101}], "stop": [["a"] * 33, "a" * 257], "top_p": [2]},
+        **{"audio": [{"voice": "ash"}], "modalities": [["audio"]], "functions": [[]], "maxtokens": [1], "model": [5]},
+        "generation_config": ["{", "[]", '{"guidance_scale": 2}', '{"sequence_bias": [[1.5]]}'],
+    },
+    COMPLETIONS: {
+        "prompt": [None, "", [], [[]], [VOCAB], [-1], [5, "w5"], ["w5"] * 129, {}],
+        **{"best_of": [2], "suffix": ["w5"], "logprobs": [21, True], "max_tokens": [-1, "1"], "stream": ["yes"]},
+    },
+    RESPONSES: {
+        "input": [None, [], [{"type": "item_reference", "id": "a"}], [{"type": "function_call"}], [PICTURE]],
+        **{"previous_response_id": ["a"], "background": [True], "truncation": ["auto"], "max_tool_calls": [1]},
+        **{"tools": [[{"type": "web_search"}]], "include": [["file_search_call.results"]]},
+    },
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_field_that_is_not_honoured_is_refused_by_name(client, route):
+    for name, values in REFUSED[route].items():
+        for value in values:
+            reply = client.post(route, json=ROUTES[route] | {name: value})
+            assert reply.status_code == 400 and is_refused(reply, name, name), (name, value, reply.text)
+
+
+def test_odd_requests_get_openai_s_errors(client):
+    for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 100_000):
+        assert is_refused(client.post(COMPLETIONS, content=body, headers={"content-type": "application/json"}), "JSON")
+    assert is_refused(client.post(COMPLETIONS, content=b'{"prompt": "w5"}'), "Content-Type")
+    assert is_refused(client.post(CHAT, json={"messages": [{"role": "user", "content": [PICTURE]}]}), "takes no image")
+    assert is_refused(client.post(COMPLETIONS, json={"prompt": "w5", "generation_config": '{"num_beams": 2}'}), "beams")
+    assert is_refused(client.post("/v1/embeddings", json={"input": "w5"}), "only /v1/chat/completions")
+    assert is_refused(client.get("/v1/files"), "Not Found", status=404)
+    assert is_refused(client.get(CHAT), "Not Allowed", status=405)
+    assert client.openai.models.retrieve(client.served.name).id == client.served.name
+    assert CHAT in client.get("/openapi.json").json()["paths"]
+
+
+def test_lm_eval_scores_as_it_does_in_process(client, model, folder, tmp_path, monkeypatch):
+    evaluator = pytest.importorskip("lm_eval.evaluator")
+    import datasets
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    rows = [{"text": words(range(start, start + 12)), "choices": ["w7 w8", "w9", "w30 w4"]} for start in range(3, 9)]
+    data = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
+    shared = {"custom_dataset": lambda **_: data, "test_split": "test", "doc_to_text": "text"}
+    tasks = [
+        shared | {"task": "pick", "output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 1},
+        shared | {"task": "read", "output_type": "loglikelihood_rolling", "doc_to_target": "text"},
     ]
-    expected = {index: alone(model, prompt, max_new_tokens=new) for index, (prompt, new) in enumerate(requests)}
-    model.register_forward_hook(lambda module, inputs, output: rows.append(len(output.logits)))
-    engine = Engine(model, None, batch_size=3)
-    for index, (prompt, new) in enumerate(requests):
-        ask(engine, index, prompt, streamed=True, max_new_tokens=new)
-        engine.work()
-        if engine.unfinished and index % 2 == 0:
-            engine.work()
-    assert drain(engine) == (expected, expected) and max(rows) == most_rows
 
+    def scores(runner):
+        manager = TaskManager(include_defaults=False)
+        found = evaluator.evaluate(runner, manager.load([*map(dict, tasks)]), bootstrap_iters=0)
+        picks = [pick for sample in found["samples"]["pick"] for pick in sample["filtered_resps"]]
+        return [
+            *itertools.chain(*picks),
+            found["results"]["pick"]["acc,none"],
+            found["results"]["read"]["bits_per_byte,none"],
+        ]
 
-def test_each_request_keeps_its_settings_and_its_mistakes(folder):
-    model, tokenizer, prompt = load(folder, **EXACT), AutoTokenizer.from_pretrained(folder), [5, 6, 7]
-    engine, sampled = Engine(model, tokenizer, 16), {"do_sample": True, "temperature": 2.0, "top_p": 0.9}
-    ask(engine, 0, prompt, max_new_tokens=8, seed=1, **sampled)
-    by_itself = drain(engine)[1][0]
-    usual = [{"sequence_bias": {(9,): 50.0}}, {"repetition_penalty": 0.2}, {"num_beams": 3}, {}]
-    others = [sampled | {"seed": 1}, sampled | {"seed": 2}, sampled | {"temperature": -1.0}]
-    for index, settings in enumerate([*usual, *others, {"sequence_bias": {(9999,): 1.0}}]):
-        ask(engine, index, prompt, max_new_tokens=8, **settings)
-    ask(engine, "empty", [], max_new_tokens=8)
-    ask(engine, "long", [5] * 60, max_new_tokens=1000, min_new_tokens=4)
-    results = drain(engine)[1]
-    assert [results[index] for index in range(4)] == [alone(model, prompt, max_new_tokens=8, **one) for one in usual]
-    assert results[4] == by_itself != results[5] and len(results["long"]) == 4
-    assert all(isinstance(results[key], ValueError) for key in (6, 7, "empty"))
-
-
-@pytest.mark.parametrize("fields", [{}, {"sliding_window": 4}], ids=["batched", "alone"])
-def test_a_stop_string_ends_the_answer_and_is_left_out(fields):
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    engine = Engine(model := packed("mistral" if fields else "llama", **fields), tokenizer, 2)
-    whole = alone(model, [5, 6], max_new_tokens=12)
-    ask(engine, 0, [5, 6], streamed=True, max_new_tokens=12, stop_strings=tokenizer.decode(whole[3:5]))
-    ask(engine, 1, [5, 6], streamed=True, max_new_tokens=12, stop_strings=[tokenizer.decode(whole[-2:]) + "never"])
-    assert drain(engine) == ({0: whole[:3], 1: whole},) * 2
-
-
-@pytest.mark.parametrize("stop", ["girl", " young g", "irl", "ng gi", "Once", "。", "\n", "ébut", "absent"])
-def test_a_stream_is_the_text_before_the_stop_string(stop):
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    text, stream = "Once a young gnome met a young girl 天気。Début.\n\nYes, a", AnswerStream(tokenizer, stop)
-    stream.put(torch.tensor([tokenizer.encode(f"A prompt with {stop}")]))
-    for count, token in enumerate(tokens := tokenizer.encode(text), 1):
-        stream.put(torch.tensor([token]))
-        assert bool(stream.is_stopped(torch.zeros(1, 1))) == (stop in tokenizer.decode(tokens[:count]))
-    early = tokenizer.decode(stream.tokens)
-    stream.end()
-    assert tokenizer.decode(stream.tokens) == text.partition(stop)[0]
-    assert len(text.partition(stop)[0]) - len(early) < len(" young")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_company_changes_no_logit_with_a_cache_of_8_bits(dtype):
-    model = quantize(tiny_model(hidden_size=128, initializer_range=0.2), LowBitConfig(compute_dtype=dtype, kv_bits=8))
-
-    def first_row_s_logits(others):
-        engine, seen = Engine(model, None, 4), []
-        ask(engine, 0, [5, 6, 7], max_new_tokens=12, min_new_tokens=12)
-        engine.work()
-        next(iter(engine.running)).processors.append(lambda ids, scores: seen.append(scores) or scores)
-        for index in range(1, others + 1):
-            engine.work()
-            ask(engine, index, list(range(9, 9 + 4 * index)), max_new_tokens=3)
-            engine.work()
-        drain(engine)
-        return torch.cat(seen)
-
-    assert torch.equal(first_row_s_logits(3), first_row_s_logits(0))
-
-
-def test_a_request_means_what_it_does_to_openai_s_api():
-    engine, prompt = Engine(model := packed(), None, 8), [5, 6, 7]
-    unsampled = {"temperature": 2.0, "generation_config": json.dumps({"do_sample": False})}
-    cases = [{"temperature": 2.0}, {"top_p": 0.99}, unsampled, {"temperature": 0.0}, {}]
-    for index, settings in enumerate([*map(generation_settings, cases), {"sequence_bias": {(9,): 100}}]):
-        ask(engine, index, prompt, **{"max_new_tokens": 8, "seed": 1, "do_sample": None} | settings)
-    results, greedy = drain(engine)[1], alone(model, prompt, max_new_tokens=8)
-    assert [results[index] == greedy for index in range(5)] == [False, False, True, True, True]
-    assert all(len(result) == 8 for result in results.values()) and results[5] == [9] * 8
-
-
-def test_a_cancelled_request_stops_and_the_rest_go_on():
-    engine = Engine(model := packed(), None, 2)
-    for index in range(3):
-        ask(engine, index, [5 + index], streamed=True, max_new_tokens=12)
-        engine.work()
-    engine.put(("cancel", 0))
-    engine.put(("cancel", 2))
-    streams = drain(engine)[0]
-    assert len(streams[0]) == 2 and streams[1] == alone(model, [6], max_new_tokens=12) and 2 not in streams
-
-
-def test_a_failed_pass_ends_its_requests_and_not_the_engine():
-    engine = Engine(model := packed(), None, 2)
-    ask(engine, 0, [5], max_new_tokens=4)
-    engine.work()
-    with model.register_forward_hook(lambda *_: 1 / 0):
-        assert isinstance(drain(engine)[1][0], ZeroDivisionError)
-    ask(engine, 1, [5], max_new_tokens=4)
-    assert drain(engine)[1] == {1: alone(model, [5], max_new_tokens=4)}
-
-
-@needs_engine
-def test_a_port_that_is_taken(folder):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "cannot listen" in fails("serve", folder, "--port", taken.getsockname()[1])
-
-
-def test_an_older_server_says_what_it_takes(folder, monkeypatch):
-    monkeypatch.setattr(compat, "server_takes_an_engine", lambda: False)
-    assert "hf-lowbit quantize" in fails("serve", folder)
-
-
-@contextlib.contextmanager
-def serving(*arguments):
-    command = [sys.executable, "-m", "hf_lowbit", "serve", *map(str, arguments), "--port", "0"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    # A job that a script starts in the background ignores Ctrl-C, and so would its children.
-    options = {"env": environment, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
-        try:
-            log = ""
-            while not (address := re.search(r"http://\S+:\d+", log)):
-                log += (line := server.stderr.readline())
-                assert line, log
-            assert address[0].startswith("http://127.0.0.1:")
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            yield server, openai.OpenAI(base_url=f"{address[0]}/v1", api_key="none", max_retries=0, http_client=direct)
-        finally:
-            server.kill()
-
-
-@needs_engine
-def test_the_openai_client_gets_what_generate_gives(folder):
-    model, tokenizer = load(folder, bits=3, **EXACT), AutoTokenizer.from_pretrained(folder)
-    prompts = [list(range(30, 31 + 3 * index)) for index in range(8)]
-    flags = ["--bits", 3, "--compute-dtype", "float32", "--no-int8-activations", "--kv-bits", "none"]
-    with serving(folder, *flags) as (server, client):
-
-        def complete(prompt, **options):
-            messages = [{"role": "user", "content": tokenizer.decode(prompt)}]
-            return client.chat.completions.create(model=str(folder), messages=messages, temperature=0, **options)
-
-        def streamed(prompt):
-            return [chunk.choices[0].delta.content for chunk in complete(prompt, max_tokens=24, stream=True)]
-
-        expected = [tokenizer.decode(alone(model, one, max_new_tokens=24), skip_special_tokens=True) for one in prompts]
-        assert [one.id for one in client.models.list()] == [str(folder)]
-        assert complete(prompts[0], max_tokens=24).choices[0].message.content == expected[0]
-        with concurrent.futures.ThreadPoolExecutor(8) as pool:
-            streams = [list(filter(None, pieces)) for pieces in pool.map(streamed, prompts)]
-        assert ["".join(pieces) for pieces in streams] == expected and max(map(len, streams)) > 1
-
-        full = complete([5] * 60)
-        assert (full.usage.total_tokens, full.choices[0].finish_reason) == (64, "length")
-        with pytest.raises(openai.BadRequestError) as refused:
-            complete([5] * 64)
-        assert "at most 64" in refused.value.response.text
-        server.send_signal(signal.SIGINT)
-        assert server.wait(60) == 130 and "Traceback" not in server.stderr.read()
-
-
-@pytest.mark.slow
-def test_any_version_serves_a_packed_checkpoint(folder, tmp_path):
-    succeeds("quantize", folder, tmp_path)
-    with serving(tmp_path) as (_, client):
-        answer = client.completions.create(model=str(tmp_path), prompt="w5 w6", max_tokens=3, temperature=0)
-        assert answer.usage.completion_tokens == 3
+    remote = LocalCompletionsAPI(
+        f"{client.base_url.join(COMPLETIONS)}", "huggingface", model=str(folder), batch_size=4, max_length=CONTEXT
+    )
+    local = HFLM(model, tokenizer=AutoTokenizer.from_pretrained(folder), batch_size=1)
+    assert scores(remote) == pytest.approx(scores(local), rel=1e-5)

@@ -1,18 +1,20 @@
-"""The server reads and fetches nothing on a client's word, with any version of Transformers."""
+"""The server reads and fetches nothing on a client's word."""
 
 import base64
 import http.server
+import io
 import json
 import threading
 
 import PIL.Image
 import pytest
 from published import float_checkpoint
-from scripted import client_of
+from scripted import client_of, is_refused
 from tiny import tiny_model
 from transformers import AutoTokenizer, CLIPImageProcessor, LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
 from hf_lowbit import quantize
+from hf_lowbit_cli.serving import media
 
 TEMPLATE = "{{ greeting }} {% for part in messages[-1].content %}{{ part.text or 'w3 ' }} {% endfor %}"
 QUESTIONS = {"red": {"type": "noul", "instructions": "w5"}}
@@ -72,10 +74,6 @@ def picture(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def is_refused(reply, reason):
-    return reply.status_code == 400 and reason in reply.json()["detail"]
-
-
 def test_no_part_of_a_message_names_a_file_or_an_address(client, image, web):
     web[1].clear()
     for place in (str(image), image.as_uri(), web[0], f"data:image/png;base64,/../..{image}", [str(image)]):
@@ -89,17 +87,16 @@ def test_no_part_of_a_message_names_a_file_or_an_address(client, image, web):
     assert not web[1]
 
 
-def test_bare_base64_is_never_taken_for_a_path(client):
-    audio, asset = {"type": "input_audio", "input_audio": {"data": "/folder/file"}}, {"data_base64": "/folder/file"}
-    client.app.rules.checked({"messages": [{"content": [audio]}], "assets": {"a": asset}}, generates=False)
-    assert audio["input_audio"]["format"] and asset["data_base64"] == "data:image/png;base64,/folder/file"
+def test_bare_base64_is_never_taken_for_a_path():
+    audio = media.media_part({"type": "input_audio", "input_audio": {"data": "/folder/file"}, "path": "/file"}, False)
+    assert audio == {"type": "audio", "url": "data:audio/wav;base64,/folder/file"}
+    asset = media.checked_asset({"data_base64": "/folder/file"}, False)
+    assert asset["data_base64"] == "data:image/png;base64,/folder/file"
 
 
-def test_an_upload_names_no_file_and_no_other_model(client, tmp_path):
-    pytest.importorskip("python_multipart")  # without it, every upload is refused
-    route, spells_a_path = "/v1/audio/transcriptions", base64.b64decode("/folder/file")
-    assert is_refused(client.post(route, files={"file": spells_a_path}), "at least 3072 bytes")
-    assert is_refused(client.post(route, data={"model": str(tmp_path)}, files={"file": bytes(4000)}), "only the model")
+def test_a_processor_s_own_kinds_of_part_do_not_pass(client, image):
+    for key in ("url", "path", "image"):
+        assert is_refused(chat(client, {"type": "image", key: str(image)}), "a part's type")
 
 
 def test_no_other_field_names_one(client, folder, image):
@@ -116,6 +113,7 @@ def test_no_other_model_is_loaded_or_listed(client, folder, tmp_path):
     assert is_refused(chat(client, **other), "only the model")
     assert is_refused(client.post("/load_model", json=other), "only the model")
     assert [model["id"] for model in client.get("/v1/models").json()["data"]] == [str(folder)]
+    assert '"ready"' in client.post("/load_model", json={"model": str(folder)}).text
     assert client.post("/reset").is_success and client.get("/health").is_success and chat(client).is_success
 
 
@@ -127,6 +125,16 @@ def test_what_a_client_sends_itself_is_read(client, image):
     assert prompt_tokens(picture(f"data:image/png;base64,{content}")) == prompt_tokens() + 4
     assert prompt_tokens(chat_template_kwargs={"greeting": "w7 w8", "unused": "w9"}) == prompt_tokens() + 2
     assert prompt_tokens({"type": "text", "text": str(image)}) > prompt_tokens()
+
+
+def test_an_image_changes_the_answer_whatever_came_before(client):
+    def scores(colour):
+        PIL.Image.new("RGB", (20, 20), colour).save(file := io.BytesIO(), "png")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        reply = chat(client, picture(url), {"type": "text", "text": "w9 " * 40}, logprobs=True, max_tokens=3)
+        return reply.json()["choices"][0]["logprobs"]
+
+    assert scores("red") == scores("red") != scores("blue")
 
 
 def test_a_flag_allows_the_web_and_still_no_file(folder, image, web, monkeypatch):
