@@ -150,8 +150,10 @@ class ParameterTable(dict[str, Any]):
         module: Any = self.owner()
         shown, slot, device = self._shared(), module.slots[name], module.holder.packed(name).data.device
         wanted = StandIn, (*slot.float_shape[:-1], 0), slot.dtype, device
-        found = shown.get(name)
-        if found is None or (type(found), found.shape, found.dtype, found.device) != wanted:
+        found: Any = shown.get(name)
+        with compat.DisableTorchFunctionSubclass():  # `generate` comes here for each token, by `model.device`
+            is_current = found is not None and (type(found), found.shape, found.dtype, found.device) == wanted
+        if not is_current:
             with torch.inference_mode(False):
                 found = shown[name] = StandIn(torch.empty(wanted[1], dtype=slot.dtype, device=device), False)
         found.owner, found.weight_name = weakref.ref(module.holder), name
