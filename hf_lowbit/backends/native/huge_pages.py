@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import mmap
 import os
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,17 +13,52 @@ import torch
 from hf_lowbit.backends.native import numa
 
 HUGE_PAGE = 2 << 20
+SMALLEST_SHARED, ARENA_BYTES = 64 << 10, 32 << 20
+
+
+def _aligned_mapping(size: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and where in it `size` bytes start on a huge page."""
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % HUGE_PAGE
+    # The tail stays on small pages, so no memory is wasted.
+    memory.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    return memory, start
+
+
+def _release(memory: mmap.mmap, start: int, size: int) -> None:
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE, start, size)  # or Linux would fill the hole again
+        memory.madvise(mmap.MADV_DONTNEED, start, size)
+
+
+class _Arena:
+    """Lays small tensors end to end, so that they share huge pages. Each gives its memory back when it dies."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.next = self.end = 0
+
+    def take(self, size: int) -> memoryview:
+        size += -size % mmap.PAGESIZE
+        with self.lock:
+            if self.next + size > self.end:
+                self.memory, self.next = _aligned_mapping(ARENA_BYTES)
+                self.end = self.next + ARENA_BYTES
+            memory, start, self.next = self.memory, self.next, self.next + size
+        part = memoryview(memory)[start : start + size]
+        weakref.finalize(part, _release, memory, start, size).atexit = False
+        return part
+
+
+_arena = _Arena()
 
 
 def on_huge_pages(empty: torch.Tensor) -> torch.Tensor:
     """An uninitialised CPU tensor like the given one, on huge pages where the system offers them."""
-    if empty.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if empty.nbytes < SMALLEST_SHARED or not hasattr(mmap, "MADV_HUGEPAGE"):
         return empty
     try:
-        memory = mmap.mmap(-1, empty.nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % HUGE_PAGE
-        # The tail stays on small pages, so no memory is wasted.
-        memory.madvise(mmap.MADV_HUGEPAGE, start, empty.nbytes // HUGE_PAGE * HUGE_PAGE)
+        memory, start = (_arena.take(empty.nbytes), 0) if empty.nbytes < HUGE_PAGE else _aligned_mapping(empty.nbytes)
     except OSError:
         return empty
     return torch.frombuffer(memory, dtype=empty.dtype, count=empty.numel(), offset=start).view(empty.shape)
@@ -31,7 +68,7 @@ def _whole_huge_pages(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
     """The runs of them that the tensors fill. Those of a mapped checkpoint lie end to end."""
     runs: list[list[int]] = []
     for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
-        if runs and start <= runs[-1][1]:
+        if runs and start < runs[-1][1] + mmap.PAGESIZE:
             runs[-1][1] = max(runs[-1][1], start + size)
         else:
             runs.append([start, start + size])

@@ -107,3 +107,17 @@ def test_files_that_do_not_fit_in_memory_are_not_read(monkeypatch, tmp_path):
     for room, count in ((199, 0), (200, 2)):
         huge_pages.read_into_huge_pages([str(path)] * 2, room)
         assert len(opened) == count
+
+
+def test_small_tensors_share_huge_pages_and_each_gives_back_only_its_own_memory(monkeypatch):
+    monkeypatch.setattr(huge_pages, "_arena", huge_pages._Arena())
+    monkeypatch.setattr(huge_pages, "ARENA_BYTES", HUGE_PAGE)
+    like = torch.empty(3, 200_001, dtype=torch.int8)
+    tensors = [huge_pages.on_huge_pages(like).fill_(value) for value in range(1, 8)]
+    start = tensors[0].data_ptr()
+    assert start % HUGE_PAGE == 0 and start < tensors[2].data_ptr() < start + HUGE_PAGE
+    assert " hg" in mapping_at(start).partition("VmFlags:")[2]
+    assert tensors[0].untyped_storage().nbytes() == like.nbytes  # or saving one would save its neighbours
+    freed, view = tensors.pop(1).data_ptr(), tensors.pop(1)[1]
+    assert re.search(r"Rss: +0 kB", mapping_at(freed))
+    assert [tensor.unique().tolist() for tensor in (view, *tensors)] == [[3], [1], [4], [5], [6], [7]]
