@@ -1,7 +1,7 @@
 """What we rely on in each private name of a dependency, and what happens when one is gone.
 
-Tensor parallelism's names need two processes, and the server's a server: `hf/test_parallel.py` and
-`cli/test_serve.py` hold those contracts.
+Tensor parallelism's names need two processes, and multi-token prediction's a checkpoint: `hf/test_parallel.py` and
+`engine/test_mtp.py` hold those contracts.
 """
 
 import ast
@@ -128,7 +128,7 @@ def fresh_compat():
 
 
 def test_nothing_is_missing_from_the_installed_versions():
-    parts = compat.pytorch, compat.transformers_models, compat.transformers_server
+    parts = compat.pytorch, compat.transformers_models
     assert [name for part in parts for name, value in vars(part).items() if not compat.has(value)] == []
 
 
@@ -360,6 +360,15 @@ def test_the_steps_of_generate():
     for beams in (1, 2):
         options = {"max_new_tokens": 3, "num_beams": beams}
         assert torch.equal(model.generate(TOKENS, custom_generate=plain, **options), model.generate(TOKENS, **options))
+
+
+def test_generate_marks_a_cache_that_it_was_given():
+    def is_marked(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+        return compat.is_callers_cache(kwargs[compat.CACHE_ARGUMENT])
+
+    model, options = tiny_model(), {"max_new_tokens": 1, "custom_generate": is_marked}
+    assert not model.generate(TOKENS, **options)
+    assert model.generate(TOKENS, **options, **{compat.CACHE_ARGUMENT: DynamicCache()})
 
 
 def test_generate_picks_the_arguments_of_its_loop():

@@ -206,6 +206,8 @@ def paged_layer(cache: Any, index: int, options: Mapping[str, Any]) -> tuple[Ten
 # Generating
 
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+MtpModel: Any = find("transformers.modeling_layers", "MtpModel")
+MtpCache: Any = find("transformers.cache_utils", "MtpCache")
 LOOP_ARGUMENTS_METHOD = "_extract_generation_mode_kwargs"
 """Of a generating model: picks the arguments, such as the streamer, that `generate` hands its decoding loop."""
 
@@ -253,12 +255,14 @@ def load_mtp_layers(model: PreTrainedModel) -> Any:
     if hasattr(decoder := model.get_decoder(), "hyper_connection_mixer"):
         raise ValueError("they take the states of hyper-connections, which hf_lowbit does not keep")
     device = next(decoder.layers[-1].parameters()).device
-    layers = find("transformers.modeling_layers", "MtpModel")
-    return layers.from_pretrained(model, device_map={"": model.device if device.type == "meta" else device})
+    # They are stored under the family's own names, which a packed model no longer maps.
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _weight_conversions=get_model_conversion_mapping(model))
+    return MtpModel.from_pretrained(twin, device_map={"": model.device if device.type == "meta" else device})
 
 
 def mtp_cache(layers: Any) -> Any:
-    cache = find("transformers.cache_utils", "MtpCache")(config=layers.config)
+    cache = MtpCache(config=layers.config)
     cache.activate_past_recording()
     return cache
 

@@ -110,8 +110,6 @@ class Engine:
             row.call, row.cache = None, call.cache
             row.read = int(row.cache.get_seq_length())
             row.is_prefill = len(row.tokens) - row.read >= SHORTEST_PIECE
-            if not row.read:
-                self._use_prefixes(row)
 
     def _use_prefixes(self, row: Row) -> None:
         """Only prompts are kept. An answer was read by the other attention kernel, which rounds differently."""

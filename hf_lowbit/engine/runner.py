@@ -78,8 +78,9 @@ class Runner:
             tokens += row.piece + row.draft
             positions += range(start, start + len(tokens) - len(positions))
             scored += range(len(tokens) - row.scored, len(tokens))
-        is_tail = not scored or scored[0] == len(tokens) - len(scored)
-        kept = max(len(scored), 1) if is_tail else torch.tensor(scored, device=self.device)
+        # Given a number, Gemma 4 would cut the hidden states between two layers, which a ragged batch cannot show.
+        is_last = self.ragged is None and len(scored) <= 1
+        kept = 1 if is_last else torch.tensor(scored or [0], device=self.device)
         both = torch.tensor([[tokens], [positions]], device=self.device)
         return self._call(both[0], both[1], cache, logits_to_keep=kept)[0, : len(scored)]
 

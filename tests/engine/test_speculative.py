@@ -6,8 +6,10 @@ import scipy.stats
 import torch
 from architectures import build
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from scripted import tool_checkpoint
 from tiny import TOKENS, VOCAB, tiny_model
 from transformers import (
+    AutoTokenizer,
     DynamicCache,
     LogitsProcessorList,
     MinPLogitsWarper,
@@ -28,7 +30,8 @@ GREEDY = dict(max_new_tokens=40, do_sample=False, eos_token_id=None, pad_token_i
 
 
 def packed(*arguments, **fields):
-    return quantize(tiny_model(*arguments, **fields), LowBitConfig(int8_activations=False))
+    """Only heads of a multiple of 16 are fused."""
+    return quantize(tiny_model(*arguments, **{"head_dim": 32} | fields), LowBitConfig(int8_activations=False))
 
 
 @pytest.fixture
@@ -56,7 +59,8 @@ class Collector(BaseStreamer):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "fields"), [("llama", {}), ("gpt2", {}), ("mixtral", {}), ("mistral", {"sliding_window": 6})]
+    ("model_type", "fields"),
+    [("gpt2", {}), ("mixtral", {}), *(("mistral", {"sliding_window": 6, "head_dim": size}) for size in (24, 32))],
 )
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.05}, {"no_repeat_ngram_size": 5}], ids=str)
 def test_greedy_tokens_are_the_plain_loops(always_drafting, model_type, fields, options):
@@ -105,6 +109,19 @@ def test_an_end_token_a_padded_prompt_and_a_second_turn(always_drafting):
     assert torch.equal(converse(custom_generate=speculate), converse())
 
 
+def test_each_row_of_a_batch_drafts_and_stops_by_itself(always_drafting, tmp_path):
+    model, tokenizer = packed(), AutoTokenizer.from_pretrained(tool_checkpoint(tmp_path))
+    prompts = torch.cat([PROMPT, PROMPT.flip(1)])
+    mask = (torch.arange(PROMPT.shape[1]) >= torch.tensor([[0], [4]])).long()
+    settings = GREEDY | {"attention_mask": mask, "repetition_penalty": 1.01, "eos_token_id": 2}
+    first, second = map(tokenizer.decode, model.generate(prompts, **settings)[:, PROMPT.shape[1] :])
+    stop = next(letter for letter in second if letter.isascii() and letter not in first)
+    settings |= {"stop_strings": stop, "tokenizer": tokenizer}
+    expected, lengths = model.generate(prompts, **settings), passes_of(model)
+    assert torch.equal(model.generate(prompts, **settings, custom_generate=speculate), expected)
+    assert expected[1, -1] == 0 != expected[0, -1] and lengths[0] == mask.sum() and len(lengths) < 30
+
+
 def test_an_assistant_drafts_what_the_text_cannot(always_drafting, monkeypatch):
     monkeypatch.setattr(PassCosts, "plain_seconds", 1.0)
     monkeypatch.setattr(PromptLookupDrafter, "draft", lambda *_: [])
@@ -118,7 +135,8 @@ def test_an_assistant_drafts_what_the_text_cannot(always_drafting, monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        {"inputs": TOKENS},
+        {"inputs": TOKENS, "attention_mask": torch.ones_like(TOKENS).index_fill(1, torch.tensor(3), 0)},
+        {"inputs": TOKENS, "prefix_allowed_tokens_fn": lambda row, ids: [5 + row, 9 + row]},
         {"inputs": PROMPT, "num_beams": 2},
         {"inputs": PROMPT, "use_cache": False},
         {"inputs": PROMPT, "cache_implementation": "static"},

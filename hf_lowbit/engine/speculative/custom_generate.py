@@ -69,19 +69,13 @@ def _checkpoint_chose_the_cache(model: PreTrainedModel, config: GenerationConfig
 
 
 def _run(engine: Engine, calls: list[PreparedCall], sequences: list[GeneratedSequence]) -> None:
-    requests = []
     for call, sequence in zip(calls, sequences, strict=True):
         most = max(1, call.config.max_length - sequence.history.ids.shape[1])
-        requests.append(Request(call.ids[0].tolist(), most, sequence, processors=[sequence]))
-        engine.add(requests[-1], call)
-    try:
-        while not engine.is_idle:
-            for update in engine.step():
-                if update.error is not None:
-                    raise update.error
-    finally:
-        for request in requests:
-            engine.cancel(request)
+        engine.add(Request(call.ids[0].tolist(), most, sequence, processors=[sequence]), call)
+    while not engine.is_idle:
+        for update in engine.step():
+            if update.error is not None:
+                raise update.error
 
 
 def _padded(rows: list[Tensor], config: GenerationConfig) -> Tensor:
@@ -102,13 +96,12 @@ def speculate(
     draft_model: PreTrainedModel | None = None,
     tokenizer: Any = None,
     assistant_tokenizer: Any = None,
-    engine: Engine | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass it to `generate` as `custom_generate`, for the same tokens sooner.
 
     It drafts from the text so far, and from `assistant_model` or the model's multi-token prediction layers. A call
-    that it cannot serve goes to Transformers' own loop. `engine` is for our own commands, which keep one.
+    that it cannot serve goes to Transformers' own loop.
     """
     if synced_gpus is None and streamer is None and draft_model is None:
         warnings.warn(UNPACKED, stacklevel=2)
@@ -120,13 +113,13 @@ def speculate(
         model_kwargs["use_cache"] = generation_config.use_cache = True  # `generate` gave us a copy of the config
     call, is_batch = PreparedCall(model, input_ids, generation_config, model_kwargs), len(input_ids) > 1
     settings = (logits_processor, stopping_criteria, generation_config)
-    reason = "ranks run in step" if synced_gpus else None if engine else _obstacle(call)
+    reason = "ranks run in step" if synced_gpus else _obstacle(call)
     if is_batch and not reason:
         reason = _batch_obstacle(call, streamer is not None or not takes_rows_apart(*settings[:2]))
     if reason:
         logger.info("hf_lowbit: speculate does not draft, since %s.", reason)
         return compat.plain_decoding(model, input_ids, *settings, bool(synced_gpus), streamer, model_kwargs)
-    engine = engine or Engine(model, len(input_ids), 0, assistant=draft_model, use_mtp=generation_config.use_mtp)
+    engine = Engine(model, len(input_ids), 0, assistant=draft_model, use_mtp=generation_config.use_mtp)
     sequences = [GeneratedSequence(ids, *settings, streamer) for ids in input_ids.split(1)]
     _run(engine, call.rows() if is_batch else [call], sequences)
     if streamer is not None:

@@ -73,10 +73,10 @@ class Drafting:
 
     def crop(self, row: Row) -> None:
         rejected, row.draft = len(row.draft), []
-        if (windows := self._recording.pop(row, None)) is not None and not row.update.error:
-            if rejected or windows:
-                _cache_of(row).crop(-rejected)
-        for layer in windows or ():
+        windows = self._recording.pop(row, [])
+        if (rejected or windows) and not row.update.error:
+            _cache_of(row).crop(-rejected)
+        for layer in windows:
             layer.record_past = False
 
     def note_time(self, rows: Sequence[Row], seconds: float) -> None:
