@@ -28,26 +28,7 @@ from hf_lowbit.text.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOPICS = ("the sea", "bread", "a railway", "the moon", "chess", "volcanoes", "a library", "bees")
-WORDS = [
-    "the",
-    "a",
-    "river",
-    "town",
-    "people",
-    "old",
-    "new",
-    "made",
-    "found",
-    "went",
-    "after",
-    "before",
-    "over",
-    "small",
-    "large",
-    "house",
-    "road",
-    "water",
-]
+WORDS = ("the", "river", "town", "people", "old", "new", "made", "found", "went", "after", "small", "house", "road")
 ESSAY = {"type": "object", "properties": {"title": {"type": "string"}, "essay": {"type": "string", "minLength": 2000}}}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "essay", "schema": ESSAY | {"required": ["title", "essay"]}}}
 
@@ -56,8 +37,10 @@ def user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def question(topic: str) -> list[dict[str, str]]:
-    return [user(f"Write a long essay about {topic}.")]
+def questions() -> Iterator[list[dict[str, str]]]:
+    """The same for each contender, and none twice, so that only the system prompt can come from a cache."""
+    for number, topic in enumerate(itertools.cycle(TOPICS)):
+        yield [user(f"Task {number}. Write a long essay about {topic}.")]
 
 
 def filler(tokens: int) -> str:
@@ -115,18 +98,18 @@ class Server:
 def started(*command: object) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryFile() as log:
-        with subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log) as process:
-            try:
-                server = Server(port, process)
-                while server.get("/health") is None:
-                    if process.poll() is not None:
-                        log.seek(0)
-                        raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
-                    time.sleep(0.2)
-                yield server
-            finally:
-                process.kill()
+    words = [*map(str, command), "--port", str(port)]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
+        try:
+            server = Server(port, process)
+            while server.get("/health") is None:
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.kill()
 
 
 def ours(model: str, *flags: object) -> contextlib.AbstractContextManager[Server]:
@@ -138,9 +121,9 @@ def rate(work: Callable[[], int]) -> float:
     return work() / (time.perf_counter() - start)
 
 
-def clients(server: Server, count: int, new_tokens: int) -> int:
+def clients(server: Server, asked: Iterator[list[Any]], count: int, new_tokens: int) -> int:
     with ThreadPoolExecutor(count) as pool:
-        return sum(pool.map(lambda topic: server.chat(question(topic), new_tokens).tokens, TOPICS[:count]))
+        return sum(pool.map(lambda turns: server.chat(turns, new_tokens).tokens, itertools.islice(asked, count)))
 
 
 def decoding_rate(server: Server, new_tokens: int, **fields: Any) -> float:
@@ -165,7 +148,7 @@ def longest_pause(server: Server, tokens: int, end_token: int) -> float:
         return is_read.is_set()
 
     with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(server.chat, question(TOPICS[0]), 4000, until, logit_bias={str(end_token): -100})
+        stream = pool.submit(server.chat, next(questions()), 4000, until, logit_bias={str(end_token): -100})
         stream.add_done_callback(lambda _: is_streaming.set())
         is_streaming.wait()
         try:
@@ -200,9 +183,10 @@ def speed(
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(ours(model))
         loaded, tokenizer = hf_lowbit.load(model), hf_lowbit.load_tokenizer(model)
-        ids = tokenizer.apply_chat_template(question(TOPICS[0]), add_generation_prompt=True, return_tensors="pt")
+        asked = questions()
 
         def in_process() -> int:
+            ids = tokenizer.apply_chat_template(next(asked), add_generation_prompt=True, return_tensors="pt")
             tokens = loaded.generate(**ids, max_new_tokens=new_tokens, do_sample=False, custom_generate=speculate)
             return tokens.shape[1] - ids["input_ids"].shape[1]
 
@@ -212,7 +196,7 @@ def speed(
             servers["llama.cpp"] = stack.enter_context(started(llama_server, *flags))
         contenders = {"speculate": functools.partial(rate, in_process)}
         for count, (name, one) in itertools.product((1, len(TOPICS)), servers.items()):
-            work = functools.partial(clients, one, count, new_tokens)
+            work = functools.partial(clients, one, questions(), count, new_tokens)
             contenders[f"{name}, {count} at once"] = functools.partial(rate, work)
         contenders["free decoding"] = functools.partial(decoding_rate, server, new_tokens)
         contenders["under a schema"] = functools.partial(decoding_rate, server, new_tokens, response_format=SCHEMA)

@@ -66,13 +66,13 @@ def tool_checkpoint(folder):
     """It knows every byte. After `@` it thinks, speaks and calls a tool, and would call again if it could not end."""
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     script = [bytewise.pre_tokenize_str(text)[0][0] for text in TOOL_SCRIPT]
-    tokens = [*CONTROLS, *sorted(bytewise.alphabet()), *script]
+    tokens = [*CONTROLS, *sorted(bytewise.alphabet()), *script, "Yes", "No"]
     vocabulary = {token: index for index, token in enumerate(dict.fromkeys(tokens))}
     save_reciter(folder, vocabulary, [script], 288, {("</tool_call>", "<tool_call>"): 2})
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer, backend.decoder = bytewise, decoders.ByteLevel()
     backend.add_special_tokens([*CONTROLS, "<tool_call>", "</tool_call>"])
-    backend.add_tokens(["<think>", "</think>"])
+    backend.add_tokens(["<think>", "</think>", "Yes", "No"])
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=TOOL_TEMPLATE).save_pretrained(
         folder
     )

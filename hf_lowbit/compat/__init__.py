@@ -7,4 +7,3 @@ anything else raises `UnsupportedVersion` when it is used.
 from hf_lowbit.compat.lookup import *  # noqa: F403
 from hf_lowbit.compat.pytorch import *  # noqa: F403
 from hf_lowbit.compat.transformers_models import *  # noqa: F403
-from hf_lowbit.compat.transformers_server import *  # noqa: F403

@@ -54,7 +54,8 @@ def _listen(args: argparse.Namespace) -> socket.socket:
 def _load(args: argparse.Namespace) -> "Served":
     from hf_lowbit_cli.serving import answers, app, encoders, transcriptions, worker
 
-    config, most, cache_bytes = options.config_from(args), args.batch_size + args.max_queue, parse_size(args.cache_size)
+    config, most = options.config_from(args), args.batch_size + args.max_queue
+    cache_bytes = 0 if args.cache_size == "0" else parse_size(args.cache_size, "--cache-size")
     if kind := encoders.encoder_kind(args.model, load_config(args.model, args.trust_remote_code)):
         encoder = encoders.load_encoder(kind, args.model, config, args.trust_remote_code, args.device)
         return app.Served(args.model, runner := worker.Worker(None, most), encoders.Encoder(encoder, runner))

@@ -9,7 +9,7 @@ import torch
 from published import float_checkpoint
 from scripted import client_of, is_refused
 from tiny import VOCAB
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
 ROUTES = {
@@ -237,3 +237,20 @@ def test_lm_eval_scores_as_it_does_in_process(client, model, folder, tmp_path, m
     )
     local = HFLM(model, tokenizer=AutoTokenizer.from_pretrained(folder), batch_size=1)
     assert scores(remote) == pytest.approx(scores(local), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "t5"])
+def test_other_kinds_of_model(tmp_path, family):
+    fields = {"sliding_window": 4} if family == "mistral" else {}
+    float_checkpoint(tmp_path, "gpt2" if family == "t5" else family, initializer_range=0.2, **fields)
+    if family == "t5":
+        sizes = dict(d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2, initializer_factor=5.0)
+        T5ForConditionalGeneration(T5Config(vocab_size=VOCAB, decoder_start_token_id=0, **sizes)).save_pretrained(
+            tmp_path
+        )
+    with client_of(tmp_path) as client:
+        prompts, model = [[5, 6, 7], list(range(30, 50))], client.served.model.model
+        starts = [1 if family == "t5" else len(prompt) for prompt in prompts]
+        wholes = [model.generate(torch.tensor([one]), do_sample=False, max_new_tokens=8)[0].tolist() for one in prompts]
+        expected = [words(whole[start:]).split() for whole, start in zip(wholes, starts, strict=True)]
+        assert [choice.text.split() for choice in complete(client, prompts).choices] == expected and all(expected)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from doc_stand_ins import speech_model
-from scripted import client_of, is_refused, tool_checkpoint
+from scripted import client_of, edit_json, is_refused, tool_checkpoint
 from tiny import saved
 from transformers import BertConfig, BertForSequenceClassification, BertModel, BertTokenizer
 
@@ -16,6 +16,8 @@ from hf_lowbit import LowBitConfig
 from hf_lowbit_cli.serving import limits
 
 TEXTS = ["a b c", "d", "c a d d", *["b"] * 32]
+CONTROL_TOKENS = list(range(50257, 50364))
+"""Whisper's. A random model would repeat one, and so say nothing."""
 PACKED = {"model_kwargs": {"quantization_config": LowBitConfig(bits=8)}}
 
 
@@ -63,6 +65,7 @@ def test_reranking(tmp_path):
 def test_transcription(tmp_path, monkeypatch):
     soundfile, route = pytest.importorskip("soundfile"), "/v1/audio/transcriptions"
     speech_model(tmp_path / "speech")
+    edit_json(tmp_path / "speech" / "generation_config.json", suppress_tokens=CONTROL_TOKENS)
     clip = np.sin(np.arange(16_000, dtype=np.float32) * 0.2) / 4
     soundfile.write(file := io.BytesIO(), clip, 16_000, "FLOAT", format="WAV")
     soundfile.write(tmp_path / "private.wav", clip, 16_000)

@@ -62,7 +62,7 @@ def test_only_the_key_opens_it(client):
 
 def test_the_key_comes_from_the_environment_too(folder, monkeypatch):
     monkeypatch.setenv("HF_LOWBIT_API_KEY", "sesame\r\n")
-    with client_of(folder, "--context-length", 8) as client:
+    with client_of(folder, "--context-length", 8, "--cache-size", 0) as client:
         assert [client.get("/v1/models", headers=headers).status_code for headers in ({}, KEY)] == [401, 200]
         assert client.post("/v1/completions", json=ENDLESS, headers=KEY).json()["usage"]["total_tokens"] == 8
     monkeypatch.setenv("HF_LOWBIT_API_KEY", "")
