@@ -123,6 +123,34 @@ void check_thread_counts() {
   for (const int64_t count : {7, 16, 2}) expect(on(count) == alone, "any number of threads");
 }
 
+// The last rows, which are in a ragged panel, and one in the middle must come out as they do alone.
+void check_rows_alone(Packed& weight, int64_t rows) {
+  Floats inputs(rows * weight.columns, LOWBIT_FLOAT32), together(rows * weight.rows, LOWBIT_FLOAT32), alone = together;
+  const lowbit_linear layer{weight.view(), {}, 1};
+  bool right = lowbit_matmul(&layer, inputs.bytes.data(), together.bytes.data(), rows, LOWBIT_FLOAT32) == LOWBIT_OK;
+  for (const int64_t row : {rows / 2, rows - 2, rows - 1}) {
+    right &= lowbit_matmul(&layer, &inputs.bytes[4 * row * weight.columns], alone.bytes.data(), 1, LOWBIT_FLOAT32) == LOWBIT_OK;
+    right &= !std::memcmp(alone.bytes.data(), &together.bytes[4 * row * weight.rows], 4 * weight.rows);
+  }
+  expect(right, "a row alone and among many");
+}
+
+void check_many_rows(const char* name) {
+  int64_t turn = 0;
+  for (int64_t bits = 2; bits <= 8; ++bits) {
+    for (const int32_t code : {LOWBIT_GRID, bits % 2 ? LOWBIT_SYMMETRIC : LOWBIT_AFFINE, LOWBIT_TRELLIS}) {
+      if (code == LOWBIT_TRELLIS && bits > 4) continue;
+      const int64_t rows = 32 + ++turn % 7, group = code == LOWBIT_TRELLIS ? 256 : code == LOWBIT_GRID ? 64 : 32;
+      std::snprintf(current, sizeof current, "%s, %d bits, code %d, %d rows", name, int(bits), code, int(rows));
+      // Between them: several runs of blocks, of columns and of rows, and strips that are whole and ragged.
+      Packed many(bits, group, code, turn % 3 ? 17 : 35, bits % 4 ? 540 : 1100), extreme(bits, 64, code, 3, 128, true);
+      check_matmul(many, rows, turn % 3, false);
+      check_rows_alone(many, bits == 4 ? rows + 64 : rows);
+      check_matmul(extreme, bits % 4 ? 32 : 291, LOWBIT_FLOAT32, true);
+    }
+  }
+}
+
 void check_instruction_set(const char* name) {
   const int64_t shapes[][3] = {{1, 5, 7}, {2, 16, 64}, {3, 33, 288}, {7, 47, 96}, {13, 17, 1100}, {4, 70, 256}, {5, 1, 33}};
   int64_t turn = 0;
@@ -146,16 +174,7 @@ void check_instruction_set(const char* name) {
   std::snprintf(current, sizeof current, "%s", name);
   Packed wide(4, 32, LOWBIT_GRID, 40, 3000);
   check_matmul(wide, 101, LOWBIT_FLOAT32, false);
-  for (const int64_t bits : {4, 7, 8}) {
-    Packed many(bits, 64, LOWBIT_GRID, 17, 1100), extreme(bits, 64, LOWBIT_GRID, 3, 128, true);
-    check_matmul(many, 49, LOWBIT_FLOAT32, false);
-    check_matmul(extreme, 259, LOWBIT_FLOAT32, true);
-  }
-  for (const int64_t bits : {2, 3, 4}) {
-    Packed many(bits, 256, LOWBIT_TRELLIS, 17, 600);
-    check_matmul(many, 33, LOWBIT_FLOAT32, false);
-    check_trellis_block(bits, 19);
-  }
+  for (const int64_t bits : {2, 3, 4}) check_trellis_block(bits, 19);
   check_decoding();
   check_refusals(LOWBIT_GRID);
   check_refusals(LOWBIT_TRELLIS);
@@ -164,14 +183,21 @@ void check_instruction_set(const char* name) {
 
 }  // namespace
 
-// With an argument, only the fastest set is checked.
-int main(int arguments, char**) {
+// With an argument, only the fastest set is checked: whole, or with `many-rows` only on those.
+int main(int count, char** arguments) {
   lowbit_set_executor(on_host_threads);
-  check_thread_counts();
+  const bool whole = count < 2 || std::strcmp(arguments[1], "many-rows");
+  if (whole) check_thread_counts();
   for (int index = 0; lowbit_use_instruction_set(index) == LOWBIT_OK; ++index) {
-    check_instruction_set(lowbit_instruction_set(index));
-    std::printf("checked %s\n", lowbit_instruction_set(index));
-    if (arguments > 1) break;
+    const char* name = lowbit_instruction_set(index);
+    if (whole) check_instruction_set(name);
+    check_many_rows(name);
+    std::printf("checked %s\n", name);
+    if (count > 1) break;
+  }
+  if (count < 2) {
+    check_wrong_sets_step_aside();
+    if (use_software_amx()) check_many_rows("software_amx"), std::printf("checked software_amx\n");
   }
   std::printf("%d of %d checks failed\n", failures, checks);
   return failures != 0;

@@ -146,3 +146,6 @@ struct Packed {
 void check_decoding();
 // The outputs of a program, for a text that is long enough for threads to share each operation.
 Doubles decode_long_text();
+void check_wrong_sets_step_aside();
+// Makes AMX on software tiles the active set. False where the processor lacks the set that it builds on.
+bool use_software_amx();

@@ -13,6 +13,7 @@ from hf_lowbit.backends import native
 ROOT = Path(__file__).parents[3]
 CORE = Path(native.__file__).with_name("csrc")
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
+WIDEST = ("avx_vnni", "avx512_vnni", "amx")
 X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-checks from an x86-64 machine")
 
 
@@ -39,10 +40,14 @@ def checked_by(*command):
     return [line.removeprefix("checked ") for line in run(*command).splitlines() if line.startswith("checked ")]
 
 
-@pytest.mark.parametrize("left_out", [("avx_vnni", "avx512_vnni"), pytest.param((), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("left_out", [WIDEST, pytest.param((), marks=pytest.mark.slow)], ids=str)
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, left_out):
     program = build(tmp_path, SANITIZERS, *(f"-Dcan_build_{name}=0" for name in left_out))
-    assert checked_by(program) == [name for name in native.instruction_sets() if name not in left_out]
+    expected = [name for name in native.instruction_sets() if name not in left_out]
+    # Software tiles go with portable vectors where AVX-512 is not built, and otherwise need a processor that has it.
+    if left_out or "avx512_vnni" in expected or platform.machine() != "x86_64":
+        expected.append("software_amx")
+    assert checked_by(program) == expected
 
 
 def test_the_thread_pool_under_thread_sanitizer(tmp_path):
@@ -58,7 +63,7 @@ def test_the_whole_core_under_thread_sanitizer(tmp_path):
     need("setarch")
     left_out = (f"-Dcan_build_{name}=0" for name in native.instruction_sets())
     program = build(tmp_path, "-O1 -fsanitize=thread", *left_out)
-    assert checked_by("setarch", platform.machine(), "-R", program) == ["portable"]
+    assert checked_by("setarch", platform.machine(), "-R", program, "fastest") == ["portable"]
 
 
 @X86_ONLY
@@ -67,7 +72,8 @@ def test_arm_kernels_under_emulation(tmp_path):
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
     program = build(tmp_path, "-O1", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", *target)
     assert checked_by("qemu-aarch64", "-cpu", "neoverse-n1", program, "fastest") == ["neon_dot"]
-    assert checked_by("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable"]
+    assert checked_by("qemu-aarch64", "-cpu", "max,sve=off", program, "many-rows") == ["neon_i8mm"]
+    assert checked_by("qemu-aarch64", "-cpu", "cortex-a53", program, "fastest") == ["portable"]
 
 
 @X86_ONLY
@@ -75,6 +81,6 @@ def test_arm_kernels_under_emulation(tmp_path):
 def test_with_clang_plain_loops_and_older_processors(tmp_path):
     need("clang++", "qemu-x86_64")
     program = build(tmp_path, "-O2 -DLOWBIT_PLAIN_LOOPS", "-DCMAKE_CXX_COMPILER=clang++")
-    assert checked_by(program) == native.instruction_sets()
+    assert [name for name in checked_by(program) if name != "software_amx"] == native.instruction_sets()
     assert checked_by("qemu-x86_64", "-cpu", "Haswell", program) == ["avx2", "portable"]
     assert checked_by("qemu-x86_64", "-cpu", "Nehalem", program) == ["portable"]

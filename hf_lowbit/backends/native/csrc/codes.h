@@ -75,6 +75,18 @@ struct Grid {
   LOWBIT_INLINE typename S::F weight(typename S::F code) const { return S::mul(S::add(code, minus_zero), scale); }
 };
 
+// What Folding (multiply.h) adds to each code of a group.
+template <class S>
+LOWBIT_INLINE typename S::I folding_lift(const Matrix& matrix, const uint8_t* head) {
+  const auto steps = S::bit_and(S::load_16(head), S::splat_int(matrix.code == LOWBIT_GRID ? kZeroMask : 0));
+  return S::copy_low_byte(S::bit_xor(steps, S::splat_int(kZeroMask)));
+}
+
+// The folded code that stands for zero.
+LOWBIT_INLINE float fold_origin(const Matrix& matrix) {
+  return matrix.code == LOWBIT_TRELLIS ? kTopLevel : matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;
+}
+
 // Made ahead of a loop, since the compiler will not lift these values out of a branch.
 template <class S>
 struct HeadReader {

@@ -92,8 +92,13 @@ LOWBIT_INLINE int64_t ceil_div(int64_t value, int64_t divisor) { return (value +
 
 LOWBIT_INLINE bool stores_zeros(const Matrix& matrix) { return matrix.head_bytes > kScaleBytes; }
 
+LOWBIT_INLINE bool has_many_rows(const Matmul& matmul) { return matmul.int8 && matmul.rows >= kManyRows; }
+
 template <class S>
-LOWBIT_INLINE bool unpacks(const Matmul& matmul) { return S::kUnpacks && matmul.int8 && matmul.rows >= kManyRows; }
+LOWBIT_INLINE bool unpacks(const Matmul& matmul) {
+  // Plain 4-bit codes unpack so cheaply that, with a dot-product instruction, it takes more rows to pay.
+  return S::kUnpacks && has_many_rows(matmul) && (S::kNarrowSums || matmul.matrix.form != 4 || matmul.rows >= 3 * kManyRows);
+}
 
 LOWBIT_INLINE int64_t item_size(int64_t dtype) { return dtype == LOWBIT_FLOAT32 ? 4 : 2; }
 

@@ -5,7 +5,7 @@ namespace lowbit {
 namespace {
 
 struct AvxVnni : Avx2 {
-  static constexpr bool kSignedBytes = false, kUnpacks = false;
+  static constexpr bool kSignedBytes = false, kNarrowSums = false;
 
   template <int Bits>
   static LOWBIT_INLINE I dot(I sums, I codes, I inputs) { return _mm256_dpbusd_avx_epi32(sums, codes, inputs); }

@@ -21,9 +21,12 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
   constexpr int kBits = value_bits(Form);
   constexpr bool kSigned = kBits == 8 && S::kSignedBytes, kFolds = S::kFoldsZero && kBits <= 6 && Rows >= 4;
   constexpr int kRaise = kFolds ? 7 - kBits : 0;
+  // Quads whose products are added in int16 before they are widened, where registers are to spare.
+  constexpr int kTogether = !S::kNarrowSums || Rows > 2 ? 1 : kBits == 5 ? 4 : kBits == 6 ? 2 : 1;
+  // A lone sum would wait on its own latency, so every other quad goes to a second one.
+  constexpr bool kTwoSums = Rows * S::kVectors == 1;
   const int span_blocks = kBits <= 4 ? 1 : matrix.span_blocks;
   const int64_t spans = matrix.group_size / (kBlock * span_blocks);
-  const auto step_mask = S::splat_int(matrix.code == LOWBIT_GRID ? kZeroMask : 0);
   const HeadReader<S> heads(matrix, kSigned ? 128.0f : 0.0f);
   StripReader<S> strip(matrix, tile, {ahead.bytes, Rows == 1 ? 0 : ahead.lag});
   typename S::F totals[Rows][S::kVectors];
@@ -41,13 +44,12 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
         sums[row][v] = S::splat_int(kFolds ? span[row].centring : 0);
       });
       if constexpr (kFolds) {
-        unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA {
-          const auto steps = S::bit_and(S::load_16(scales.lanes(v, 2)), step_mask);
-          lifts[v] = S::copy_low_byte(S::bit_xor(steps, S::splat_int(kZeroMask)));
-        });
+        unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { lifts[v] = folding_lift<S>(matrix, scales.lanes(v, 2)); });
       }
+      [[maybe_unused]] auto second_sum = S::splat_int(0);
       int blocks_left = span_blocks;
       do {
+        [[maybe_unused]] typename S::I narrow[Rows][S::kVectors];
         BlockReader<S, Form, kRaise> readers[S::kVectors];
         unroll<S::kVectors>([&](auto v) LOWBIT_INLINE_LAMBDA { readers[v].start(strip.lanes(v, 4)); });
         unroll<kQuads>([&](auto step) LOWBIT_INLINE_LAMBDA {
@@ -61,12 +63,19 @@ LOWBIT_NOINLINE void multiply_int8(const Matrix& matrix, int64_t tile, Lookahead
           });
           for_each_cell<S, Rows>([&](auto row, auto v) LOWBIT_INLINE_LAMBDA {
             const auto inputs = S::splat_int(read<int32_t>(blocks[row].codes + 4 * kQuad));
-            sums[row][v] = S::template dot<kBits>(sums[row][v], codes[v], inputs);
+            if constexpr (kTogether > 1) {
+              narrow[row][v] = S::template dot<4>(kStep % kTogether ? narrow[row][v] : S::splat_int(0), codes[v], inputs);
+              if ((kStep + 1) % kTogether == 0) sums[row][v] = S::add_widened(sums[row][v], narrow[row][v]);
+            } else {
+              auto& sum = kTwoSums && kStep % 2 ? second_sum : sums[row][v];
+              sum = S::template dot<kBits>(sum, codes[v], inputs);
+            }
           });
         });
         strip.template pass_block<stored_bits(Form)>();
         blocks += Rows;
       } while (--blocks_left);
+      if constexpr (kTwoSums) sums[0][0] = S::add_int(sums[0][0], second_sum);
       // Read only now, so that they hold no registers during the loop above.
       Grid<S> grids[S::kVectors];
       scales.read_grids(heads, grids);
@@ -169,10 +178,9 @@ void multiply(const Matmul& matmul, int64_t first_tile, int64_t end_tile) {
   }
   if constexpr (S::kUnpacks) {
     if (unpacks<S>(matmul)) {
-      const int bits = value_bits(matmul.matrix.form);
-      const auto kernel = bits <= 4 ? multiply_unpacked<S, 4> : bits < 8 ? multiply_unpacked<S, 7> : multiply_unpacked<S, 8>;
-      for (int64_t tile = first_tile; tile < end_tile; ++tile) kernel(matmul, tile);
-      return;
+      return with_way<S>(matmul.matrix, [&](auto way) {
+        for (int64_t tile = first_tile; tile < end_tile; tile += kStripTiles<S>) multiply_unpacked<S, decltype(way)::value>(matmul, tile);
+      });
     }
   }
   const int64_t panel_rows = matmul.int8 ? S::kInt8Rows : S::kFloatRows;

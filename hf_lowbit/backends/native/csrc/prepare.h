@@ -1,6 +1,7 @@
 // Activations to panels: order or scale and rotate them and, if asked, round to int8.
 #pragma once
 
+#include "codes.h"
 #include "floats.h"
 
 namespace lowbit {
@@ -9,7 +10,7 @@ namespace {
 // Rounds up to kLanes spans. Their peaks and sums are taken together, a span to a lane, since alone each would wait on
 // a long chain of shuffles. `stride` is the number of rows in the panel.
 template <class S, int Blocks, class Block>
-LOWBIT_INLINE void round_batch(const float* values, int spans, Block* blocks, int64_t stride, float fold_origin) {
+LOWBIT_INLINE void round_batch(const float* values, int spans, Block* blocks, int64_t stride, float folded_zero) {
   constexpr bool kMirrors = std::is_same_v<Block, MirroredBlock>;
   constexpr int kPerBlock = kBlock / S::kLanes, kCount = Blocks * kPerBlock;
   const auto at = [&](int span, int i) LOWBIT_INLINE_LAMBDA { return S::load(values + (span * kCount + i) * S::kLanes); };
@@ -36,7 +37,7 @@ LOWBIT_INLINE void round_batch(const float* values, int spans, Block* blocks, in
     sums[span] = S::bits_of(sum);
   }
   const auto total = float_sums_of_vectors<S>(sums);
-  auto centring = S::mul(total, S::splat(kMirrors ? -128.0f : -fold_origin));
+  auto centring = S::mul(total, S::splat(kMirrors ? -128.0f : -folded_zero));
   if constexpr (kMirrors) {
     for (int span = 0; span < spans; ++span) {
       auto sum = S::splat_int(0);
@@ -57,12 +58,11 @@ LOWBIT_INLINE void round_batch(const float* values, int spans, Block* blocks, in
 
 template <class S, class Block>
 void round_spans(const Matrix& matrix, const float* values, int64_t count, Block* blocks, int64_t stride) {
-  const float fold_origin = matrix.zero_base * 128 / static_cast<float>(1 << matrix.bits) + kZeroMask;  // see Folding
   with_constant<1, 2>(matrix.span_blocks, [&](auto span) {
     constexpr int kSpan = decltype(span)::value, kSize = kSpan * kBlock;
     for (int64_t i = 0; i < count; i += S::kLanes * kSize) {
       const int spans = static_cast<int>(smaller<int64_t>(S::kLanes, (count - i) / kSize));
-      round_batch<S, kSpan>(values + i, spans, blocks + i / kBlock * stride, stride, fold_origin);
+      round_batch<S, kSpan>(values + i, spans, blocks + i / kBlock * stride, stride, fold_origin(matrix));
     }
   });
 }
@@ -109,8 +109,8 @@ void prepare(const Matmul& matmul, int64_t first_run, int64_t end_run) {
     if (!matmul.int8) {
       FloatBlock* blocks = static_cast<FloatBlock*>(matmul.panels) + first_block;
       for (int64_t i = 0; i < count; i += kBlock) memcpy(blocks + i / kBlock * stride, values + i, sizeof *blocks);
-    } else if (unpacks<S>(matmul) && matrix.bits == 8) {
-      if constexpr (S::kUnpacks) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(matmul.panels) + first_block, stride);
+    } else if (S::kNarrowSums && unpacks<S>(matmul) && matrix.bits == 8) {
+      if constexpr (S::kNarrowSums) round_spans<S>(matrix, values, count, static_cast<MirroredBlock*>(matmul.panels) + first_block, stride);
     } else {
       round_spans<S>(matrix, values, count, static_cast<Int8Block*>(matmul.panels) + first_block, stride);
     }

@@ -12,7 +12,7 @@ struct Avx2 {
   using F = __m256;
   using I = __m256i;
   static constexpr int kLanes = 8, kVectors = 2, kInt8Rows = 4, kFloatRows = 5;
-  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = true;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = true, kNarrowSums = true, kRotates = false;
 
   static LOWBIT_INLINE F splat(float value) { return _mm256_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm256_loadu_ps(static_cast<const float*>(source)); }
@@ -66,6 +66,9 @@ struct Avx2 {
   static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
     return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), indices);
   }
+  static LOWBIT_INLINE I look_up_either(const uint8_t (&clear)[16], const uint8_t (&set)[16], I indices, I choices) {
+    return _mm256_blendv_epi8(look_up(clear, indices), look_up(set, indices), choices);
+  }
 
   static LOWBIT_INLINE I to_int(F v) { return _mm256_cvtps_epi32(v); }
   static LOWBIT_INLINE F to_float(I v) { return _mm256_cvtepi32_ps(v); }
@@ -83,12 +86,13 @@ struct Avx2 {
   template <int Bits>
   static LOWBIT_INLINE I dot(I sums, I codes, I inputs) {
     if constexpr (Bits <= 4) return in_order(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)));
-    else if constexpr (Bits < 8) return in_order(add_int(sums, widen(_mm256_maddubs_epi16(codes, inputs))));
+    else if constexpr (Bits < 8) return add_widened(sums, _mm256_maddubs_epi16(codes, inputs));
     else return dot<7>(sums, _mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
   }
   template <int Bits>
   static LOWBIT_INLINE I finish_dot(I sums) { return Bits <= 4 ? widen(sums) : sums; }
   static LOWBIT_INLINE I widen(I pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+  static LOWBIT_INLINE I add_widened(I sums, I pairs) { return in_order(add_int(sums, widen(pairs))); }
 
   // Mirroring (multiply_unpacked.h) of a block's inputs. The lanes of the result add up to those that were negated.
   static LOWBIT_INLINE I mirror(MirroredBlock& block) {

@@ -12,7 +12,7 @@ struct Avx512Vnni {
   using F = __m512;
   using I = __m512i;
   static constexpr int kLanes = 16, kVectors = 2, kInt8Rows = 6, kFloatRows = 12;
-  static constexpr bool kSignedBytes = false, kFoldsZero = true, kUnpacks = false;
+  static constexpr bool kSignedBytes = false, kFoldsZero = true, kUnpacks = true, kNarrowSums = false, kRotates = true;
 
   static LOWBIT_INLINE F splat(float value) { return _mm512_set1_ps(value); }
   static LOWBIT_INLINE F load(const void* source) { return _mm512_loadu_ps(source); }
@@ -60,9 +60,15 @@ struct Avx512Vnni {
     else if constexpr (Count > 0) return _mm512_slli_epi32(v, Count);
     else return _mm512_srli_epi32(v, -Count);
   }
+  template <int Count>
+  static LOWBIT_INLINE I rotate_left(I v) { return _mm512_rol_epi32(v, Count); }
 
   static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), indices);
+  }
+  static LOWBIT_INLINE I look_up_either(const uint8_t (&clear)[16], const uint8_t (&set)[16], I indices, I choices) {
+    const I other = _mm512_broadcast_i32x4(read<__m128i>(set));
+    return _mm512_mask_shuffle_epi8(look_up(clear, indices), _mm512_movepi8_mask(choices), other, indices);
   }
   static LOWBIT_INLINE I copy_low_byte(I v) {
     return _mm512_shuffle_epi8(v, _mm512_set4_epi32(0x0C0C0C0C, 0x08080808, 0x04040404, 0));

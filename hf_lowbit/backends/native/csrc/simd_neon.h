@@ -12,7 +12,7 @@ struct NeonDot {
   using F = float32x4_t;
   using I = uint32x4_t;
   static constexpr int kLanes = 4, kVectors = 4, kInt8Rows = 4, kFloatRows = 4;
-  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = false;
+  static constexpr bool kSignedBytes = true, kFoldsZero = false, kUnpacks = false, kNarrowSums = false, kRotates = false;
 
   static LOWBIT_INLINE F splat(float value) { return vdupq_n_f32(value); }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }
@@ -56,6 +56,10 @@ struct NeonDot {
 
   static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) {
     return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+  }
+  static LOWBIT_INLINE I look_up_either(const uint8_t (&clear)[16], const uint8_t (&set)[16], I indices, I choices) {
+    const I chosen = vreinterpretq_u32_u8(vcltzq_s8(vreinterpretq_s8_u32(choices)));
+    return vbslq_u32(chosen, look_up(set, indices), look_up(clear, indices));
   }
 
   static LOWBIT_INLINE I to_int(F v) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(v)); }

@@ -16,6 +16,8 @@ struct Portable {
   static constexpr bool kSignedBytes = false;  // whether `dot` wants 8-bit codes less 128
   static constexpr bool kFoldsZero = false;    // whether to use Folding, which needs a `dot` that takes any byte
   static constexpr bool kUnpacks = false;      // whether many rows go to multiply_unpacked.h
+  static constexpr bool kNarrowSums = false;   // whether to widen sums as seldom as can be, which needs `add_widened`
+  static constexpr bool kRotates = false;      // whether it has `rotate_left`
 
   static LOWBIT_INLINE F splat(float value) { return F{value, value, value, value}; }
   static LOWBIT_INLINE F load(const void* source) { return read<F>(source); }
@@ -62,11 +64,14 @@ struct Portable {
   template <int Count>
   static LOWBIT_INLINE I shift_left(I v) { return v << (Count > 0 ? Count : 0) >> (Count < 0 ? -Count : 0); }
 
-  // Replaces each byte from 0 to 15 with that entry of the table, and each from 128 to 143 with 0.
-  static LOWBIT_NOINLINE I look_up(const uint8_t (&table)[16], I indices) {
-    uint8_t bytes[16];
-    store_int(bytes, indices);
-    for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[byte % 16] & (byte / 128 - 1));
+  // Replaces each byte, which is below 16, with that entry of the table.
+  static LOWBIT_INLINE I look_up(const uint8_t (&table)[16], I indices) { return look_up_either(table, table, indices, indices); }
+  // The top bit of each byte of `choices` picks its table.
+  static LOWBIT_NOINLINE I look_up_either(const uint8_t (&clear)[16], const uint8_t (&set)[16], I indices, I choices) {
+    uint8_t bytes[16], tops[16];
+    store_int(bytes, indices), store_int(tops, choices);
+    const uint8_t* tables[] = {clear, set};
+    for (int i = 0; i < 16; ++i) bytes[i] = tables[tops[i] >> 7][bytes[i]];
     return load_int(bytes);
   }
 

@@ -20,16 +20,16 @@ constexpr int trellis_level(int bits, int index) {
 // The levels in the order of the nibbles that TrellisReader makes.
 template <int Bits>
 struct NibbleLevels {
-  uint8_t level[16] = {}, change[16] = {};
+  uint8_t level[16] = {}, level_if_odd[16] = {};
 
   constexpr NibbleLevels() {
     for (int nibble = 0; nibble < 16; ++nibble) {
       const int index = Bits == 2   ? 4 * (nibble & 1) + 2 * (nibble >> 3) + (nibble >> 1 & 1)
                         : Bits == 3 ? nibble
-                                    : 4 * (nibble & 7) + 2 + (nibble >> 3);
+                                    : 4 * (nibble & 7) + (nibble >> 3);
       level[nibble] = static_cast<uint8_t>(trellis_level(Bits, index));
-      // Four bits fill the nibble, so `level` is for a parity of 1, and this turns it into the one for 0.
-      if (Bits == 4) change[nibble] = static_cast<uint8_t>(level[nibble] ^ trellis_level(Bits, index - 2));
+      // Four bits fill the nibble, so each parity has a table.
+      if (Bits == 4) level_if_odd[nibble] = static_cast<uint8_t>(trellis_level(Bits, index + 2));
     }
   }
 };
@@ -37,6 +37,7 @@ struct NibbleLevels {
 template <class S, int Count>
 LOWBIT_INLINE typename S::I rotate_left(typename S::I v) {
   if constexpr (Count == 0) return v;
+  else if constexpr (S::kRotates) return S::template rotate_left<(Count + 32) % 32>(v);
   else return S::bit_xor(S::template shift_left<(Count + 32) % 32>(v), S::template shift_left<(Count + 32) % 32 - 32>(v));
 }
 
@@ -86,12 +87,10 @@ struct TrellisReader {
   LOWBIT_INLINE typename S::I quad() const {
     static constexpr NibbleLevels<Bits> table;
     const auto index = S::bit_and(S::template shift_left<Quad / 4 * -4>(nibbles[Quad % 4]), S::splat_int(in_each_byte(15)));
-    const auto level = S::look_up(table.level, index);
     if constexpr (Bits == 4) {
-      const auto parity = S::bit_and(S::template shift_left<4 - Quad / 4 * 4>(parities[Quad % 4]), S::splat_int(in_each_byte(128)));
-      return S::bit_xor(level, S::look_up(table.change, S::bit_or(index, parity)));
+      return S::look_up_either(table.level, table.level_if_odd, index, S::template shift_left<4 - Quad / 4 * 4>(parities[Quad % 4]));
     } else {
-      return level;
+      return S::look_up(table.level, index);
     }
   }
 };
