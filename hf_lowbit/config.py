@@ -80,7 +80,8 @@ class LowBitConfig(PickledByName, MetalConfig):
     """Pass it to `from_pretrained` as `quantization_config`.
 
     Args:
-        bits: 2 to 8, or `"auto"` for the most that fits this machine.
+        bits: 2 to 8, or `"auto"` for the most that fits this machine. A language model gets the bytes of that width,
+            spent where they remove the most error. `group_size`, `codebook` or `portable` make its layers uniform.
         group_size: Weights that share a scale: 32, 64, 128, 256, or -1 for a whole row.
         embedding_bits: Width of the token embeddings and the output head; `None` leaves them in float.
         modules_to_not_convert: Names or globs, matched on whole dotted segments, that stay in float.
@@ -89,7 +90,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         calibration: `"self"`, a list of texts or of input batches, or the path of a text file.
         portable: Plain symmetric integers with no input transform, which other runtimes can read.
         codebook: `"grid"`, or `"trellis"`, which at 2 to 4 bits has less error for its size and takes longer to pack.
-            `"auto"` is the grid for a plain width, and chooses for each layer under `max_size` or `bits="auto"`.
+            `"auto"` chooses for each layer.
         compute_dtype: The dtype of activations and float layers.
         backend: `"auto"`, or a name that `hf-lowbit doctor` lists, such as `"triton"` or `"reference"`.
         int8_activations: On a CPU, round activations to int8 for speed. `False` is strictly weight-only.
@@ -105,6 +106,7 @@ class LowBitConfig(PickledByName, MetalConfig):
     _adapter_folder: Path | None = None
     """A LoRA adapter to merge while loading. `from_pretrained` hands a quantizer nothing but its config."""
     _states_bits: bool = False
+    _is_uniform: bool = False
     _is_edited: bool = False
     """Since it got its record."""
     _layers: dict[str, dict[str, Any]] | None = None
@@ -201,6 +203,16 @@ class LowBitConfig(PickledByName, MetalConfig):
             if getattr(self, field) != getattr(default, field) or (field == "bits" and self._states_bits)
         }
 
+    @property
+    def leaves_layers_open(self) -> bool:
+        """Whether `bits` stands for a size, and not for each layer's width. At 8 bits no layer could gain."""
+        is_plain = self.group_size == self.codebook == "auto" and self.max_size is None and not self.portable
+        return is_plain and self.bits in WIDTHS[:-1] and not self._is_uniform
+
+    def uniform(self) -> Self:
+        """A copy whose `bits` is each layer's width. Unlike `codebook="grid"`, it lets imported codes stay."""
+        return self.replace(_is_uniform=True)
+
     def embedding_width(self, bits: int) -> int | None:
         # The output head's error goes straight into the logits: below 6 bits it outweighs all the other layers'.
         return (6 if bits <= 5 else 8) if isinstance(self.embedding_bits, str) else self.embedding_bits
@@ -211,7 +223,7 @@ class LowBitConfig(PickledByName, MetalConfig):
         match field:
             case "bits" if value == "auto" or requested.max_size is not None:
                 return True
-            case "embedding_bits" if isinstance(self.bits, int) and self.max_size is None:
+            case "embedding_bits" if isinstance(self.bits, int) and not (self.max_size or self.leaves_layers_open):
                 return bool(value == self.embedding_width(self.bits))
             case "max_size" if self.max_size is not None:
                 return parse_size(self.max_size) <= parse_size(value)

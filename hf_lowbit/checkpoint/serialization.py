@@ -53,7 +53,9 @@ def recorded(
     """The config with a record of the model as it is now."""
     schemes = stored_schemes(model, weights)
     changes: dict[str, Any] = {"portable": all(scheme.portable for scheme in schemes.values())} if schemes else {}
-    for field in ("bits", "group_size"):
+    # A plain width's mix has no group size to speak of, and its config goes on asking for a mix when it is edited.
+    is_mix = config.leaves_layers_open and any(s != Scheme.for_shape(s.shape, s.bits) for s in schemes.values())
+    for field in () if is_mix else ("bits", "group_size"):
         if schemes and (getattr(config, field) == "auto" or (field == "bits" and config.max_size is not None)):
             counts = collections.Counter(getattr(scheme, field) for scheme in schemes.values())
             changes[field] = counts.most_common(1)[0][0]

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_lowbit.checkpoint.importing.repacking import NotExact, SourceWeight
-from hf_lowbit.checkpoint.importing.routing import Routes, as_weight, follow_source, own_width, route
+from hf_lowbit.checkpoint.importing.routing import Routes, as_weight, follow_source, route, settled
 from hf_lowbit.checkpoint.importing.source import Entry, Source
 from hf_lowbit.checkpoint.publishing.card import CONVERTED_FROM, SOURCE_BYTES
 from hf_lowbit.config import LowBitConfig
@@ -118,8 +118,7 @@ class ImportJob(LoadJob):
         request = self.request
         model.name_or_path = model.config.name_or_path = request.name
         self.routes = route(model, request.source.entries)
-        if request.at_own_width:
-            self.config = self.config.replace(bits=own_width(self.routes) or self.config.bits)
+        self.config = settled(self.config, self.routes, request.at_own_width)
         super().prepare(model, ())
 
     def assign(self, model: PreTrainedModel, max_memory: MaxMemory | None = None) -> Assignment:

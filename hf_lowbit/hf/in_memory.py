@@ -91,13 +91,9 @@ def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
     """Each layer that was packed when the model was loaded, as it was then."""
     targets, recorded, earlier = assignment.targets, _recorded_schemes(model), _earlier_config(model)
-    held = [scheme.rules for name, scheme in recorded.items() if name in targets]
-    lossy = {
-        "another tool's" if code.is_imported else code.name for code in held if code.is_imported or not code.is_uniform
-    }
-    if lossy:
+    if any(scheme.rules.is_imported for name, scheme in recorded.items() if name in targets):
         warnings.warn(
-            f"Layers that held {' or '.join(sorted(lossy))} codes are rounded anew, so the two errors add up. To "
+            "Layers that held another tool's codes are rounded anew, so the two errors add up. To "
             "avoid that, give them more bits, or merge the adapter into the float model with "
             "`hf-lowbit quantize ADAPTER OUT`.",
             stacklevel=3,

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_lowbit import compat
+from hf_lowbit.backends.native.huge_pages import read_into_huge_pages
 from hf_lowbit.checkpoint import notice, serialization
 from hf_lowbit.checkpoint.publishing import lineage
 from hf_lowbit.checkpoint.publishing.saving import attach_publishing, note_origin
@@ -33,6 +34,7 @@ from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.fitting import fit
+from hf_lowbit.planning.machine.hardware import available_memory
 from hf_lowbit.planning.recipe.heads import untie_own_head
 from hf_lowbit.planning.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.planning.recipe.skeleton import check_limits
@@ -101,6 +103,7 @@ class LoadJob:
             serialization.prepare_to_load(model, config, headers)
             modules.refuse_split_ties(model, self.device_map)
             refuse_too_large(model, config, None, self.device_map)
+            read_into_huge_pages(self.source_files, available_memory())
             self.placeholders, self.shards = Placeholders(model), Shards(model, config, None)
         else:
             refuse_quantized_source(headers)

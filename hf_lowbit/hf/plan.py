@@ -12,7 +12,7 @@ from hf_lowbit.checkpoint.importing.readers import gguf_named
 from hf_lowbit.checkpoint.importing.readers.folders import read_folder, take_reader, weight_files
 from hf_lowbit.checkpoint.importing.readers.tensors import Reader
 from hf_lowbit.checkpoint.importing.repacking import SourceWeight
-from hf_lowbit.checkpoint.importing.routing import Routes, follow_source, own_width, route
+from hf_lowbit.checkpoint.importing.routing import Routes, follow_source, own_width, route, settled
 from hf_lowbit.checkpoint.importing.source import CodedMatrix, FloatMatrix, Matrix
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.planning.dry_run import plan_from_config
@@ -54,8 +54,7 @@ class ForeignModel(NamedTuple):
     is_estimated: bool
 
     def settled(self, config: LowBitConfig, at_own_width: bool) -> LowBitConfig:
-        width = own_width(self.routes)
-        return config.replace(bits=width) if at_own_width and width else config
+        return settled(config, self.routes, at_own_width)
 
 
 class Unreadable(ValueError):

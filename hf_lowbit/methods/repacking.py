@@ -2,8 +2,7 @@
 
 Such a weight is its old grid plus far less than a step, so rounding takes it back to where it was. A new grid would
 keep the change, but add a second rounding error as large as the first. So the old grid stays, and just enough codes
-move a step for the packed weight to hold the change in full. That takes evenly spaced levels, so a table code does
-take the second error.
+move a step for the packed weight to hold the change in full. A table code's grid is its levels.
 """
 
 import torch
@@ -11,9 +10,10 @@ import torch
 from hf_lowbit.formats.grid import zero_points
 from hf_lowbit.formats.rotation import rotate
 from hf_lowbit.formats.scheme import TILE_ROWS, Scheme
+from hf_lowbit.formats.table import TOP_LEVEL, TableCode
 from hf_lowbit.formats.tiles import pack, unpack
 from hf_lowbit.formats.weight import PackedWeight, coded_values, column_factors
-from hf_lowbit.methods import grid
+from hf_lowbit.methods import grid, table
 from hf_lowbit.methods.columns import transform_weight
 from hf_lowbit.methods.data_free import search_for
 
@@ -24,6 +24,8 @@ NEAR_THE_GRID = 0.056
 """Mean squared distance from a level, in steps. Any other weight has 1/12, which the search lowers by a quarter."""
 NEAR_THE_TABLE = 0.88
 """Of the usual squared error. A false alarm costs only time."""
+ON_THE_TABLE = 0.14
+"""Further off, the search finds too few of the old codes to tell the change from them."""
 REFITS = 2
 TILES_AT_ONCE = 32
 BISECTIONS = 12
@@ -39,8 +41,10 @@ def _part(target: PackedWeight, weight: torch.Tensor, tiles: slice) -> tuple[Pac
 
 
 def _grouped(target: PackedWeight, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The transformed weight and its codes as float32 `[rows, groups, group_size]`, and the groups' scales."""
+    """The transformed weight and its levels as float32 `[rows, groups, group_size]`, and the groups' scales."""
     codes, scales = unpack(target.data, target.scheme)
+    if isinstance(rules := target.scheme.rules, TableCode):
+        codes = rules.levels_of(codes, target.scheme.bits)
     values = transform_weight(weight, target).unflatten(1, (target.scheme.groups, -1))
     return values, codes.reshape(values.shape).float(), scales
 
@@ -67,10 +71,10 @@ def _is_near_the_grid(target: PackedWeight, weight: torch.Tensor) -> bool:
     return count >= FEWEST_SAMPLES and float(squares.mean()) * (1 + 3 / count**0.5) < NEAR_THE_GRID
 
 
-def _is_near_the_table(target: PackedWeight, weight: torch.Tensor) -> bool:
+def _is_near_the_table(target: PackedWeight, weight: torch.Tensor, share: float = NEAR_THE_TABLE) -> bool:
     values = transform_weight(weight, target)
     errors = (coded_values(target.data, target.scheme) - values).square().sum(1) / values.square().sum(1)
-    return float(errors.nanmean()) < NEAR_THE_TABLE * target.scheme.expected_error
+    return float(errors.nanmean()) < share * target.scheme.expected_error
 
 
 def _round_with_new_signs(target: PackedWeight, weight: torch.Tensor) -> None:
@@ -80,6 +84,15 @@ def _round_with_new_signs(target: PackedWeight, weight: torch.Tensor) -> None:
     coins = torch.randint(2, factors.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     factors *= (1 - 2 * coins).to(factors.device)
     search_for(target.scheme).round_into(target, weight)
+
+
+def _nearest(wanted: torch.Tensor, offsets: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and levels nearest to `wanted + offsets`, where no offset counts for more than a step."""
+    if scheme.rules.is_uniform:
+        codes = offsets.clamp_(-1, 1).add_(wanted).round_().clamp_(0, 2**scheme.bits - 1)
+        return codes, codes.clone()
+    step = 2 * TOP_LEVEL / 2**scheme.bits
+    return table.nearest(offsets.clamp_(-step, step).add_(wanted), scheme)
 
 
 def _fitted(values: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -106,8 +119,13 @@ def _recover_columns(sample: PackedWeight, weight: torch.Tensor) -> None:
 
 
 def _recover_scales(target: PackedWeight, weight: torch.Tensor) -> None:
-    """The search goes by each group's range, which the change has blurred."""
+    """The search goes by each group's range or deviation, which rounding and the change have blurred."""
     values, codes, scales = _grouped(target, weight)
+    if not target.scheme.rules.is_uniform:
+        levels = codes - TOP_LEVEL / 2
+        scales = ((values * levels).sum(-1) / levels.square().sum(-1)).clamp(0, grid.LARGEST_SCALE).half()
+        _store(target, table.nearest(_in_steps(values, scales, target.scheme), target.scheme)[0], scales)
+        return
     choices = scales, grid.search(_fitted(values, codes), target.scheme)
     old, new = (grid.round_to_grid(values, one, target.scheme)[1].sub_(values).square_().sum(-1) for one in choices)
     scales = torch.where(old <= new, *choices)
@@ -156,11 +174,11 @@ def _move_codes(target: PackedWeight, weight: torch.Tensor) -> None:
         )
         direction /= LARGEST_PUSH**0.5 * chances.to(wanted.device).clamp_(min=1e-9)
 
-    def rounded(log_push: torch.Tensor) -> torch.Tensor:
-        return (direction * log_push.expm1()).clamp_(-1, 1).add_(wanted).round_().clamp_(0, 2**target.scheme.bits - 1)
+    def rounded(log_push: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _nearest(wanted, direction * log_push.expm1(), target.scheme)
 
     def surplus(log_push: torch.Tensor) -> torch.Tensor:
-        return rounded(log_push).sub_(wanted).mul_(worth).sum((1, 2), keepdim=True)
+        return rounded(log_push)[1].sub_(wanted).mul_(worth).sum((1, 2), keepdim=True)
 
     low = wanted.new_zeros(len(wanted), 1, 1)
     high = (low + LARGEST_PUSH).log()
@@ -171,7 +189,7 @@ def _move_codes(target: PackedWeight, weight: torch.Tensor) -> None:
     # A row may need less than one move. Taking the nearer end would drop all such rows, so a fair share goes up.
     lots = (torch.arange(len(wanted), device=low.device).view_as(low) * 0.618034 + 0.5) % 1
     goes_up = (1 - lots) * surplus(low) + lots * surplus(high) < 0
-    _store(target, rounded(torch.where(goes_up, high, low)), scales)
+    _store(target, rounded(torch.where(goes_up, high, low))[0], scales)
 
 
 @torch.no_grad()
@@ -182,16 +200,16 @@ def keep_small_change(target: PackedWeight, weight: torch.Tensor) -> None:
     is_near = _is_near_the_grid if target.scheme.rules.is_uniform else _is_near_the_table
     if not all(is_near(*_part(target, weight, slice((n - 1) // 2, None, n))) for n in strides):
         return
-    if not target.scheme.rules.is_uniform:
-        _round_with_new_signs(target, weight)
-        return
     with torch.autocast(weight.device.type, enabled=False):
         # Every nth tile, so that the parts are alike in size and in kind.
         parts = -(-tiles // TILES_AT_ONCE)
         if target.columns is not None:
             for _ in range(REFITS):
                 _recover_columns(*_part(target, weight, slice(0, None, parts)))
-                grid.round_into(target, weight)
+                search_for(target.scheme).round_into(target, weight)
+        if not (target.scheme.rules.is_uniform or _is_near_the_table(target, weight, ON_THE_TABLE)):
+            _round_with_new_signs(target, weight)
+            return
         for first in range(parts):
             part, rows = _part(target, weight, slice(first, None, parts))
             _recover_scales(part, rows)

@@ -4,7 +4,7 @@ import torch
 
 from hf_lowbit.backends import native
 from hf_lowbit.formats.scheme import BLOCK, Scheme
-from hf_lowbit.formats.table import TableCode
+from hf_lowbit.formats.table import TOP_LEVEL, TableCode
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.methods.grid import LARGEST_SCALE
 
@@ -29,6 +29,12 @@ def round_into(target: PackedWeight, weight: torch.Tensor) -> None:
         packed = PackedWeight(strip.scheme, torch.empty_like(strip.data, device="cpu"), columns)
         native.quantize(packed, weight[rows].cpu().float(), candidates)
         strip.data.copy_(packed.data)
+
+
+def nearest(wanted: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and levels nearest to float32 `[..., n * BLOCK]`, which runs from 0 to `TOP_LEVEL` as they do."""
+    codes, levels = native.round_to_levels((wanted - TOP_LEVEL / 2).reshape(-1, BLOCK).T.cpu(), scheme)
+    return codes.T.reshape_as(wanted).to(wanted.device), levels.T.reshape_as(wanted).to(wanted.device) + TOP_LEVEL / 2
 
 
 def _deviation(values: torch.Tensor) -> torch.Tensor:

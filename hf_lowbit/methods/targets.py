@@ -19,6 +19,11 @@ class Target(NamedTuple):
     least_bits: int = min(WIDTHS)
     """Below which a size budget does not take it."""
 
+    @property
+    def is_tower(self) -> bool:
+        """Part of the vision tower or connector of a model that writes text."""
+        return self.least_bits > min(WIDTHS)
+
 
 @dataclasses.dataclass
 class Assignment:

@@ -13,6 +13,7 @@ from hf_lowbit.config import DEFAULT_BITS, LowBitConfig
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning import fitting, peak, timing
+from hf_lowbit.planning.expected_loss import expected_kl_divergence
 from hf_lowbit.planning.inputs import LONGEST_CONTEXT, default_context, longest_context
 from hf_lowbit.planning.machine.described import on_device, resolve_hardware
 from hf_lowbit.planning.machine.hardware import Hardware
@@ -55,11 +56,12 @@ class _Setting:
     def option(self, config: LowBitConfig | None, assignment: Assignment) -> Option:
         """With no config, the float model."""
         model, sizes = self.model, footprint.tensor_bytes(self.model, assignment)
-        load_peak, seconds = sum(sizes.values()) + peak.WORKING_BYTES, 0.0
+        load_peak, seconds, loss = sum(sizes.values()) + peak.WORKING_BYTES, 0.0, None
         if config is not None and config.record is None:
             load_peak = peak.peak_load_bytes(model, config, assignment, self.on_gpu, self.source_dtype.itemsize)
             operations = peak.calibration_needs(model, config, assignment)[1]
             seconds = timing.quantizing_seconds(self.hardware, assignment, operations)
+            loss = expected_kl_divergence(model, config, assignment) if self.revise is None else None
         extra = self.layout_bytes(config, assignment)
         held = {name: size + extra.get(name, 0) for name, size in sizes.items()}
         load_peak = max(load_peak, sum(held.values()) + peak.WORKING_BYTES)
@@ -78,10 +80,11 @@ class _Setting:
             placement_reason=placement.reason,
             estimated_quantize_seconds=round(seconds, 3),
             estimated_tokens_per_second=round(speed, 3) if speed is not None and placement.fits else None,
+            estimated_kl_divergence=loss,
         )
 
     def option_for(self, config: LowBitConfig, *, warn: bool) -> Option:
-        assignment = fitting.assignment_for(self.model, config, warn=warn)
+        assignment = fitting.assignment_for(self.model, config, self.hardware, warn=warn)
         return self.option(config, assignment if self.revise is None else self.revise(assignment, config))
 
     def widest(self, config: LowBitConfig) -> LowBitConfig | None:
@@ -110,12 +113,12 @@ def _compare_widths(setting: _Setting, config: LowBitConfig) -> tuple[Option, li
     elif config.bits == DEFAULT_BITS and config.max_size is None:
         reason = "it fits, and is the default: more bits are more exact but slower, and fewer lose much"
     requested = setting.option_for(config, warn=True)
-    uniform = {bits: config.replace(bits=bits, max_size=None) for bits in reversed(WIDTHS)}
-    options = [setting.option_for(each, warn=False) for each in uniform.values()]
+    plain = {bits: config.replace(bits=bits, max_size=None) for bits in reversed(WIDTHS)}
+    options = [setting.option_for(each, warn=False) for each in plain.values()]
     advice = setting.recommend(config, requested, reason if requested.fits else "no width fits without offloading")
     if not requested.fits and (fitting_option := next((option for option in options if option.fits), None)):
         reason = f"the most bits that fit; {requested.label} would not"
-        advice = setting.recommend(uniform[fitting_option.bits or 0], fitting_option, reason)
+        advice = setting.recommend(plain[fitting_option.bits or 0], fitting_option, reason)
     # Below the default width each bit costs so much that the room between two widths is worth filling.
     is_narrow = not advice.option.fits or (advice.option.bits or 0) < DEFAULT_BITS
     if not requested.fits and is_narrow and (mix := setting.largest_mix(config)) is not None:

@@ -12,10 +12,12 @@ from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.planning.capacity import Capacity, capacity_for
 from hf_lowbit.planning.inputs import default_context
+from hf_lowbit.planning.machine.hardware import Hardware, gpus_used, this_machine
 from hf_lowbit.planning.peak import WORKING_BYTES, loading_overhead
 from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.recipe.allocation import allocate
 from hf_lowbit.planning.recipe.assignment import assign, codes_for, repeated_schemes, with_schemes
+from hf_lowbit.planning.recipe.default_mix import default_mix, is_mixed
 from hf_lowbit.planning.recipe.footprint import tensor_bytes, weight_bytes
 from hf_lowbit.planning.workload import measure_workload
 from hf_lowbit.text.sizes import format_size, parse_size
@@ -25,15 +27,20 @@ WORTH_MIXING = 0.05
 OFFLOAD_ADVICE = 'device_map="auto" (--device auto) offloads what does not fit, at a large cost in speed'
 
 
-def assignment_for(model: nn.Module, config: LowBitConfig, *, loaded: bool = False, warn: bool = True) -> Assignment:
-    """For a config whose width is a number."""
+def assignment_for(
+    model: nn.Module, config: LowBitConfig, hardware: Hardware, *, loaded: bool = False, warn: bool = True
+) -> Assignment:
+    """For a config whose width is a number, and a model that runs on the hardware's GPUs, or its CPU if it has none."""
     assignment = assign(model, config, int(config.bits), loaded=loaded, warn=warn)
     schemes = repeated_schemes(model, config, assignment)
+    # A mix is repeated only for the model that it was made for.
+    is_same_model = bool(schemes) and schemes.keys() == assignment.targets.keys()
+    if is_mixed(model, config) and not is_same_model:
+        return default_mix(model, config, assignment, hardware)
     if config.max_size is None:
         return with_schemes(assignment, schemes)
     max_bytes = parse_size(config.max_size, "max_size")
-    # A mix is repeated only for the model that it was made for.
-    if schemes and schemes.keys() == assignment.targets.keys() and sum(s.nbytes for s in schemes.values()) <= max_bytes:
+    if is_same_model and sum(s.nbytes for s in schemes.values()) <= max_bytes:
         return with_schemes(assignment, schemes)
     return allocate(model, config, assignment, max_bytes)
 
@@ -78,8 +85,6 @@ def default_run_bytes(model: nn.Module, kv_bits: int | None = None) -> int:
 
 
 def _automatic(model: nn.Module, config: LowBitConfig, device_map: Any, max_memory: Any, loaded: bool) -> LowBitConfig:
-    if loaded:
-        device_map = {name: parameter.device for name, parameter in model.named_parameters()}
     sizes = tensor_bytes(model, assign(model, config, DEFAULT_BITS, loaded=loaded, warn=False))
     capacity = capacity_for(model, sizes, device_map, max_memory)
     if capacity is None:
@@ -116,7 +121,9 @@ def fit(
     max_memory: Mapping[Any, Any] | None = None,
 ) -> Assignment:
     """The assignment that `from_pretrained` and `quantize` carry out."""
+    if loaded:
+        device_map = {name: parameter.device for name, parameter in model.named_parameters()}
     if config.bits == "auto":
         config = _automatic(model, config, device_map, max_memory, loaded)
     # With `max_memory` this is a second look, and the first has warned already.
-    return assignment_for(model, config, loaded=loaded, warn=max_memory is None)
+    return assignment_for(model, config, this_machine(gpus_used(device_map)), loaded=loaded, warn=max_memory is None)

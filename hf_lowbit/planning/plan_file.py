@@ -50,8 +50,9 @@ def _from_fields(fields: dict[str, Any]) -> SavedPlan:
     parallelism = plain_name(advice.get("parallelism"))
     if parallelism not in PARALLELISMS:
         raise ValueError(f"parallelism must be one of {', '.join(PARALLELISMS)}; got {parallelism!r}")
-    model = fields.get("model")
-    return SavedPlan(model if isinstance(model, str) else None, LowBitConfig(**settings), parallelism)
+    model, config = fields.get("model"), LowBitConfig(**settings)
+    config = config.uniform() if version == 1 else config
+    return SavedPlan(model if isinstance(model, str) else None, config, parallelism)
 
 
 def read_plan(path: str | os.PathLike[str]) -> SavedPlan:

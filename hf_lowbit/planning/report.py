@@ -12,7 +12,10 @@ from hf_lowbit.planning.recipe.precision import dtype_name
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
+"""In version 1, a plain width meant uniform layers."""
+HEADING = ("width", "weights", "checkpoint", "loading*", "KL*", "fits", "batch", "parallel", "quantize*", "tokens/s*")
+FOOTNOTE = "* estimates; the other sizes are exact. KL is the divergence from the float model: lower is better"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Option(PickledByName):
     """The model at one width."""
 
     bits: int | None
-    """`None` is the float model. Where widths are mixed, it is the one that the mix started from."""
+    """`None` is the float model. With `mixed`, for a `max_size`, it is the one that the mix started from."""
     mixed: bool
     weight_bytes: int
     checkpoint_bytes: int
@@ -31,6 +34,7 @@ class Option(PickledByName):
     placement_reason: str
     estimated_quantize_seconds: float
     estimated_tokens_per_second: float | None
+    estimated_kl_divergence: float | None = None
 
     @property
     def label(self) -> str:
@@ -115,10 +119,11 @@ class Plan(PickledByName):
 
     def _row(self, option: Option) -> tuple[str, ...]:
         marks = {"asked": self.requested, "recommended": self.recommended.option}
-        speed = option.estimated_tokens_per_second
+        speed, loss = option.estimated_tokens_per_second, option.estimated_kl_divergence
         return (
             option.label,
             *map(format_size, (option.weight_bytes, option.checkpoint_bytes, option.peak_load_bytes)),
+            "-" if loss is None else f"{loss:.2g}",
             "yes" if option.fits else "no",
             str(option.largest_batch),
             option.parallelism,
@@ -138,7 +143,6 @@ class Plan(PickledByName):
                 f"activations {format_size(self.activation_bytes)}*",
             ),
         ]
-        heading = ("width", "weights", "checkpoint", "loading*", "fits", "batch", "parallel", "quantize*", "tokens/s*")
         choices = [
             ("  width", advice.option.label, advice.width_reason),
             ("  dtype", dtype_name(self.dtype), self.dtype_reason),
@@ -147,7 +151,7 @@ class Plan(PickledByName):
         ]
         sections = (
             [table(facts)],
-            [table([(*heading, ""), *map(self._row, self.widths)]), "* estimates; the other sizes are exact"],
+            [table([(*HEADING, ""), *map(self._row, self.widths)]), FOOTNOTE],
             ["Recommended", table(choices)],
             [f"Note: {note}" for note in self.notes],
         )

@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("these widths are chosen while loading: quantize first, and name the packed checkpoint")
     elif foreign:
         config = foreign.settled(config, leaves_width_open(args))
-        assignment = follow_source(assignment_for(model, config), foreign.routes, config)
+        assignment = follow_source(assignment_for(model, config, machine), foreign.routes, config)
     else:
-        assignment = assignment_for(model, config)
+        assignment = assignment_for(model, config, machine)
     untied = {name: target.scheme for name, target in assignment.targets.items() if len(target.names) == 1}
     schemes = {
         scheme

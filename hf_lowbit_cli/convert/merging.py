@@ -74,7 +74,7 @@ def _merge_in_place(model: PreTrainedModel, folder: Path, *, may_widen: bool) ->
             continue
         scheme = weight.packed.scheme
         # Only a grid that our own search finds again can take a change without a second error, and only of low rank.
-        is_ours = scheme.code in ("grid", "symmetric") and not hasattr(model.config, CONVERTED_FROM)
+        is_ours = not scheme.rules.is_imported and not hasattr(model.config, CONVERTED_FROM)
         if not is_ours or own.record.calibrated or "whole" in adapter.parts[name]:
             bits = min(scheme.bits + SPARE_BITS * may_widen, max(WIDTHS))
             widened += bits > scheme.bits

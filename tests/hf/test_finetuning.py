@@ -136,13 +136,6 @@ def test_other_adapters_are_refused_by_name(tmp_path, key, value):
     assert str(value) in fails("quantize", tmp_path / "adapter", tmp_path / "out")
 
 
-def test_packing_a_merged_trellis_layer_again_warns_of_the_second_error():
-    model = quantize(tiny_model(), LowBitConfig(codebook="trellis"))
-    merged = peft.get_peft_model(model, peft.LoraConfig()).merge_and_unload()
-    with pytest.warns(UserWarning, match="trellis.*the two errors add up"):
-        quantize(merged)
-
-
 def test_an_adapter_that_adds_layers_runs_over_a_packed_base():
     settings = peft.LoraConfig(layer_replication=[(0, 2), (1, 2)], init_lora_weights=False)
     packed, outputs = quantize(tiny_model(), LowBitConfig(int8_activations=False)), []

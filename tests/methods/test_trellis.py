@@ -10,7 +10,7 @@ from hf_lowbit.formats.table import TOP_LEVEL
 from hf_lowbit.formats.trellis import DEVIATION_IN_LEVELS, LEVELS, Trellis
 from hf_lowbit.formats.weight import dequantize
 from hf_lowbit.methods import quantize_weight
-from hf_lowbit.methods.repacking import keep_small_change
+from hf_lowbit.methods.repacking import ON_THE_TABLE, keep_small_change
 from hf_lowbit.methods.table import round_into
 
 
@@ -96,12 +96,24 @@ def test_a_change_far_below_a_step_survives_packing_again(bits, size):
     weight = before + size * change
     again = packed(weight, bits)
     keep_small_change(again, weight)
-    # What the rounding lost along the change, beyond the shrinking that all of the weight meets, in standard errors.
+    # What the rounding lost along the change, in standard errors. A weight that is rounded anew shrinks as a whole.
     error = dequantize(again) - weight
     error -= before * (error * before).sum() / before.square().sum()
-    lost = -(error * change).sum() / change.norm() - size * change.norm() * again.scheme.expected_error
+    is_rounded_anew = size**2 > ON_THE_TABLE * again.scheme.expected_error
+    shrinking = size * change.norm() * again.scheme.expected_error * is_rounded_anew
+    lost = -(error * change).sum() / change.norm() - shrinking
     assert abs(lost / error.std()) < 4
     assert relative_error(dequantize(again), weight) ** 2 < 1.1 * again.scheme.expected_error
+
+
+@pytest.mark.parametrize("bits", Trellis.widths)
+def test_a_small_change_is_kept_without_a_second_error(bits):
+    noise = gaussian(256 + 256, 256)
+    before, change = dequantize(packed(noise[:256], bits)), 0.005 * noise[256:, :4] @ noise[256:, 4:8].T
+    again = packed(before + change, bits)
+    keep_small_change(again, before + change)
+    assert ((dequantize(again) - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
+    assert relative_error(dequantize(again), before + change) ** 2 < 0.3 * again.scheme.expected_error
 
 
 def test_a_weight_that_was_never_packed_is_rounded_once():

@@ -15,6 +15,13 @@ def test_a_plan_of_version_1_keeps_opening():
     assert read_plan(VERSION_1) == ("HuggingFaceTB/SmolLM2-135M-Instruct", SETTINGS, "data")
 
 
+@pytest.mark.parametrize(("version", "is_mixed"), [(1, False), (2, True)])
+def test_a_plain_width_in_a_plan_of_version_1_stays_uniform(tmp_path, version, is_mixed):
+    text = f"plan_version: {version}\nrecommended: {{quantization: {{bits: 4}}, parallelism: none}}"
+    (tmp_path / "plan.yaml").write_text(text)
+    assert read_plan(tmp_path / "plan.yaml").config.leaves_layers_open == is_mixed
+
+
 @pytest.mark.parametrize("name", ["plan.yaml", "plan.YML", "plan.json"])
 def test_a_plan_comes_back_as_written_with_the_fields_of_version_1(tmp_path, name):
     found = plan(tiny_model(), SETTINGS.replace(compute_dtype="auto"), hardware="2xA100")
@@ -44,7 +51,7 @@ def test_a_plan_as_an_editor_leaves_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("plan_version: 1", "plan_version: 2", "plan_version 2 is newer"),
+        ("plan_version: 1", "plan_version: 3", "plan_version 3 is newer"),
         ("plan_version: 1", "", "no valid plan_version"),
         ("    bits: 5", "    bits: 9", "bits must be one of"),
         ("    bits: 5", "    bitz: 5", "did you mean 'bits'"),

@@ -106,6 +106,13 @@ def own_width(routes: Routes) -> int | None:
     return widths.most_common(1)[0][0] if widths else None
 
 
+def settled(config: LowBitConfig, routes: Routes, at_own_width: bool) -> LowBitConfig:
+    """A quantized source's layers can be kept only at their own width, so a plain `bits` is not mixed."""
+    if (width := own_width(routes)) is None:
+        return config
+    return (config.replace(bits=width) if at_own_width else config).uniform()
+
+
 def _faithful_scheme(routes: Routes, target: Target) -> Scheme | None:
     """The scheme that changes the source least, or `None` for a weight that it has in float."""
     name = next((name for name in target.names if name in routes.weights or name in routes.converted), None)

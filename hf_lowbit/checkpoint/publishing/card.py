@@ -203,6 +203,8 @@ def describe(
             schemes[layer.bits, layer.group_size].append(layer)
             widths[layer.bits] += 1
     width = "".join(f"{bits}-bit" for bits, _ in widths.most_common(1))
+    if width and config.leaves_layers_open:
+        width = f"{config.bits}-bit"  # a mix has the size of this width, whichever most layers have
     form_tags = {"packed": ["lowbit", "quantized", width], "compressed-tensors": [form, "quantized", width]}
     metadata = {"library_name": "transformers", **inherited}
     tuned = lineage.is_tuned(model.config)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
     scheme: Scheme
 
 
-def _allowed_schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
+def allowed_schemes(target: Target, config: LowBitConfig) -> list[Scheme]:
     """Every width, code and group size that the config leaves open for one weight."""
     scheme = target.scheme
     if target.pinned:
@@ -90,7 +90,7 @@ def _best_mix(options: Mapping[str, list[Candidate]], budget: int) -> dict[str, 
 def allocate(model: nn.Module, config: LowBitConfig, assignment: Assignment, max_bytes: int) -> Assignment:
     """The assignment with widths changed so that the model takes at most `max_bytes`. It reads no weight."""
     fixed = sum(float_tensor_bytes(model, assignment).values())
-    smallest = fixed + sum(min(s.nbytes for s in _allowed_schemes(t, config)) for t in assignment.targets.values())
+    smallest = fixed + sum(min(s.nbytes for s in allowed_schemes(t, config)) for t in assignment.targets.values())
     if max_bytes < smallest:
         raise ValueError(
             f"max_size is {format_size(max_bytes)}, but the smallest that this config can make the model is "
@@ -102,12 +102,18 @@ def allocate(model: nn.Module, config: LowBitConfig, assignment: Assignment, max
 def allocate_by_sensitivity(
     config: LowBitConfig, assignment: Assignment, budget: int, sensitivity: Mapping[str, float]
 ) -> Assignment:
-    """The assignment whose packed weights take at most `budget` bytes with the least sum of sensitivity x error."""
+    """`least_error` among all that the config leaves open."""
+    schemes = {name: allowed_schemes(target, config) for name, target in assignment.targets.items()}
+    return least_error(assignment, schemes, budget, sensitivity)
+
+
+def least_error(
+    assignment: Assignment, schemes: Mapping[str, Iterable[Scheme]], budget: int, sensitivity: Mapping[str, float]
+) -> Assignment:
+    """One of its schemes for each weight, in at most `budget` bytes and with the least sum of sensitivity x error."""
     options = {
-        name: sorted(
-            Candidate(s.nbytes, sensitivity[name] * s.expected_error, s) for s in _allowed_schemes(target, config)
-        )
-        for name, target in assignment.targets.items()
+        name: sorted({Candidate(s.nbytes, sensitivity[name] * s.expected_error, s) for s in schemes[name]})
+        for name in assignment.targets
     }
     mix = _best_mix(options, budget) if options else {}
     targets = {name: target._replace(scheme=mix[name].scheme) for name, target in assignment.targets.items()}

@@ -9,6 +9,7 @@ from hf_lowbit import LowBitConfig
 from hf_lowbit.formats.scheme import Scheme
 from hf_lowbit.methods import grid
 from hf_lowbit.planning.fitting import assignment_for, widest_within
+from hf_lowbit.planning.machine.hardware import this_machine
 from hf_lowbit.planning.recipe.allocation import allocate, allocate_by_sensitivity
 from hf_lowbit.planning.recipe.assignment import assign
 from hf_lowbit.planning.recipe.footprint import weight_bytes
@@ -105,7 +106,7 @@ def test_the_widest_within_a_budget_counts_on_the_trellis():
     model, config = skeleton(), LowBitConfig("auto")
     budget = uniform_bytes(model, 2, codebook="trellis")
     assert widest_within(model, config.replace(codebook="grid"), budget) is None
-    assert weight_bytes(model, assignment_for(model, widest_within(model, config, budget))) <= budget
+    assert weight_bytes(model, assignment_for(model, widest_within(model, config, budget), this_machine([]))) <= budget
 
 
 def test_each_fourfold_of_sensitivity_earns_a_bit():
