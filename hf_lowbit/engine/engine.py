@@ -1,6 +1,5 @@
 """The decoding loop: continuous batching with chunked prefill, prefix caching and speculative decoding."""
 
-import collections
 import time
 from collections.abc import Sequence
 
@@ -20,8 +19,8 @@ from hf_lowbit.engine.speculative.drafting import Drafting
 
 
 class Engine:
-    """For one thread. With fused layers, a request gets the logits of plain `generate`, to the bit, whatever its
-    neighbours, its drafts and the prefix cache."""
+    """For one thread. With fused layers, a request gets the same logits, to the bit, whatever its neighbours, its
+    drafts and the prefix cache."""
 
     def __init__(
         self,
@@ -41,7 +40,7 @@ class Engine:
         self.vocabulary: int = getattr(model.get_input_embeddings(), "num_embeddings", None) or text.vocab_size
         # Such angles are kept in the model, where another row would change them.
         self.max_rows = 1 if angles_depend_on_length(text) else max_rows
-        self.waiting: collections.deque[Row] = collections.deque()
+        self.waiting: list[Row] = []
         self.running: list[Row] = []
 
     @property
@@ -72,7 +71,7 @@ class Engine:
             raise ValueError("a model with an encoder gives no log-probabilities for its prompt")
 
     def cancel(self, request: Request) -> None:
-        self.waiting = collections.deque(row for row in self.waiting if row.request is not request)
+        self.waiting = [row for row in self.waiting if row.request is not request]
         self._keep([row for row in self.running if row.request is not request])
 
     @torch.no_grad()
@@ -86,17 +85,19 @@ class Engine:
         return self._updates()
 
     def _schedule(self) -> list[Row]:
-        while self.waiting and len(self.running) < self.max_rows and not self._is_being_read(self.waiting[0]):
-            self.running.append(row := self.waiting.popleft())
+        while len(self.running) < self.max_rows and (row := next(filter(self._can_start, self.waiting), None)):
+            self.waiting.remove(row)
+            self.running.append(row)
             try:
                 self._start(row)
             except Exception as error:
                 row.fail(error)
         return schedule([row for row in self.running if not row.update.error])
 
-    def _is_being_read(self, row: Row) -> bool:
-        """Whether its prompt is about to be in the prefix cache, as it is for a request's second choice."""
-        return any(other.snapshots and other.tokens == row.tokens for other in self.running)
+    def _can_start(self, row: Row) -> bool:
+        """Not while its prompt is about to be in the prefix cache, as it is for a request's second choice."""
+        reading = (one for one in self.running if one.snapshots and len(one.tokens) - one.read > SHORTEST_PIECE)
+        return not any(one.tokens == row.tokens for one in reading)
 
     def _start(self, row: Row) -> None:
         request, call = row.request, row.call

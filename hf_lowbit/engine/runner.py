@@ -14,6 +14,9 @@ from hf_lowbit.engine.kv_cache import join_rows
 from hf_lowbit.engine.ragged import RaggedCache, Segment, Unfused
 from hf_lowbit.engine.row import Row
 
+_UNUSED_MASK = torch.ones((1, 1, 1, 1), dtype=torch.bool, device="cpu")
+"""A ragged batch needs none, and a model that is given one of four axes makes none."""
+
 
 class Runner:
     """Fused layers take a ragged batch. Others, as on a GPU, take the rows that decode as a left-padded one."""
@@ -58,7 +61,7 @@ class Runner:
         if self.ragged is not None:
             self.ragged.segments = [Segment(one.cache, len(one.piece) + len(one.draft), one.is_prefill) for one in rows]
             try:
-                return self._as_one_row(rows, self.ragged)
+                return self._as_one_row(rows, self.ragged, attention_mask=_UNUSED_MASK)
             finally:
                 self.ragged.segments = ()
         if rows != self._padded and (len(rows) > 1 or row in self._padded):
@@ -69,7 +72,7 @@ class Runner:
         inputs[compat.CACHE_ARGUMENT] = cache
         return self.model(input_ids=tokens, position_ids=positions, use_cache=True, return_dict=True, **inputs).logits
 
-    def _as_one_row(self, rows: list[Row], cache: Any) -> Tensor:
+    def _as_one_row(self, rows: list[Row], cache: Any, **inputs: Any) -> Tensor:
         tokens: list[int] = []
         positions: list[int] = []
         scored: list[int] = []
@@ -82,7 +85,7 @@ class Runner:
         is_last = self.ragged is None and len(scored) <= 1
         kept = 1 if is_last else torch.tensor(scored or [0], device=self.device)
         both = torch.tensor([[tokens], [positions]], device=self.device)
-        return self._call(both[0], both[1], cache, logits_to_keep=kept)[0, : len(scored)]
+        return self._call(both[0], both[1], cache, logits_to_keep=kept, **inputs)[0, : len(scored)]
 
     def _join(self, rows: list[Row]) -> None:
         """Gives them one cache, and no other row a place in it."""

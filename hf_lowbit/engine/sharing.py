@@ -30,7 +30,7 @@ def cannot_draft(model: PreTrainedModel) -> str | None:
 
 
 def is_fused(model: PreTrainedModel) -> bool:
-    return any(type(child) is FusedStack for child in model.get_decoder().children())
+    return model.device.type == "cpu" and FusedStack in map(type, model.get_decoder().children())
 
 
 def takes_plain_calls(model: PreTrainedModel) -> bool:

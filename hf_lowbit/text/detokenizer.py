@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-CONTEXT_TOKENS = 8
+CONTEXT_LENGTHS = range(8, 12)
 
 
 class Detokenizer:
-    """Give it the answer alone, so that a stop string cannot begin in the prompt.
+    """A stop string cannot begin in the prompt.
 
     A special token has no text, and stops the answer only if it is a whole stop string.
     """
@@ -23,7 +23,10 @@ class Detokenizer:
     ) -> None:
         """With a `prompt`, the text is what follows the prompt's, so a first word keeps its space."""
         self.backend, self.stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=skip_special_tokens)
-        self.skips_special_tokens, self.context = skip_special_tokens, list(prompt[-CONTEXT_TOKENS:])
+        # A decoder that starts inside a character may spoil all the bytes that follow.
+        tails = [list(prompt[-count:]) for count in CONTEXT_LENGTHS]
+        self.context = next((tail for tail in tails if not self.backend.decode(tail).startswith("\ufffd")), tails[0])
+        self.skips_special_tokens = skip_special_tokens
         self.context_length = sum(len(self.stream.step(self.backend, token) or "") for token in self.context)
         self.stops = [stop for stop in stops if stop]
         self.stop_tokens = {token for mark, token in tokenizer.get_added_vocab().items() if mark in self.stops}

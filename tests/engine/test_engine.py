@@ -2,12 +2,20 @@
 
 import functools
 import sys
+import types
 
 import pytest
 import torch
-from decoding import packed, stock
+from decoding import FAMILIES, packed, stock
 from tiny import VOCAB, logits, tiny_model
-from transformers import LlavaConfig, LlavaForConditionalGeneration, T5Config, T5ForConditionalGeneration
+from tokenizers import Tokenizer, decoders, models
+from transformers import (
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    PreTrainedTokenizerFast,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from hf_lowbit import quantize
 from hf_lowbit.engine import scheduler
@@ -16,6 +24,7 @@ from hf_lowbit.engine.prefix_cache import cache_bytes
 from hf_lowbit.engine.request import Request
 from hf_lowbit.engine.sampler import Penalties, Sampler
 from hf_lowbit.engine.speculative.costs import PassCosts
+from hf_lowbit.text.detokenizer import Detokenizer
 
 TEXTS = torch.randint(3, VOCAB - 1, (4, 3000), generator=torch.Generator().manual_seed(0)).tolist()
 shared_model = functools.cache(lambda family="llama": packed(family, int8=True, max_position_embeddings=4096))
@@ -75,12 +84,22 @@ def test_logits_depend_on_neither_neighbours_nor_drafts_nor_the_prefix_cache(mon
     prompts = [TEXTS[3][:4] * 3, first, first, turn, system + TEXTS[2][:50], system + TEXTS[3][:50]]
     requests, engine = [Request(prompt, 12, processors=[Recorder()]) for prompt in prompts], Engine(model)
     results = answers(engine, requests, steps_apart=4)
+    # Given a number, Gemma 4's last layers would read the last token alone, which takes the other attention kernel.
+    options = {"logits_to_keep": torch.tensor([-1])} if family == "gemma4_text" else {}
     for request, updates in zip(requests, results, strict=True):
-        tokens, expected = plain(model, request.prompt, 12)
+        tokens, expected = plain(model, request.prompt, 12, **options)
         assert tokens_of(updates) == request.processors[0].tokens == tokens
         assert torch.equal(torch.stack(request.processors[0].logits), expected)
     cached = [0, 0, 92, 110, 70, 70] if family in ("llama", "gpt2") else [0, 0, 92, 92, 0, 70]
     assert [updates[0].cached_tokens for updates in results] == cached and engine.runner.ragged is not None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_fused_family_takes_the_ragged_batch(family):
+    model, requests = shared_model(family), [Request(TEXTS[0][:size], 3) for size in (3, 20)]
+    results = answers(engine := Engine(model), requests)
+    assert [*map(tokens_of, results)] == [plain(model, request.prompt, 3)[0] for request in requests]
+    assert engine.runner.ragged is not None
 
 
 def test_several_rows_draft_in_one_pass_and_a_seed_gives_the_same_answer():
@@ -200,6 +219,29 @@ def test_the_prefix_cache_keeps_to_its_budget_and_drops_what_was_used_longest_ag
     assert cached(0, 1, 0, 2, 0, 1) == [0, 0, 82, 0, 82, 0] and engine.prefixes.bytes == 2 * one
     engine = Engine(shared_model(), cache_bytes=one // 2)
     assert cached(0, 0) == [0, 0] and not engine.prefixes.bytes
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [("a", " a a"), ("語語語語", "語語 a")])
+def test_the_text_is_what_follows_the_prompt_up_to_a_stop_string(prompt, answer):
+    words = ["<unk>", "▁", "a", "!", *(f"<0x{byte:02X}>" for byte in "語".encode())]
+    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    start, script = (backend.encode(text.replace(" ", "▁")).ids for text in (prompt, f"{answer}!!a"))
+    text = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), ["!!"], start)
+    reciter = types.SimpleNamespace(pick=lambda logits: script.pop(0))
+    (updates,) = answers(Engine(shared_model()), [Request(start, 20, reciter, detokenizer=text)])
+    assert "".join(update.text for update in updates) == answer and updates[-1].finish_reason == "stop"
+    assert len(script) == 1
+
+
+def test_the_choices_of_a_request_read_their_prompt_once_and_hold_up_nobody():
+    requests = [Request(TEXTS[0][:100], 1) for _ in range(3)] + [Request(TEXTS[1][:100], 1)]
+    engine = Engine(shared_model())
+    for request in requests:
+        engine.add(request)
+    steps = [[(requests.index(one.request), one.cached_tokens) for one in engine.step()] for _ in range(2)]
+    assert steps == [[(0, 0), (3, 0)], [(1, 82), (2, 82)]]
 
 
 def test_a_step_costs_one_python_call_a_layer_for_any_number_of_rows():

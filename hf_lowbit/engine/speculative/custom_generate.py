@@ -21,7 +21,7 @@ from hf_lowbit.engine import sharing
 from hf_lowbit.engine.engine import Engine
 from hf_lowbit.engine.prepared_call import PreparedCall
 from hf_lowbit.engine.request import Request
-from hf_lowbit.engine.speculative.sampling import GeneratedSequence, takes_rows_apart
+from hf_lowbit.engine.speculative.sampling import GeneratedSequence, for_row, takes_rows_apart
 
 logger = logging.getLogger("hf_lowbit")
 
@@ -120,7 +120,10 @@ def speculate(
         logger.info("hf_lowbit: speculate does not draft, since %s.", reason)
         return compat.plain_decoding(model, input_ids, *settings, bool(synced_gpus), streamer, model_kwargs)
     engine = Engine(model, len(input_ids), 0, assistant=draft_model, use_mtp=generation_config.use_mtp)
-    sequences = [GeneratedSequence(ids, *settings, streamer) for ids in input_ids.split(1)]
+    sequences = [
+        GeneratedSequence(ids, for_row(logits_processor, index), *settings[1:], streamer)
+        for index, ids in enumerate(input_ids.split(1))
+    ]
     _run(engine, call.rows() if is_batch else [call], sequences)
     if streamer is not None:
         streamer.end()

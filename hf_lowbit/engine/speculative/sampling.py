@@ -30,6 +30,16 @@ def takes_rows_apart(processors: LogitsProcessorList, criteria: StoppingCriteria
     return all(type(one) in _FOR_ANY_ROW for one in (*processors, *criteria))
 
 
+def for_row(processors: LogitsProcessorList, index: int) -> list[Any]:
+    """Of those that take rows apart, the repetition penalty knows each row's padding."""
+    return [
+        type(one)(one.penalty, int(one.prompt_ignore_length[index]))
+        if type(one) is transformers.RepetitionPenaltyLogitsProcessor and torch.is_tensor(one.prompt_ignore_length)
+        else one
+        for one in processors
+    ]
+
+
 def _only_cuts(processor: Any) -> bool:
     return type(processor) in _WARPERS and processor.filter_value == -torch.inf
 
@@ -38,7 +48,7 @@ class GeneratedSequence:
     def __init__(
         self,
         input_ids: Tensor,
-        processors: LogitsProcessorList,
+        processors: list[Any],
         criteria: StoppingCriteriaList,
         config: GenerationConfig,
         streamer: BaseStreamer | None,
