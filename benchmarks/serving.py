@@ -23,12 +23,13 @@ import psutil
 import torch
 
 import hf_lowbit
-from hf_lowbit.engine.speculative import speculate
 from hf_lowbit.text.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOPICS = ("the sea", "bread", "a railway", "the moon", "chess", "volcanoes", "a library", "bees")
 WORDS = ("the", "river", "town", "people", "old", "new", "made", "found", "went", "after", "small", "house", "road")
+SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+"""A GGUF file may lack the template's default one."""
 ESSAY = {"type": "object", "properties": {"title": {"type": "string"}, "essay": {"type": "string", "minLength": 2000}}}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "essay", "schema": ESSAY | {"required": ["title", "essay"]}}}
 
@@ -40,7 +41,7 @@ def user(text: str) -> dict[str, str]:
 def questions() -> Iterator[list[dict[str, str]]]:
     """The same for each contender, and none twice, so that only the system prompt can come from a cache."""
     for number, topic in enumerate(itertools.cycle(TOPICS)):
-        yield [user(f"Task {number}. Write a long essay about {topic}.")]
+        yield [SYSTEM, user(f"Task {number}. Write a long essay about {topic}.")]
 
 
 def filler(tokens: int) -> str:
@@ -187,7 +188,9 @@ def speed(
 
         def in_process() -> int:
             ids = tokenizer.apply_chat_template(next(asked), add_generation_prompt=True, return_tensors="pt")
-            tokens = loaded.generate(**ids, max_new_tokens=new_tokens, do_sample=False, custom_generate=speculate)
+            tokens = loaded.generate(
+                **ids, max_new_tokens=new_tokens, do_sample=False, custom_generate=hf_lowbit.speculate
+            )
             return tokens.shape[1] - ids["input_ids"].shape[1]
 
         servers = {"ours": server}
