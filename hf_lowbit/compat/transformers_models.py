@@ -269,7 +269,8 @@ def mtp_cache(layers: Any) -> Any:
 
 def mtp_draft(layers: Any, tokens: Tensor, states: Tensor, positions: Tensor, cache: Any) -> list[int]:
     """A greedy token from each layer. `states` are the model's last for the places before `tokens`."""
-    return layers(tokens, states, attention_mask=None, position_ids=positions, mtp_cache=cache)[0][0].tolist()
+    mask = torch.ones_like(tokens)
+    return layers(tokens, states, attention_mask=mask, position_ids=positions, mtp_cache=cache)[0][0].tolist()
 
 
 def compiles_whole(model: PreTrainedModel) -> bool:

@@ -102,5 +102,8 @@ class PreparedCall:
         kwargs |= {"logits_to_keep": count} if "logits_to_keep" in kwargs else {}
         ids = torch.cat([self.ids, self.ids.new_tensor([draft])], dim=1)
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=count, **kwargs)
+        if draft and getattr(inputs.get("input_ids"), "shape", None) != (1, count):
+            draft.clear()  # its own code prepares one token at a time
+            return self.decode(tokens, draft)
         self._outputs = self.model(**inputs, return_dict=True)
         return self._outputs.logits[0, -count:]

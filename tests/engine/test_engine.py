@@ -6,12 +6,12 @@ import types
 
 import pytest
 import torch
-from decoding import FAMILIES, packed, stock
-from tiny import VOCAB, logits, tiny_model
+from decoding import FAMILIES, SHAPE, TOKEN_IDS, packed, stock
+from tiny import VOCAB, logits
 from tokenizers import Tokenizer, decoders, models
 from transformers import (
-    LlavaConfig,
-    LlavaForConditionalGeneration,
+    AutoConfig,
+    AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
     T5Config,
     T5ForConditionalGeneration,
@@ -130,16 +130,31 @@ def test_layers_that_take_no_ragged_batch(kind):
     assert [*map(tokens_of, results)] == [plain(model, one.prompt, one.max_new_tokens)[0] for one in requests]
 
 
-def test_a_prompt_with_an_image_joins_the_batch_and_shares_no_prefix():
-    vision = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
-    text = tiny_model(initializer_range=0.2, head_dim=32).config
-    vision = vision | dict(image_size=8, patch_size=4)
-    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=VOCAB - 1, vision_feature_layer=-1)
-    model, prompt = quantize(LlavaForConditionalGeneration(config).eval()), [VOCAB - 1] * 4 + TEXTS[0][:50]
-    inputs = [{"pixel_values": image} for image in torch.randn(2, 1, 3, 8, 8)]
+def with_images(kind):
+    """A model, a prompt and two images for it. Gemma 3's image tokens see each other, and Qwen's share positions."""
+    image, shape = VOCAB - 1, SHAPE | TOKEN_IDS | dict(num_hidden_layers=2, initializer_range=0.1)
+    prompt = [5, 6] + [image] * 4 + TEXTS[0][:50]
+    marks, small = (torch.tensor([prompt]) == image).long(), dict(hidden_size=64, intermediate_size=64, patch_size=4)
+    if kind == "gemma3":
+        vision = small | dict(num_hidden_layers=1, num_attention_heads=2, image_size=8)
+        fields = dict(text_config=shape | FAMILIES["gemma3_text"], mm_tokens_per_image=4, image_token_index=image)
+        inputs = [{"pixel_values": one, "token_type_ids": marks} for one in torch.randn(2, 1, 3, 8, 8)]
+    else:
+        vision = small | dict(depth=1, num_heads=2, out_hidden_size=64, num_position_embeddings=16)
+        fields = dict(text_config=shape | FAMILIES["qwen3_5_text"], image_token_id=image)
+        grid = {"image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": marks}
+        inputs = [{"pixel_values": one, **grid} for one in torch.randn(2, 16, 96)]
+    config = AutoConfig.for_model(kind, vision_config=vision, **fields)
+    return quantize(AutoModelForImageTextToText.from_config(config).eval()), prompt, inputs
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_a_prompt_with_an_image_joins_the_batch_and_shares_no_prefix(kind):
+    model, prompt, inputs = with_images(kind)
     requests, engine = [Request(prompt, 6, processors=[Recorder()], inputs=one) for one in inputs], Engine(model)
     engine.add(Request(TEXTS[1][:9], 50)), engine.add(requests[0]), engine.add(requests[1]), engine.step()
     assert [row.call for row in engine.running] == [None] * 3
+    assert engine.running[1].position_offset == (-2 if kind == "qwen3_5" else 0)
     for _ in range(5):
         engine.step()
     for request in requests:

@@ -60,6 +60,8 @@ class Drafting:
             except Exception as error:  # the answer needs no drafts
                 logger.warning("hf_lowbit: a draft model failed, and is left out: %r", error)
                 row.drafter = Drafter(None)
+            if row.draft and not getattr(_cache_of(row), "is_croppable", False):
+                row.draft = []
             if row.draft:
                 room -= len(row.draft)
                 self._record(row)
@@ -95,10 +97,10 @@ class Drafting:
             states[:] = [outputs[0].flatten(0, 1)]
 
         def hand_on(row: Row) -> None:
+            count = len(row.piece) + len(row.draft)
             if row.drafter and isinstance(drafter := row.drafter.learnt, mtp.MtpDrafter):
-                count = len(row.piece) + len(row.draft)
                 drafter.note_states(row.read, states[0][:count])
-                states[0] = states[0][count:]
+            states[:] = [rest[count:] for rest in states]
 
         with self.model.get_decoder().register_forward_hook(note):
             yield hand_on

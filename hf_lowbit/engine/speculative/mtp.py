@@ -15,8 +15,8 @@ from hf_lowbit.engine.speculative.costs import HitRate, PassCosts
 logger = logging.getLogger("hf_lowbit")
 _loaded: weakref.WeakKeyDictionary[PreTrainedModel, Any] = weakref.WeakKeyDictionary()
 """A model's layers, or why it has none."""
-UNREAD_STATES = 256
-"""While its drafts do not pay, a drafter keeps the hidden states of so many tokens, and skips the older ones."""
+UNREAD_STATES = 512
+"""Of a long prompt, or while drafts do not pay, the layers are left so many tokens to read, and skip older ones."""
 
 
 def layers_of(model: PreTrainedModel, use_mtp: bool | None) -> Any:
@@ -54,13 +54,13 @@ class MtpDrafter:
             self._start, self._states = start, states
         else:
             self._states = torch.cat([self._states[: start - self._start], states])
+        self._skip(len(self._states) - UNREAD_STATES)
 
     def draft(self, tokens: list[int], most: int, costs: PassCosts) -> list[int]:
         if self._states is None or (plain_seconds := costs.plain_seconds) is None:
             return []
         states, chances = self._states[: len(tokens) - 1 - self._start], [self.rate.value] * min(most, self.depth)
         if not (length := costs.best_length(chances, (self._seconds or 0) / plain_seconds / self.depth)):
-            self._skip(len(states) - UNREAD_STATES)
             return []
         began, start, device = time.perf_counter(), self._start + 1, next(self.layers.layers.parameters()).device
         ids, positions = torch.tensor([[tokens[start:]], [range(start, len(tokens))]], device=device)
