@@ -67,7 +67,7 @@ def unevenly(model):
     return model.eval()
 
 
-def packed(family="qwen2", dtype="float32", int8=False, kv_bits="auto", codebook="auto", **fields):
+def packed(family="qwen2", dtype="float32", int8=False, kv_bits="auto", codebook="grid", **fields):
     torch.manual_seed(0)
     fields = {"num_hidden_layers": 2, "initializer_range": 0.1} | SHAPE | TOKEN_IDS | FAMILIES[family] | fields
     implementation = fields.pop("attn_implementation", None)
