@@ -20,6 +20,8 @@ from hf_lowbit_cli.serving.metrics import Metrics
 T = TypeVar("T")
 IDLE_SECONDS = 0.1
 """Python handles a signal only once a wait ends, unless the signal reached this very thread."""
+POSTING_SECONDS = 0.04
+"""Tokens in mid-answer go out in bursts this far apart: each waking of the event loop stalls a kernel's thread."""
 
 
 class Worker:
@@ -32,6 +34,9 @@ class Worker:
         self._calls: set[asyncio.Future[object]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_closed = False
+        self._unposted: list[Update] = []
+        self._unanswered: set[Request] = set()
+        self._posted_at = 0.0
         if engine is not None:
             self.metrics.running.set_function(lambda: len(engine.running))
             self.metrics.waiting.set_function(lambda: len(engine.waiting))
@@ -107,6 +112,7 @@ class Worker:
         for request in requests:
             try:
                 self.engine.add(request)
+                self._unanswered.add(request)
             except Exception as error:
                 self._post([Update(request, finish_reason="error", error=error)])
 
@@ -114,10 +120,16 @@ class Worker:
         assert self.engine is not None
         for request in requests:
             self.engine.cancel(request)
+        self._unanswered.difference_update(requests)
+        self._unposted = [update for update in self._unposted if update.request not in requests]
 
     def _post(self, updates: list[Update]) -> None:
-        if updates and self._loop is not None:
-            self._loop.call_soon_threadsafe(self._deliver, updates)
+        is_due = any(update.finish_reason or update.request in self._unanswered for update in updates)
+        self._unanswered.difference_update(update.request for update in updates)
+        self._unposted += updates
+        if self._unposted and self._loop and (is_due or time.monotonic() - self._posted_at >= POSTING_SECONDS):
+            self._loop.call_soon_threadsafe(self._deliver, self._unposted)
+            self._unposted, self._posted_at = [], time.monotonic()
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:

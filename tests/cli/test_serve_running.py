@@ -97,7 +97,7 @@ def test_a_large_body_is_refused_before_it_is_read(client, monkeypatch):
 def test_a_full_queue_says_so_and_a_client_who_leaves_frees_its_rows(client):
     left = metric(client, "requests_total", status="499")
     with complete(client, **ENDLESS, n=3, stream=True):
-        assert (metric(client, "running_answers"), metric(client, "waiting_answers")) in [(2, 1), (1, 2)]
+        assert comes_true(lambda: (metric(client, "running_answers"), metric(client, "waiting_answers")) == (2, 1))
         for stream in (False, True):
             with pytest.raises(openai.RateLimitError):
                 complete(client, stream=stream)
