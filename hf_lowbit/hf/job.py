@@ -31,10 +31,11 @@ from hf_lowbit.methods.calibration.layers import Layers
 from hf_lowbit.methods.calibration.source import CheckpointWeights, Conversion, FloatWeights
 from hf_lowbit.methods.targets import Assignment
 from hf_lowbit.nn import modules
-from hf_lowbit.nn.devices import choose_backends, prepare_backends
+from hf_lowbit.nn.devices import choose_backends, packed_modules, prepare_backends
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.fitting import fit
 from hf_lowbit.planning.machine.hardware import available_memory
+from hf_lowbit.planning.recipe.default_mix import is_mixed
 from hf_lowbit.planning.recipe.heads import untie_own_head
 from hf_lowbit.planning.recipe.precision import UNDECIDED, automatic_dtype
 from hf_lowbit.planning.recipe.skeleton import check_limits
@@ -185,6 +186,9 @@ class LoadJob:
         if self.calibrated is not None:
             config.record.calibrated = bool(self.calibrated.calibrated)
         log_outcome(model, modules.packed_schemes(model, weights).values(), self.device_map, self.chooses_bits)
+        if is_mixed(model, self.config):
+            for module in packed_modules(model).values():
+                module.has_open_scheme = True
         prepare_backends(model, config)
         stop_threads_before_forks()
         add_acceleration(model, config)

@@ -1,5 +1,6 @@
 """Readies the back ends of a packed model, and says which one each layer has."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
@@ -55,12 +56,20 @@ def packed_modules(model: nn.Module) -> dict[str, PackedModule]:
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
 
 
+def _was_mixed_for_another(module: PackedModule, config: LowBitConfig, requested: Backend) -> bool:
+    """A checkpoint of a width that the back end takes can hold layers that were chosen for another machine."""
+    if config.record is None or not config.leaves_layers_open or config.bits not in requested.widths:
+        return False
+    scheme = module.slots["weight"].scheme
+    return scheme.bits not in requested.widths or requested.name not in scheme.rules.backends
+
+
 def _run_options(module: PackedModule, config: LowBitConfig, is_head: bool) -> RunOptions:
     requested = None if config.backend == "auto" else named(config.backend)
     if requested is not None and requested.stand_in is not None:
         # The head has a width of its own, and no setting would let the others be repacked.
         is_wide_head = is_head and module.slots["weight"].scheme.bits not in requested.widths
-        if is_wide_head or _why_not_repacked(module):
+        if is_wide_head or _why_not_repacked(module) or _was_mixed_for_another(module, config, requested):
             return config.run_options._replace(backend=requested.stand_in)
     return config.run_options
 
@@ -90,8 +99,11 @@ def prepare_backends(model: nn.Module, config: LowBitConfig) -> None:
     repacking = {name: backend for name, module in packed.items() if (backend := _repacking_backend(module))}
     must_repack = config.backend != "auto" and named(config.backend).layout is not None
     if must_repack and not repacking:
-        raise ValueError(
-            f"backend={config.backend!r} has no layer to run: it takes linear layers that are whole on one GPU"
+        idle, linear = f"backend={config.backend!r} has no layer to run", [m for m in packed.values() if m.may_repack]
+        if not any(_was_mixed_for_another(module, config, named(config.backend)) for module in linear):
+            raise ValueError(f"{idle}: it takes linear layers that are whole on one GPU")
+        warnings.warn(
+            f"{idle}: the checkpoint was packed for another. Pack the float model with this one.", stacklevel=2
         )
     for backend in set(repacking.values()):
         weights = [packed[name].packed() for name, chosen in repacking.items() if chosen is backend]

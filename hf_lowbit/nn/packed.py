@@ -34,6 +34,8 @@ class PackedModule(compat.Replicated, LayoutKeeper):
     """
 
     float_class: type[nn.Module]
+    has_open_scheme = False
+    """The machine chose its scheme and the user did not, so a state dict from elsewhere brings its own."""
 
     def store(self, name: str, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
         """Holds `weight` in place of the float or packed weight `name`."""
@@ -134,7 +136,7 @@ class PackedModule(compat.Replicated, LayoutKeeper):
         self._hold({name: weight, **self._parameters})
         if not self.slots:
             self._parameters = {**self._parameters}
-            for attribute in ("slots", "run_options", "tie", "may_repack"):
+            for attribute in ("slots", "run_options", "tie", "may_repack", "has_open_scheme"):
                 vars(self).pop(attribute, None)
             change_class(self, self.float_class)
 
@@ -188,9 +190,17 @@ class PackedModule(compat.Replicated, LayoutKeeper):
             super()._save_to_state_dict(destination, prefix, keep_vars)
         compat.state_metadata(destination, prefix)[state_dicts.SCHEMES] = state_dicts.descriptors(self)
 
+    def _take_scheme(self, name: str, weight: PackedWeight) -> None:
+        slot, others = self.slots[name], [module for module in self.tied if module is not self]
+        self.store(name, weight, slot.dtype, slot.transposed)
+        for module in others:
+            module.share_weight(self)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         metadata, *_, errors = args
-        for name in self.slots:
+        for name in [*self.slots]:
+            if self.has_open_scheme and (weight := state_dicts.other_packing(self, name, state_dict, prefix, metadata)):
+                self._take_scheme(name, weight)
             if problem := state_dicts.conflict(self, name, state_dict, prefix, metadata):
                 state_dict = {key: value for key, value in state_dict.items() if not key.startswith(prefix + name)}
                 # An adapter may hold a copy of its base's head, which this base can do without.

@@ -29,7 +29,7 @@ def mixtral(tmp_path_factory):
 
 def test_experts_are_packed_and_routers_are_not(mixture):
     source, _, folder = mixture
-    model = load(folder)
+    model = load(folder, codebook="grid")
     stacks = [layer for layer in summary(model).layers if len(layer.shape) == 3]
     assert stacks and all(layer.bits == 4 for layer in stacks)
     routers = {name: p for name, p in source.named_parameters() if ".router." in name or ".gate." in name}

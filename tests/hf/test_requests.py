@@ -94,7 +94,7 @@ def test_a_packed_models_config_repeats_the_load(source, tmp_path, fields):
 def test_an_edited_config_or_another_model_gets_what_the_fields_say(source):
     config = load(source).config.quantization_config
     deeper = quantize(tiny_model(), config)
-    assert {scheme.bits for name, scheme in packed_schemes(deeper).items() if "layers" in name} == {4}
+    assert packed_schemes(deeper) == packed_schemes(quantize(tiny_model()))
     assert len(packed_schemes(deeper)) == 16
     config.bits = 8
     assert {scheme.bits for scheme in packed_schemes(with_config(source, config)).values()} == {8}

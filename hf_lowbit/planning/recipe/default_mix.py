@@ -1,6 +1,5 @@
 """What a plain `bits=N` gives: the least error in the bytes of uniform layers, among schemes that run at full speed."""
 
-import os
 from typing import NamedTuple
 
 from torch import nn
@@ -16,7 +15,8 @@ from hf_lowbit.planning.recipe.assignment import matches
 from hf_lowbit.planning.recipe.sensitivity import expected_sensitivity, is_head, is_language_model
 
 FAST_TRELLIS_SETS = {"avx512_vnni"}
-"""Kernels on which a 4-bit trellis keeps up with the grid. A machine's description has the same names."""
+"""Kernels on which the trellis keeps up with the grid. A machine's description has the same names."""
+SHORTEST_TRELLIS_ROW = 256
 
 
 class FullSpeed(NamedTuple):
@@ -27,7 +27,10 @@ class FullSpeed(NamedTuple):
 
     def allows(self, target: Target, scheme: Scheme) -> bool:
         has_width = target.is_embedding or bool(scheme.experts) or scheme.bits in self.linear_widths
-        return has_width and (self.trellis or scheme.code == DEFAULT_CODE)
+        if scheme.code == DEFAULT_CODE:
+            return has_width
+        # In short or padded rows the trellis loses part of a fine-tune that is merged and packed again.
+        return self.trellis and scheme.in_features == scheme.padded_in >= SHORTEST_TRELLIS_ROW
 
 
 def full_speed(config: LowBitConfig, hardware: Hardware) -> FullSpeed:
@@ -42,8 +45,6 @@ def full_speed(config: LowBitConfig, hardware: Hardware) -> FullSpeed:
 
 
 def is_mixed(model: nn.Module, config: LowBitConfig) -> bool:
-    if not os.environ.get("LOWBIT_SWITCH"):
-        return False
     return is_language_model(model) and config.leaves_layers_open
 
 

@@ -80,7 +80,7 @@ def test_small_and_large_inputs_keep_their_precision(bitblas_gpu):
 def test_a_model_gets_it_with_no_further_argument(bitblas_gpu, pretend, tmp_path):
     fields = dict(hidden_size=64, intermediate_size=64, num_key_value_heads=4, num_hidden_layers=1, vocab_size=64)
     source, token = saved(tiny_model(**fields, tie_word_embeddings=True), tmp_path / "float"), TOKENS[:1, :1] % 64
-    model = load(source, compute_dtype="float16")
+    model = load(source, compute_dtype="float16", codebook="grid")  # the pretended GPU is a CPU to the planner
     layers = {layer.name.rpartition(".")[2]: layer for layer in summary(model).layers}
     assert layers.pop("embed_tokens").backend == "triton"
     assert {layer.backend for layer in layers.values()} == {"bitblas"}
@@ -94,7 +94,7 @@ def test_a_model_gets_it_with_no_further_argument(bitblas_gpu, pretend, tmp_path
     assert len(bitblas_gpu.built) == 1
 
     pretend(None)
-    on_cpu = load(source, compute_dtype="float16", int8_activations=False)
+    on_cpu = load(source, compute_dtype="float16", codebook="grid", int8_activations=False)
     assert relative_error(actual, logits(on_cpu, token)) < 4e-3
     assert count == on_cpu.num_parameters()
     expected = load_file(saved(on_cpu, tmp_path / "from_cpu") / "model.safetensors")
@@ -108,7 +108,7 @@ def test_a_model_that_asks_for_it_can_run_before_it_is_repacked(bitblas_gpu, tmp
     fields = dict(backend="bitblas", compute_dtype="float16", calibration=batches, modules_to_not_convert=["self_attn"])
     model = load(saved(model, tmp_path), **fields) if while_loading else quantize(model, LowBitConfig(**fields))
     assert model.config.quantization_config.record.calibrated and model.model.layers[0].mlp.up_proj.is_repacked
-    assert [layer.backend for layer in summary(model).layers if layer.bits == 6] == ["triton"] * 2
+    assert [layer.backend for layer in summary(model).layers if layer.bits and layer.bits > 4] == ["triton"] * 2
 
 
 def stack_of_layers(*widths, **fields):

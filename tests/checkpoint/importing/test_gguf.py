@@ -220,7 +220,7 @@ def test_a_mixed_file_keeps_its_wider_layers_at_its_own_width():
 
 
 def test_a_float_file_is_packed_as_any_float_model_is():
-    model = opened(file_of("gemma3-F16"))
+    model = opened(file_of("gemma3-F16"), LowBitConfig(codebook="grid"))
     assert {layer.bits for layer in summary(model).layers} == {4, 6} and not hasattr(model.config, "converted_from")
 
 
