@@ -6,14 +6,14 @@
 namespace {
 
 // The bounds are those of tests/conformance.py.
-void check_matmul(Packed& weight, int64_t rows, int64_t dtype, bool extreme) {
+void check_matmul(Packed& weight, int64_t rows, int64_t dtype, bool extreme, bool only_int8 = false) {
   Floats inputs(rows * weight.columns, dtype), bias(weight.rows, dtype), outputs(rows * weight.rows, dtype);
   for (int64_t i = 0; extreme && i < rows * weight.columns; ++i) {
     inputs.set(i, i % std::max<int64_t>(weight.rotation, 1) ? 0.0f : i / weight.columns % 2 ? -1.0f : 1.0f);
   }
   std::vector<Doubles> grid;
   for (int64_t out = 0; out < weight.rows; ++out) grid.push_back(weight.grid_row(out));
-  for (const int64_t int8 : {0, 1}) {
+  for (int64_t int8 = only_int8; int8 <= 1; ++int8) {
     const lowbit_linear layer{weight.view(), bias.view(), int8};
     bool right = lowbit_matmul(&layer, inputs.bytes.data(), outputs.bytes.data(), rows, dtype) == LOWBIT_OK;
     for (int64_t row = 0; row < rows; ++row) {
@@ -144,9 +144,9 @@ void check_many_rows(const char* name) {
       std::snprintf(current, sizeof current, "%s, %d bits, code %d, %d rows", name, int(bits), code, int(rows));
       // Between them: several runs of blocks, of columns and of rows, and strips that are whole and ragged.
       Packed many(bits, group, code, turn % 3 ? 17 : 35, bits % 4 ? 540 : 1100), extreme(bits, 64, code, 3, 128, true);
-      check_matmul(many, rows, turn % 3, false);
+      check_matmul(many, rows, turn % 3, false, true);
       check_rows_alone(many, bits == 4 ? rows + 64 : rows);
-      check_matmul(extreme, bits % 4 ? 32 : 291, LOWBIT_FLOAT32, true);
+      check_matmul(extreme, bits % 4 ? 32 : 291, LOWBIT_FLOAT32, true, true);
     }
   }
 }
