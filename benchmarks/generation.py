@@ -30,6 +30,8 @@ from transformers.utils import logging
 
 from hf_lowbit import LowBitConfig, quantize, speculate, summary
 from hf_lowbit.compat import CACHE_ARGUMENT
+from hf_lowbit.engine.engine import Engine
+from hf_lowbit.engine.request import Request
 from hf_lowbit.text.sizes import format_size
 from hf_lowbit.text.tables import table
 from hf_lowbit_cli.bench.memory import PeakMemory
@@ -328,8 +330,22 @@ def generate_batch(model: PreTrainedModel) -> tuple[Rate, Rate]:
     )
 
 
+def ragged_rows(model: PreTrainedModel) -> tuple[Rate, Rate]:
+    """Eight prompts of 18 to 46 tokens through the engine, over eight of 32 in `generate`."""
+
+    def run() -> None:
+        engine = Engine(model, cache_bytes=0, drafts=False)
+        for index, prompt in enumerate(tokens(8, 46).tolist()):
+            engine.add(Request(prompt[: 18 + 4 * index], 32))
+        while not engine.is_idle:
+            engine.step()
+
+    equal_rows = functools.partial(model.generate, tokens(8, 32), max_new_tokens=32, **GREEDY)
+    return lambda: calls_a_second(run), lambda: calls_a_second(equal_rows)
+
+
 CALLS = (second_turn, padded, lora, static, after_hidden_states, sampling, sampling_by_speculate, in_a_thread)
-ROWS = {row.__name__: row for row in (*CALLS, generate_batch)}
+ROWS = {row.__name__: row for row in (*CALLS, ragged_rows, generate_batch)}
 
 
 def calls(model: str, *, rows: Annotated[Sequence[str], {"choices": ROWS}] = (*ROWS,), rounds: int = 3) -> None:
