@@ -109,7 +109,7 @@ Doubles decode(int64_t tokens, const Reading& reading) {
       {LOWBIT_MATMUL, branch, attended, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, &linears[1]},
       {LOWBIT_EXPERTS, normed, branch, scores, room, 0, 1, LOWBIT_SILU, 1.7, 3, 0, pair.view(), {}, &linears[2]},
       {LOWBIT_ADD, normed, normed, {}, {scores.place, 2, 1, 1}, 0, 0, 0, 0.1, 0, 0, {}, {}, nullptr},
-      {LOWBIT_ADD, x, normed, x, {}, 0, 0, 0, 100, 0, 0, {}, {}, nullptr},
+      {LOWBIT_ADD, x, normed, x, {}, 0, 0, 0, 1e6, 0, 0, {}, {}, nullptr},
       {LOWBIT_STORE, {}, x, {}, {}, 0, 0, 0, 0, 0, 0, {}, {}, nullptr},
   };
   // Wide enough to be run by a team of threads.
