@@ -102,11 +102,15 @@ def widths(
 
 
 SHAPE, COPIES = (8192, 2048), 64
-KINDS = {"grid, 4 bits": ("grid", 4)} | {f"trellis, {bits} bits": ("trellis", bits) for bits in (2, 3, 4)}
+KINDS = {
+    f"{code}, {bits} bits": (code, bits)
+    for code, widths in (("grid", (4, 5, 6)), ("trellis", (2, 3, 4)))
+    for bits in widths
+}
 
 
 def trellis(*, rounds: int = 9) -> None:
-    """The trellis's matmuls against the 4-bit grid's: one row beyond the cache, and a prefill of 256.
+    """The trellis and wider grids against the 4-bit grid: one row beyond the cache, and a prefill of 256.
 
     One row is also timed on a weight that stays in the cache. If that is no faster, arithmetic is the limit.
     """
