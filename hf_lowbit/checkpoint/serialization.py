@@ -28,6 +28,7 @@ from hf_lowbit.nn.slots import DATA_SUFFIX, TENSOR_SUFFIXES
 from hf_lowbit.nn.view import WeightView
 from hf_lowbit.nn.weights import LayerWeight, find_weights, tie_groups
 from hf_lowbit.planning.recipe.assignment import assign_recorded, name_in_model
+from hf_lowbit.planning.recipe.default_mix import is_mixed
 
 SAFETENSORS_DTYPES = {torch.int8: "I8", torch.int16: "I16", torch.int32: "I32"}
 DESCRIPTOR_FORMS = [("I32", (len(VERSION_1_FIELDS) + added,)) for added in (0, 1)]
@@ -54,8 +55,7 @@ def recorded(
     schemes = stored_schemes(model, weights)
     changes: dict[str, Any] = {"portable": all(scheme.portable for scheme in schemes.values())} if schemes else {}
     # A plain width's mix has no group size to speak of, and its config goes on asking for a mix when it is edited.
-    is_mix = config.leaves_layers_open and any(s != Scheme.for_shape(s.shape, s.bits) for s in schemes.values())
-    for field in () if is_mix else ("bits", "group_size"):
+    for field in () if is_mixed(model, config) else ("bits", "group_size"):
         if schemes and (getattr(config, field) == "auto" or (field == "bits" and config.max_size is not None)):
             counts = collections.Counter(getattr(scheme, field) for scheme in schemes.values())
             changes[field] = counts.most_common(1)[0][0]

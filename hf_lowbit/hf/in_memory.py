@@ -30,10 +30,13 @@ from hf_lowbit.nn import modules
 from hf_lowbit.nn.devices import choose_backends, prepare_backends
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.capacity import capacity_for
-from hf_lowbit.planning.fitting import fit
+from hf_lowbit.planning.fitting import assignment_for, fit
+from hf_lowbit.planning.machine.hardware import gpus_used, this_machine
 from hf_lowbit.planning.peak import WORKING_BYTES
+from hf_lowbit.planning.recipe import skeleton
 from hf_lowbit.planning.recipe.allocation import allocate
 from hf_lowbit.planning.recipe.assignment import assign, assign_recorded, matches, with_schemes
+from hf_lowbit.planning.recipe.default_mix import is_mixed
 from hf_lowbit.text.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -88,6 +91,14 @@ def _recorded_schemes(model: nn.Module) -> dict[str, Scheme]:
     }
 
 
+def _whole_mix(model: Any, config: LowBitConfig) -> dict[str, Scheme]:
+    """What loading gave each layer. A mix of the float layers alone would differ, and so round them a second time."""
+    twin = skeleton.build(model.config, model.dtype, architecture=type(model))
+    hardware = this_machine(gpus_used({name: parameter.device for name, parameter in model.named_parameters()}))
+    mix = assignment_for(twin, config.replace(record=None), hardware, warn=False)
+    return {name: target.scheme for name, target in mix.targets.items()}
+
+
 def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignment:
     """Each layer that was packed when the model was loaded, as it was then."""
     targets, recorded, earlier = assignment.targets, _recorded_schemes(model), _earlier_config(model)
@@ -98,6 +109,8 @@ def _with_earlier_schemes(model: nn.Module, assignment: Assignment) -> Assignmen
             "`hf-lowbit quantize ADAPTER OUT`.",
             stacklevel=3,
         )
+    if earlier is not None and is_mixed(model, earlier) and targets.keys() - recorded.keys():
+        recorded = _whole_mix(model, earlier) | recorded
     assignment = with_schemes(assignment, recorded)
     if earlier is None or earlier.max_size is None or not targets.keys() - recorded.keys():
         return assignment

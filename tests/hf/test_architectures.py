@@ -52,9 +52,11 @@ def test_the_sweep_notices_a_type_that_no_longer_builds():
 @pytest.mark.parametrize(("bits", "overrides", "seeing"), [(3, None, 6), (8, None, 8), (4, {"model": {"bits": 4}}, 4)])
 def test_the_parts_that_see_have_at_least_6_bits_unless_overridden(tmp_path, bits, overrides, seeing):
     source, _ = build("llava", "AutoModelForImageTextToText", "vision-language")
-    layers = summary(load(saved(source, tmp_path), type(source), bits=bits, overrides=overrides)).layers
-    expected = {"vision_tower.encoder": {seeing}, "multi_modal_projector": {seeing}, "language_model.layers": {bits}}
-    assert {part: {layer.bits for layer in layers if part in layer.name} for part in expected} == expected
+    folder, expected = saved(source, tmp_path), {"vision_tower.encoder": {seeing}, "multi_modal_projector": {seeing}}
+    for codebook, more in (("auto", {}), ("grid", {"language_model.layers": {bits}})):
+        layers = summary(load(folder, type(source), bits=bits, overrides=overrides, codebook=codebook)).layers
+        widths = {part: {layer.bits for layer in layers if part in layer.name} for part in expected | more}
+        assert widths == expected | more
 
 
 def test_a_model_with_nothing_to_pack_says_so(tmp_path):

@@ -136,6 +136,13 @@ def test_other_adapters_are_refused_by_name(tmp_path, key, value):
     assert str(value) in fails("quantize", tmp_path / "adapter", tmp_path / "out")
 
 
+def test_a_merged_model_that_was_saved_gets_its_mix_again(tmp_path):
+    model = quantize(tiny_model(hidden_size=256, intermediate_size=512, num_hidden_layers=1))
+    before = packed_schemes(model)
+    merged = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "up_proj"])).merge_and_unload()
+    assert packed_schemes(quantize(load(saved(merged, tmp_path)))) == before
+
+
 def test_an_adapter_that_adds_layers_runs_over_a_packed_base():
     settings = peft.LoraConfig(layer_replication=[(0, 2), (1, 2)], init_lora_weights=False)
     packed, outputs = quantize(tiny_model(), LowBitConfig(int8_activations=False)), []

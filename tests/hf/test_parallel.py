@@ -31,7 +31,7 @@ CASES = {
     "ragged": ("ragged", {}, TENSOR),
     "whole rows, portable": ("ragged", {"group_size": -1, "portable": True}, TENSOR),
     "tied": ("tied", {"bits": 3}, TENSOR),
-    "aligned": ("aligned", {}, TENSOR),
+    "aligned": ("aligned", {"codebook": "grid"}, TENSOR),
     "trellis": ("ragged", {"bits": 3, "codebook": "trellis"}, TENSOR),
     "a rule of the user's": ("ragged", {}, TENSOR | {"tp_plan": {"model.embed_tokens": "embedding_colwise"}}),
     "split experts": ("mixtral", {}, TENSOR),

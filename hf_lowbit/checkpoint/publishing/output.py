@@ -19,6 +19,7 @@ from hf_lowbit.checkpoint import notice
 from hf_lowbit.checkpoint.publishing import contents, existing_files
 from hf_lowbit.checkpoint.publishing.contents import WORKSPACE
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
 DETOUR = "detour.safetensors.index.json"
 
 
@@ -119,6 +120,11 @@ def _detour(stage: Path, folder: Path, variant: str | None) -> None:
         replace_text(folder / contents.CONFIG, notice.config_text(contents.read_config(stage), pointer))
 
 
+def _preprocessing(folder: Path) -> dict[str, bytes]:
+    names = (name for name in os.listdir(folder) if contents.is_one_of(name, contents.PREPROCESSING_FILES))
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+
+
 def _commit(stage: Path, folder: Path, variant: str | None, is_complete: bool) -> None:
     names = contents.list_files(stage)
     for name in names:
@@ -126,6 +132,9 @@ def _commit(stage: Path, folder: Path, variant: str | None, is_complete: bool) -
     # An adapter comes without config.json, and replaces no model.
     is_model = contents.CONFIG in names
     replaces = is_model and (folder / contents.CONFIG).exists()
+    if replaces and is_complete and TOKENIZER_CONFIG in names and _preprocessing(stage) != _preprocessing(folder):
+        # New weights would run with the old tokenizer without a word. This is no JSON, so no tokenizer opens.
+        replace_text(folder / TOKENIZER_CONFIG, "Saving was interrupted. Run the command again.\n")
     if replaces:
         _detour(stage, folder, variant)
     if is_complete:
@@ -134,7 +143,9 @@ def _commit(stage: Path, folder: Path, variant: str | None, is_complete: bool) -
             (folder / name).unlink()
     # Weights may be slow to copy, so they go last, and their index after them.
     weights = {name: 1 + name.endswith(".json") for name in names if contents.is_weight_file(name, variant)}
-    for name in sorted(set(names) - {contents.CONFIG}, key=lambda name: weights.get(name, 0)):
+    for name in sorted(
+        set(names) - {contents.CONFIG}, key=lambda name: (weights.get(name, 0), name == TOKENIZER_CONFIG)
+    ):
         for parent in reversed(Path(name).parents[:-1]):
             (folder / parent).mkdir(stat.S_IMODE((stage / parent).stat().st_mode), exist_ok=True)
         moving = stage / name

@@ -48,19 +48,25 @@ def is_mixed(model: nn.Module, config: LowBitConfig) -> bool:
     return is_language_model(model) and config.leaves_layers_open
 
 
-def _schemes(model: nn.Module, target: Target, config: LowBitConfig, speed: FullSpeed) -> list[Scheme]:
-    if target.is_tower or any(matches(name, pattern) for name in target.names for pattern in config.overrides or ()):
-        return [target.scheme]
+def _schemes(target: Target, gives_logits: bool, config: LowBitConfig, speed: FullSpeed) -> list[Scheme]:
     uniform = target.scheme
     fast = [uniform, *(scheme for scheme in allowed_schemes(target, config) if speed.allows(target, scheme))]
     # Sensitivity is a guess, which for a head can be out by a factor of 50. These floors bound what a wrong one costs.
-    if is_head(model, target):
+    if gives_logits:
         return [scheme for scheme in fast if scheme.expected_error <= uniform.expected_error]
     return [scheme for scheme in fast if scheme.bits >= uniform.bits - target.is_embedding]
 
 
 def default_mix(model: nn.Module, config: LowBitConfig, uniform: Assignment, hardware: Hardware) -> Assignment:
     speed = full_speed(config, hardware)
-    schemes = {name: _schemes(model, target, config, speed) for name, target in uniform.targets.items()}
+    kinds: dict[object, list[Scheme]] = {}  # blocks repeat, and a plan mixes every width
+    schemes = {}
+    for name, target in uniform.targets.items():
+        is_overridden = any(matches(one, pattern) for one in target.names for pattern in config.overrides or ())
+        pinned = target.pinned or target.is_tower or is_overridden
+        kind = target._replace(names=(), pinned=pinned), is_head(model, target)
+        if kind not in kinds:
+            kinds[kind] = _schemes(*kind, config, speed)
+        schemes[name] = kinds[kind]
     budget = sum(target.scheme.nbytes for target in uniform.targets.values())
     return least_error(uniform, schemes, budget, expected_sensitivity(model, uniform))

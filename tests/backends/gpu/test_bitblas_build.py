@@ -99,7 +99,7 @@ def test_racing_loads_build_once(builder):
 def test_operators_built_ahead_serve_where_nothing_can_be_built(builder, pretend, tmp_path, capsys):
     runs = builder()
     tiny_model(hidden_size=64, intermediate_size=300, vocab_size=64).config.save_pretrained(tmp_path / "model")
-    assert main(["prebuild", str(tmp_path / "model"), "--hardware", "H100", "--json"]) == 0
+    assert main(["prebuild", str(tmp_path / "model"), "--hardware", "H100", "--codebook", "grid", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["operators"]) == runs() == 3
     pretend((9, 0), installed=("triton",), nvcc=False)
     built, other = (Scheme.for_shape(shape, 4) for shape in ((300, 64), (600, 64)))

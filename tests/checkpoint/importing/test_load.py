@@ -42,9 +42,9 @@ def test_the_source_s_own_width_keeps_its_codes(config):
 
 
 @pytest.mark.parametrize("name", ["gptq-mixture", "awq", "mlx-mixture", "fp8-mixture", "mxfp4", "bitsandbytes-nf4"])
-def test_another_width_packs_it_as_it_would_the_float_model(name):
+def test_another_width_packs_it_in_the_uniform_layers_of_the_float_model(name):
     config = LowBitConfig(bits=3, compute_dtype="float32")
-    model, expected = opened(name, config), quantize(makers_model(name), config)
+    model, expected = opened(name, config), quantize(makers_model(name), config.replace(codebook="grid"))
     assert packed_schemes(model) == packed_schemes(expected)
     assert "rounded again" in str(summary(model)) and "source's own" not in str(summary(model))
     ours, theirs, floats = (m.state_dict() for m in (model.dequantize(), expected.dequantize(), makers_model(name)))

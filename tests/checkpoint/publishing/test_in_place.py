@@ -9,11 +9,13 @@ import shutil
 import pytest
 import torch
 from published import fails, files_in, metadata
+from safetensors.torch import save_file
 from tiny import logits, saved, tiny_model
 from transformers import AutoModelForCausalLM
 
 from hf_lowbit import LowBitConfig, quantize
 from hf_lowbit.checkpoint.publishing import upload
+from hf_lowbit.checkpoint.publishing.output import staged_files
 
 WHOLE, SHARDED = "1GB", "60kB"
 
@@ -143,3 +145,20 @@ def test_a_short_card_names_the_plugin_and_replaces_no_one_s_words(tmp_path):
         card.write_bytes(content)
         model.save_pretrained(tmp_path)
         assert card.read_bytes() == content
+
+
+def test_a_kill_never_leaves_new_weights_with_the_old_tokenizer(tmp_path, monkeypatch):
+    def write(version):
+        with staged_files(tmp_path / "out", is_complete=True) as stage:
+            for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+                (stage / name).write_text(json.dumps({"version": version}))
+            save_file({"weight": torch.zeros(1)}, stage / "model.safetensors")
+
+    write(1)
+    with snapshots(tmp_path / "out", monkeypatch) as killed:
+        write(2)
+    found = set()
+    for folder in (*killed, tmp_path / "out"):
+        with contextlib.suppress(json.JSONDecodeError):
+            found.add(tuple(json.loads(path.read_text())["version"] for path in folder.glob("[ct]*.json")))
+    assert found == {(1, 1, 1), (2, 2, 2)}
