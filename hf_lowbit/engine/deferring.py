@@ -74,6 +74,7 @@ class CallQueue(NotCopied):
         """Once the last layer has been called."""
         if isinstance(outcome := self._run_in_core(self._leave_the_cache()), str):
             return self.replay(outcome)
+        self.generation.begin_pass({})  # what was checked for this pass says nothing of a later call
         if self.outputs:
             _settle(self.outputs[-1](), outcome[0])
         return outcome[1]
@@ -90,6 +91,8 @@ class CallQueue(NotCopied):
             return "its layers' outputs are recorded"
         if type(inputs) is not Tensor or inputs.ndim != 3 or not binding.snapshot.is_alive:
             return "its layers have changed, or the core does not take their inputs"
+        if generation.has_new_hooks() and [layer.binding() for layer in self.layers] != binding.bindings:
+            return "its layers have changed"
         plan = binding.plans.get(kind := (inputs.shape[2], inputs.dtype))
         firsts: dict[Any, int] = {}
         leaders = [

@@ -32,6 +32,8 @@ logger = logging.getLogger("hf_lowbit")
 
 MOST_DEFERRED_TOKENS = 1024
 """A longer prompt goes layer by layer, so that each sliding window can let go of its start at once."""
+_unpatched_forwards: set[Any] = set()
+"""Those of the fused classes as they were made. A queued call would pass over any other."""
 
 
 def _stack_binding(stack: nn.Module | None, generation: Generation, is_ragged: bool) -> StackBinding | None:
@@ -41,7 +43,7 @@ def _stack_binding(stack: nn.Module | None, generation: Generation, is_ragged: b
     if binding and state and generation.checked == (binding, state) and binding.snapshot.is_alive:
         return binding
     if not binding or not binding.is_current(stack):
-        is_fused = all(isinstance(layer, FusedLayer) for layer in stack.children())
+        is_fused = all(type(layer).forward in _unpatched_forwards for layer in stack.children())
         binding = vars(stack)["_lowbit_binding"] = StackBinding(stack) if is_fused else None
     generation.checked = (binding, state) if binding and binding.is_plain else None
     return binding
@@ -150,7 +152,9 @@ def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     position = names.index(compat.CACHE_ARGUMENT) if compat.CACHE_ARGUMENT in names else len(names)
     attributes = {"stock_class": stock, "argument_names": names, "cache_position": position, "__module__": __name__}
     # The name stays, since device maps and sharding policies go by it.
-    return type(stock.__name__, (FusedLayer, stock), attributes)
+    fused: Any = type(stock.__name__, (FusedLayer, stock), attributes)
+    _unpatched_forwards.add(fused.forward)
+    return fused
 
 
 @pickled_by_name

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from hf_lowbit import compat
 from hf_lowbit.engine import step
@@ -25,12 +26,16 @@ class Generation(NotCopied):
 
     def begin_pass(self, checked: dict[int, Binding]) -> None:
         """`checked` has, by its `id`, the binding of each layer that nothing can change before this pass reaches it."""
-        self._checked = checked.copy()
+        self._checked, self._next_hook = checked.copy(), RemovableHandle.next_id
         self._converted: dict[int, tuple[Any, Any]] = {}
         """Arguments of this pass, each held so that its `id` stays its own, and the core's form of it."""
 
+    def has_new_hooks(self) -> bool:
+        """Whether any module has been given one since the pass began."""
+        return RemovableHandle.next_id != self._next_hook
+
     def binding(self, layer: Any) -> Binding:
-        binding = self._checked.pop(id(layer), None)
+        binding = None if self.has_new_hooks() else self._checked.pop(id(layer), None)
         # Transformers adds the hooks that capture outputs only once a pass has begun.
         return binding if binding and binding.snapshot.is_alive and not compat.captures_outputs() else layer.binding()
 

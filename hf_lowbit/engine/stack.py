@@ -86,6 +86,8 @@ class _Memories(NotCopied):
                 continue
             if attention.keys.width:
                 layer = step.in_place_layer(attention, own, self.sequences, dtype, bits)
+                if layer in self.attended.values():  # two layers have one `layer_idx`, and room is made for one
+                    return False
             else:
                 layer = shared.get(attention.shared_as)
             if layer is None:
@@ -138,8 +140,10 @@ def run_stack(
     if len(tables) < len(segments):
         return None
     for index, (program, call, *_) in prepared.items() if has_masks else ():
-        if program.attention and not step.mask_fits(program.attention, call, tables[0].attended[index].visible()):
-            return None
+        if program.attention:
+            held = tables[0].attended[index]
+            if not (step.mask_fits(program.attention, call, held.visible()) and step.window_fits(call, held)):
+                return None
     arguments = {index: step.describe_arguments(one.program, one.call) for index, one in prepared.items()}
     addresses = map(ctypes.addressof, map(arguments.__getitem__, leaders))
     layers = (ctypes.c_void_p * (2 * len(leaders)))()

@@ -149,6 +149,11 @@ def mask_fits(attention: SelfAttention, call: Call, past: int, keys: int | None 
     return (attention.is_causal and not past) or (tokens == 1 and not keys)
 
 
+def window_fits(call: Call, layer: InPlaceLayer) -> bool:
+    """With no mask, torch shows a prompt's tokens all earlier ones, whatever window the cache has."""
+    return call.mask is not None or not 0 < layer.store.state.window < call.inputs.shape[1]
+
+
 class _Room(NamedTuple):
     """Where the core finds past keys and values, and writes new ones."""
 
@@ -196,7 +201,7 @@ def _find_room(attention: SelfAttention, call: Call, bits: int | None) -> _Room 
     if type(layer) is StaticLayer and StaticLayer.update is _STOCK_UPDATES[1]:
         return _room_in_static(attention, call, layer)
     layer = in_place_layer(attention, call.cache, batch, call.inputs.dtype, bits)
-    if layer is None or not mask_fits(attention, call, layer.visible()):
+    if layer is None or not mask_fits(attention, call, layer.visible()) or not window_fits(call, layer):
         return None
     layer.reserve(tokens)
     return _Room(layer.store.state, layer)

@@ -27,6 +27,8 @@ def cheap_state(in_engine: bool) -> object | None:
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     steps = (*(kwargs.get("logits_processor") or ()), *(kwargs.get("stopping_criteria") or ()))
     is_stock = len(args) < 3 and all(type(one).__module__.startswith("transformers.") for one in steps)
+    if (loop := kwargs.get("custom_generate")) is not None:
+        is_stock = is_stock and getattr(loop, "__module__", "").startswith("hf_lowbit.")
     token = _call.set((object(), is_stock and kwargs.get("prefix_allowed_tokens_fn") is None))
     try:
         return type(model).generate(model, *args, **kwargs)

@@ -55,6 +55,18 @@ class WeakMethod(PickledByName):
         stock = getattr(type(module := self.module), getattr(self.function, "__name__", ""), self.function)
         return inspect.signature(types.MethodType(stock, module))
 
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return self.function
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.module, *args, **kwargs)
 

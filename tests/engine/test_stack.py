@@ -227,3 +227,64 @@ def test_plain_generate_compares_the_layers_once(monkeypatch):
     monkeypatch.setattr(StackBinding, "is_current", lambda *args: checks.append(1) or is_current(*args))
     model.generate(TOKENS, max_new_tokens=5)
     assert len(checks) == 1
+
+
+def with_a_repeated_layer(model, monkeypatch):
+    model.model.layers.append(copy.deepcopy(model.model.layers[-1]))
+    model.config.num_hidden_layers = 3
+    return model(TOKENS, **{compat.CACHE_ARGUMENT: DynamicCache()}).logits
+
+
+def with_the_layers_class_patched(model, monkeypatch):
+    in_steps(model)
+    forward = (layer_class := type(model.model.layers[0])).forward
+    with monkeypatch.context() as patch:
+        patch.setattr(layer_class, "forward", lambda *args, **kwargs: forward(*args, **kwargs) + 1)
+        return in_steps(model)
+
+
+def with_a_hook_for_one_pass(model, monkeypatch):
+    forward = model.model.forward
+
+    def steered(*args, **kwargs):
+        with model.model.layers[0].register_forward_hook(lambda module, args, outputs: outputs + 1):
+            return forward(*args, **kwargs)
+
+    model.model.forward = steered
+    return in_steps(model)
+
+
+def with_a_loop_of_the_callers(model, monkeypatch):
+    def loop(model, input_ids, **_):
+        in_steps(model, input_ids, [9], cache := DynamicCache())
+        model.model.layers[0].self_attn.scaling = 2.0
+        return in_steps(model, input_ids[:, :1], [1], cache)
+
+    return model.generate(TOKENS, custom_generate=loop, max_new_tokens=2)
+
+
+def with_a_call_past_the_hooks(model, monkeypatch):
+    in_steps(model, TOKENS, [9], cache := DynamicCache())
+    model.model.layers[0].self_attn.scaling = 2.0
+    return model.model.forward(TOKENS[:, :1], **{compat.CACHE_ARGUMENT: cache}).last_hidden_state
+
+
+def with_a_window_that_only_the_cache_knows(model, monkeypatch):
+    model.config.sliding_window = 4
+    return in_steps(model, sizes=[9])
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        with_a_repeated_layer,
+        with_the_layers_class_patched,
+        with_a_hook_for_one_pass,
+        with_a_loop_of_the_callers,
+        with_a_call_past_the_hooks,
+        with_a_window_that_only_the_cache_knows,
+    ],
+)
+@torch.no_grad()
+def test_an_altered_model_gives_what_its_own_code_does(monkeypatch, run):
+    assert relative_error(run(packed("llama"), monkeypatch), run(stock(packed("llama")), monkeypatch)) < 1e-5

@@ -48,7 +48,7 @@ bool is_paged_soundly(const Stage& stage, const lowbit_operation& operation, con
 
 bool writes_keys(const lowbit_operation& operation) { return operation.kind == LOWBIT_ATTEND && operation.second.width; }
 
-// Whether an earlier layer of the step writes the cache that this one only reads.
+// Whether an earlier layer of the step writes this one's cache. Exactly one may, since there is room for one.
 bool is_written_earlier(const Stage& stage, const lowbit_segment& segment) {
   for (int64_t index = 0; index < stage.index; ++index) {
     if (segment.memories[index].cache == segment.memories[stage.index].cache && Stage{stage.step, index}.has(writes_keys)) return true;
@@ -62,7 +62,7 @@ int check_memory(const Stage& stage, const lowbit_operation& operation, const lo
   bool serves = true;
   if (operation.kind == LOWBIT_ATTEND) {
     if (memory.cache && writes_keys(operation) && memory.cache->end + segment.tokens > memory.cache->capacity) return LOWBIT_CACHE_FULL;
-    serves = is_sound(memory.cache) && (writes_keys(operation) || is_written_earlier(stage, segment)) &&
+    serves = is_sound(memory.cache) && writes_keys(operation) != is_written_earlier(stage, segment) &&
              (!stage.arguments.mask.data || memory.cache->end - first_visible(*memory.cache, memory.cache->end) + segment.tokens <= stage.arguments.mask_keys) &&
              ((!paging.written && !paging.read) || is_paged_soundly(stage, operation, *memory.cache));
   } else if (operation.kind == LOWBIT_CROSS_ATTEND) {
