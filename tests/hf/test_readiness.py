@@ -41,7 +41,7 @@ def no_fixed_cost(monkeypatch):
 @pytest.fixture(scope="module")
 def needs(folder):
     """By width: the bytes of the weights, and of the weights with the cache and activations."""
-    found = plan(folder, LowBitConfig(compute_dtype="float32"))
+    found = plan(folder, LowBitConfig(compute_dtype="float32", codebook="grid"))
     running = found.kv_cache_bytes + found.activation_bytes
     return {option.bits: (option.weight_bytes, option.weight_bytes + running) for option in found.widths}
 

@@ -129,7 +129,7 @@ def gpus(count, memory):
     ids=str,
 )
 def test_the_recommendation(hardware, fits, bits, parallelism):
-    found = plan(LLAMA_8B, hardware=hardware)
+    found = plan(LLAMA_8B, LowBitConfig(compute_dtype="bfloat16"), hardware=hardware)
     assert (found.fits, found.recommended.config.bits, found.recommended.parallelism) == (fits, bits, parallelism)
 
 
@@ -171,7 +171,8 @@ def test_only_the_experts_that_a_token_reaches_slow_it():
 
 
 def test_bitblas_zero_points_count_towards_the_fit():
-    plain, bitblas = (plan(LLAMA_8B, LowBitConfig(backend=name), hardware="T4") for name in ("triton", "bitblas"))
+    configs = (LowBitConfig(backend=name, codebook="grid") for name in ("triton", "bitblas"))
+    plain, bitblas = (plan(LLAMA_8B, config, hardware="T4") for config in configs)
     assert bitblas.weight_bytes == plain.weight_bytes
     assert bitblas.peak_load_bytes > 1.05 * plain.weight_bytes
 
