@@ -122,7 +122,7 @@ def test_a_model_too_large_is_refused_unread_with_a_width_that_fits(folder, need
         patch.setattr(loading, "pack_tensor", lambda *_: pytest.fail("a weight was read"))
         with pytest.raises(ValueError, match=r"does not fit.*bits=3 would fit"):
             load(folder, bits=8)
-    assert total_bytes(load(folder, bits=3)) == needs[3][0]
+    assert total_bytes(load(folder, bits=3, codebook="grid")) == needs[3][0]
 
 
 def test_where_no_width_fits_the_advice_is_to_offload(folder, needs, free_memory, tmp_path):
