@@ -20,7 +20,8 @@ from hf_lowbit import LowBitConfig, compat
 from hf_lowbit.backends import native
 from hf_lowbit.backends.native import abi
 from hf_lowbit.backends.native.huge_pages import on_huge_pages
-from hf_lowbit.engine import add_acceleration, step
+from hf_lowbit.engine import add_acceleration
+from hf_lowbit.engine.fused import step
 from hf_lowbit.formats import Scheme
 from hf_lowbit.formats.scheme import TILE_ROWS
 from hf_lowbit.formats.weight import PackedWeight

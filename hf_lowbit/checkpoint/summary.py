@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine.report import BlockSummary, summarize_blocks
+from hf_lowbit.engine.fused.report import BlockSummary, summarize_blocks
 from hf_lowbit.formats.scheme import CODES
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.nn.devices import backend_of

@@ -5,7 +5,7 @@ from torch import nn
 
 from hf_lowbit.backends import native
 from hf_lowbit.config import LowBitConfig
-from hf_lowbit.engine import attention, continuous_batching, fused_layer, outliers
+from hf_lowbit.engine.fused import attention, continuous_batching, fused_layer, outliers
 from hf_lowbit.engine.speculative import arguments
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_lowbit.engine import sharing
-from hf_lowbit.engine.chunked_prefill import angles_depend_on_length
+from hf_lowbit.engine.fused.chunked_prefill import angles_depend_on_length
 from hf_lowbit.engine.prefix_cache import PrefixCache, can_crop
 from hf_lowbit.engine.prepared_call import PreparedCall
 from hf_lowbit.engine.request import Request, Update

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from transformers import Cache
 
-from hf_lowbit.engine.kv_cache import InPlaceLayer
+from hf_lowbit.engine.fused.kv_cache import InPlaceLayer
 
 
 def _copied(cache: Cache) -> Cache:

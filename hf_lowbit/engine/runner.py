@@ -10,8 +10,8 @@ from transformers import DynamicCache, PreTrainedModel
 
 from hf_lowbit import compat
 from hf_lowbit.engine import sharing
-from hf_lowbit.engine.kv_cache import join_rows
-from hf_lowbit.engine.ragged import RaggedCache, Segment, Unfused
+from hf_lowbit.engine.fused.kv_cache import join_rows
+from hf_lowbit.engine.fused.ragged import RaggedCache, Segment, Unfused
 from hf_lowbit.engine.row import Row
 
 _UNUSED_MASK = torch.ones((1, 1, 1, 1), dtype=torch.bool, device="cpu")

@@ -5,8 +5,8 @@ import inspect
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel
 
 from hf_lowbit import compat
-from hf_lowbit.engine.chunked_prefill import angles_depend_on_length
-from hf_lowbit.engine.fused_layer import FusedStack
+from hf_lowbit.engine.fused.chunked_prefill import angles_depend_on_length
+from hf_lowbit.engine.fused.fused_layer import FusedStack
 
 
 def _depends_on_the_pass(model: PreTrainedModel) -> str | None:

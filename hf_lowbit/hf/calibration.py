@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_lowbit.config import LowBitConfig
 from hf_lowbit.engine import add_acceleration, remove_acceleration
-from hf_lowbit.engine.fused_layer import release_weights
+from hf_lowbit.engine.fused.fused_layer import release_weights
 from hf_lowbit.formats.scheme import WIDTHS
 from hf_lowbit.methods.calibration.batches import Batch, given_batches, token_batches, with_decoder_inputs
 from hf_lowbit.methods.calibration.heap import release_freed_memory

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import logging
 
 from hf_lowbit.compat import follows_experts_protocol
-from hf_lowbit.engine.report import bytes_saved
+from hf_lowbit.engine.fused.report import bytes_saved
 from hf_lowbit.nn.model_config import layer_values
 from hf_lowbit.nn.weights import find_weights
 from hf_lowbit.planning.inputs import example_inputs

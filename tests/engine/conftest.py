@@ -1,7 +1,7 @@
 import pytest
 
-from hf_lowbit.engine import deferring, fused_layer, step
-from hf_lowbit.engine.preparing import Prepared
+from hf_lowbit.engine.fused import deferring, fused_layer, step
+from hf_lowbit.engine.fused.preparing import Prepared
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from tiny import TOKENS, logits, relative_error, tiny_model
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_lowbit import LowBitConfig, quantize
-from hf_lowbit.engine import attention
-from hf_lowbit.engine.attention import attend
+from hf_lowbit.engine.fused import attention
+from hf_lowbit.engine.fused.attention import attend
 
 
 @pytest.fixture

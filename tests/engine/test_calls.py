@@ -7,7 +7,7 @@ from tiny import TOKENS, logits, relative_error
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from hf_lowbit import compat, speculate
-from hf_lowbit.engine import kv_cache as stores
+from hf_lowbit.engine.fused import kv_cache as stores
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 24, [1] * 27])
 PROMPTS = TOKENS.repeat(1, 3)

@@ -9,8 +9,8 @@ from tiny import VOCAB, relative_error
 from transformers import DynamicCache
 
 from hf_lowbit import compat
-from hf_lowbit.engine.generation import Generation
-from hf_lowbit.engine import chunked_prefill, fused_layer
+from hf_lowbit.engine.fused import chunked_prefill
+from hf_lowbit.engine.fused.generation import Generation
 
 TOKENS = torch.randint(3, VOCAB, (2, 43), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(43) >= torch.tensor([[0], [11]])).long()

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hf_lowbit import LowBitConfig, quantize, summary
 from hf_lowbit.backends import native
-from hf_lowbit.engine import fused_layer
+from hf_lowbit.engine.fused import fused_layer
 
 PADDING = torch.tensor([[0, 0, 0] + [1] * 6, [1] * 9])
 LONG = torch.randint(3, VOCAB, (2, 470), generator=torch.Generator().manual_seed(0))

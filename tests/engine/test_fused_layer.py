@@ -12,7 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from hf_lowbit import compat, summary
-from hf_lowbit.engine import fused_layer, preparing
+from hf_lowbit.engine.fused import fused_layer, preparing
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float16", False), ("float32", True)])

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from hf_lowbit import LowBitConfig
 from hf_lowbit.compat import CACHE_ARGUMENT
 from hf_lowbit.engine import add_acceleration
-from hf_lowbit.engine import kv_cache as stores
+from hf_lowbit.engine.fused import kv_cache as stores
 
 
 def filled(model, tokens=TOKENS):

@@ -11,9 +11,9 @@ from transformers import DynamicCache
 from transformers.generation.streamers import BaseStreamer
 
 from hf_lowbit import compat
-from hf_lowbit.engine import step
-from hf_lowbit.engine.ragged import RaggedCache, Segment, Unfused
-from hf_lowbit.engine.stack import StackBinding
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.ragged import RaggedCache, Segment, Unfused
+from hf_lowbit.engine.fused.stack import StackBinding
 
 TEXTS = torch.randint(3, VOCAB, (3, 700), generator=torch.Generator().manual_seed(0))
 

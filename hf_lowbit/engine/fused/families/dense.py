@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hf_lowbit.engine.families import parts
-from hf_lowbit.engine.families.parts import Recipe, feed_forward, pre_norm, rms_norm
-from hf_lowbit.engine.program import Program, Value
+from hf_lowbit.engine.fused.families import parts
+from hf_lowbit.engine.fused.families.parts import Recipe, feed_forward, pre_norm, rms_norm
+from hf_lowbit.engine.fused.program import Program, Value
 
 
 def phi3_attention(program: Program, module: Any, x: Value) -> Value:

@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from hf_lowbit import compat
-from hf_lowbit.engine import step
-from hf_lowbit.engine.binding import write_program
-from hf_lowbit.engine.float32_copy import float32_copy
-from hf_lowbit.engine.probe import encoder_cache, made_up_call, noise
-from hf_lowbit.engine.program import Program
-from hf_lowbit.engine.step import Call
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.binding import write_program
+from hf_lowbit.engine.fused.float32_copy import float32_copy
+from hf_lowbit.engine.fused.probe import encoder_cache, made_up_call, noise
+from hf_lowbit.engine.fused.program import Program
+from hf_lowbit.engine.fused.step import Call
 
 TOKENS = 4
 TOLERANCE = 1e-3

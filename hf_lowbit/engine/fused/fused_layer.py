@@ -17,14 +17,14 @@ from transformers import Cache
 
 from hf_lowbit import compat
 from hf_lowbit.backends.native.decode_abi import MOST_DECODED_TOKENS
-from hf_lowbit.engine import chunked_prefill, step, watching
-from hf_lowbit.engine.binding import Binding
-from hf_lowbit.engine.deferring import CallQueue, Pending
-from hf_lowbit.engine.families import recipe_for
-from hf_lowbit.engine.generation import Generation
-from hf_lowbit.engine.preparing import Prepared, prepare
-from hf_lowbit.engine.ragged import RaggedCache, Unfused
-from hf_lowbit.engine.stack import StackBinding
+from hf_lowbit.engine.fused import chunked_prefill, step, watching
+from hf_lowbit.engine.fused.binding import Binding
+from hf_lowbit.engine.fused.deferring import CallQueue, Pending
+from hf_lowbit.engine.fused.families import recipe_for
+from hf_lowbit.engine.fused.generation import Generation
+from hf_lowbit.engine.fused.preparing import Prepared, prepare
+from hf_lowbit.engine.fused.ragged import RaggedCache, Unfused
+from hf_lowbit.engine.fused.stack import StackBinding
 from hf_lowbit.nn.packed import change_class
 from hf_lowbit.pickles import PickledByName, pickled_by_name
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from hf_lowbit import backends
 from hf_lowbit.backends import RunOptions
-from hf_lowbit.engine import step
-from hf_lowbit.engine.probe import encoder_cache, made_up_call, noise
-from hf_lowbit.engine.program import Program
-from hf_lowbit.engine.step import Call
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.probe import encoder_cache, made_up_call, noise
+from hf_lowbit.engine.fused.program import Program
+from hf_lowbit.engine.fused.step import Call
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 

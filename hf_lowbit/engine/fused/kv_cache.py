@@ -17,7 +17,7 @@ from hf_lowbit.backends import native
 from hf_lowbit.backends.native.decode_abi import INT8_OVERREAD, SCALE_BYTES, Cache, Heads
 from hf_lowbit.backends.native.huge_pages import on_huge_pages
 from hf_lowbit.compat import DynamicSlidingWindowLayer
-from hf_lowbit.engine.attention import describe_heads
+from hf_lowbit.engine.fused.attention import describe_heads
 
 SPARE_TOKENS = 128
 """The least room that is reserved ahead. A long cache reserves an eighth of itself."""

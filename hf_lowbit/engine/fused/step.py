@@ -14,9 +14,9 @@ from hf_lowbit.backends import native
 from hf_lowbit.backends.native import abi, decode_abi
 from hf_lowbit.backends.native.library import float_fields
 from hf_lowbit.compat import LinearAttentionLayer
-from hf_lowbit.engine.attention import attend_in_core, describe_heads, describe_mask, takes_mask
-from hf_lowbit.engine.kv_cache import InPlaceLayer, in_place
-from hf_lowbit.engine.program import CrossAttention, Delegate, Program, RecurrentStates, SelfAttention, Value
+from hf_lowbit.engine.fused.attention import attend_in_core, describe_heads, describe_mask, takes_mask
+from hf_lowbit.engine.fused.kv_cache import InPlaceLayer, in_place
+from hf_lowbit.engine.fused.program import CrossAttention, Delegate, Program, RecurrentStates, SelfAttention, Value
 
 # Packing a structure as bytes costs a fraction of building its nested ctypes structures.
 _pack_step, _pack_arguments = (

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from hf_lowbit import compat
-from hf_lowbit.engine import step
-from hf_lowbit.engine.attention import with_contiguous_keys
-from hf_lowbit.engine.binding import Binding, NotCopied
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.attention import with_contiguous_keys
+from hf_lowbit.engine.fused.binding import Binding, NotCopied
 
 
 class Generation(NotCopied):

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from hf_lowbit.backends.native.decode_abi import Activation
-from hf_lowbit.engine.families import parts
-from hf_lowbit.engine.families.dense import granite
-from hf_lowbit.engine.families.parts import Recipe, pre_norm
-from hf_lowbit.engine.program import Program, Value
+from hf_lowbit.engine.fused.families import parts
+from hf_lowbit.engine.fused.families.dense import granite
+from hf_lowbit.engine.fused.families.parts import Recipe, pre_norm
+from hf_lowbit.engine.fused.program import Program, Value
 
 
 def experts(program: Program, module: Any, x: Value) -> Value:

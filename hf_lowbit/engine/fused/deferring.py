@@ -12,11 +12,11 @@ from transformers import Cache
 
 from hf_lowbit import compat
 from hf_lowbit.backends.native.decode_abi import MOST_DECODED_TOKENS
-from hf_lowbit.engine.binding import NotCopied
-from hf_lowbit.engine.generation import Generation
-from hf_lowbit.engine.preparing import Prepared, prepare
-from hf_lowbit.engine.ragged import RaggedCache, Segment, Unfused
-from hf_lowbit.engine.stack import StackBinding, run_stack
+from hf_lowbit.engine.fused.binding import NotCopied
+from hf_lowbit.engine.fused.generation import Generation
+from hf_lowbit.engine.fused.preparing import Prepared, prepare
+from hf_lowbit.engine.fused.ragged import RaggedCache, Segment, Unfused
+from hf_lowbit.engine.fused.stack import StackBinding, run_stack
 
 
 class Pending(Tensor):

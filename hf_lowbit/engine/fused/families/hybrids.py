@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from hf_lowbit.backends.native.decode_abi import Activation
-from hf_lowbit.engine.families import mixtures, parts
-from hf_lowbit.engine.families.parts import Recipe, feed_forward, rms_norm, rms_norm_from_one
-from hf_lowbit.engine.program import NoOperation, Program, Value
+from hf_lowbit.engine.fused.families import mixtures, parts
+from hf_lowbit.engine.fused.families.parts import Recipe, feed_forward, rms_norm, rms_norm_from_one
+from hf_lowbit.engine.fused.program import NoOperation, Program, Value
 
 
 def stateful(program: Program, module: Any, x: Value, mixer: Recipe) -> Value:

@@ -9,13 +9,13 @@ from transformers import EncoderDecoderCache
 
 from hf_lowbit import compat
 from hf_lowbit.backends import native
-from hf_lowbit.engine import step
-from hf_lowbit.engine.attention import is_neutral
-from hf_lowbit.engine.binding import Binding
-from hf_lowbit.engine.generation import Generation
-from hf_lowbit.engine.outliers import suits_int8_cache
-from hf_lowbit.engine.program import Program
-from hf_lowbit.engine.proof import find_mismatch
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.attention import is_neutral
+from hf_lowbit.engine.fused.binding import Binding
+from hf_lowbit.engine.fused.generation import Generation
+from hf_lowbit.engine.fused.outliers import suits_int8_cache
+from hf_lowbit.engine.fused.program import Program
+from hf_lowbit.engine.fused.proof import find_mismatch
 
 
 class Prepared(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from hf_lowbit.engine.families import parts
-from hf_lowbit.engine.families.parts import Recipe, feed_forward, pre_norm, rms_norm, rms_norm_from_one
-from hf_lowbit.engine.program import ABSENT, Program, Value
+from hf_lowbit.engine.fused.families import parts
+from hf_lowbit.engine.fused.families.parts import Recipe, feed_forward, pre_norm, rms_norm, rms_norm_from_one
+from hf_lowbit.engine.fused.program import ABSENT, Program, Value
 
 
 def gemma4_experts(program: Program, layer: Any, x: Value) -> Value:

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer
 
 from hf_lowbit.compat import LinearAttentionLayer
-from hf_lowbit.engine import step
-from hf_lowbit.engine.program import CrossAttention, Program
-from hf_lowbit.engine.step import Call
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.program import CrossAttention, Program
+from hf_lowbit.engine.fused.step import Call
 
 INPUT_SIZE = 0.02
 """Small beside what the branches add to it."""

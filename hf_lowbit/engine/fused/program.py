@@ -16,7 +16,7 @@ from hf_lowbit import backends, compat
 from hf_lowbit.backends import native
 from hf_lowbit.backends.native import abi, decode_abi
 from hf_lowbit.backends.native.decode_abi import Activation, Kind
-from hf_lowbit.engine.attention import IMPLEMENTATION, takes_head_size
+from hf_lowbit.engine.fused.attention import IMPLEMENTATION, takes_head_size
 from hf_lowbit.formats.weight import PackedWeight
 from hf_lowbit.nn import PackedModule
 from hf_lowbit.nn.classes import is_conv1d, packed_class

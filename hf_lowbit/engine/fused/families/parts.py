@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hf_lowbit.engine.program import Program, Value
+from hf_lowbit.engine.fused.program import Program, Value
 
 Recipe = Callable[[Program, Any, Value], Value]
 

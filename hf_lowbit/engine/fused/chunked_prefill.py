@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 
 from hf_lowbit import compat
-from hf_lowbit.engine.attention import is_neutral
-from hf_lowbit.engine.binding import has_own_hooks
+from hf_lowbit.engine.fused.attention import is_neutral
+from hf_lowbit.engine.fused.binding import has_own_hooks
 from hf_lowbit.pickles import pickled_by_name
 
 CHUNK_TOKENS = 512

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from hf_lowbit.compat import GradientCheckpointingLayer
-from hf_lowbit.engine.attention import takes_head_size
-from hf_lowbit.engine.families import recipe_for
-from hf_lowbit.engine.fused_layer import FusedLayer, fusable_layers
-from hf_lowbit.engine.kv_cache import stored_dtype, stored_items
+from hf_lowbit.engine.fused.attention import takes_head_size
+from hf_lowbit.engine.fused.families import recipe_for
+from hf_lowbit.engine.fused.fused_layer import FusedLayer, fusable_layers
+from hf_lowbit.engine.fused.kv_cache import stored_dtype, stored_items
 from hf_lowbit.pickles import PickledByName
 
 

@@ -8,9 +8,9 @@ from transformers import PreTrainedConfig
 
 from hf_lowbit import compat
 from hf_lowbit.backends import native
-from hf_lowbit.engine.families import recipe_for
-from hf_lowbit.engine.program import NoOperation, Program
-from hf_lowbit.engine.snapshot import Snapshot
+from hf_lowbit.engine.fused.families import recipe_for
+from hf_lowbit.engine.fused.program import NoOperation, Program
+from hf_lowbit.engine.fused.snapshot import Snapshot
 
 
 class NotCopied:

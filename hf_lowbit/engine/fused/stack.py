@@ -12,12 +12,12 @@ from transformers import EncoderDecoderCache
 
 from hf_lowbit.backends import native
 from hf_lowbit.backends.native import decode_abi
-from hf_lowbit.engine import step
-from hf_lowbit.engine.binding import NotCopied, has_own_hooks, implementations
-from hf_lowbit.engine.kv_cache import InPlaceLayer, has_stock_updates
-from hf_lowbit.engine.preparing import Prepared
-from hf_lowbit.engine.ragged import Segment
-from hf_lowbit.engine.snapshot import Snapshot
+from hf_lowbit.engine.fused import step
+from hf_lowbit.engine.fused.binding import NotCopied, has_own_hooks, implementations
+from hf_lowbit.engine.fused.kv_cache import InPlaceLayer, has_stock_updates
+from hf_lowbit.engine.fused.preparing import Prepared
+from hf_lowbit.engine.fused.ragged import Segment
+from hf_lowbit.engine.fused.snapshot import Snapshot
 
 _state_of = operator.attrgetter("store.state")
 

@@ -3,8 +3,8 @@
 A recipe may be wrong for a variant or for another version of Transformers: no program runs before it is proved.
 """
 
-from hf_lowbit.engine.families import dense, gemmas, hybrids, mixtures
-from hf_lowbit.engine.families.parts import Recipe
+from hf_lowbit.engine.fused.families import dense, gemmas, hybrids, mixtures
+from hf_lowbit.engine.fused.families.parts import Recipe
 
 RECIPES: dict[str, Recipe] = dense.RECIPES | gemmas.RECIPES | mixtures.RECIPES | hybrids.RECIPES
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_lowbit import compat
-from hf_lowbit.engine.program import Program
+from hf_lowbit.engine.fused.program import Program
 from hf_lowbit.nn import PackedModule
 
 
