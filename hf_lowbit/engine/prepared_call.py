@@ -31,7 +31,7 @@ class PreparedCall:
             stopping_criteria: Any,
             generation_config: Any,
             **rest: Any,
-        ) -> Self:
+        ) -> PreparedCall:
             return cls(model, input_ids, generation_config, rest)
 
         ids = torch.tensor([prompt], device=model.device)

@@ -48,7 +48,7 @@ def save_peft_model(model: Any, /, *args: Any, state_dict: Any = None, **kwargs:
 class _StateDict(collections.OrderedDict[str, Any]):
     """`ignore_frozen_params` pops the key of each frozen parameter, and a packed weight's stand-in has none."""
 
-    def pop(self, key: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: str, *default: Any) -> Any:
         is_stand_in = key not in self and key.removesuffix(STAND_IN_SUFFIX) + DATA_SUFFIX in self
         return None if is_stand_in and not default else super().pop(key, *default)
 

@@ -58,7 +58,7 @@ def packed_modules(model: nn.Module) -> dict[str, PackedModule]:
 
 def _was_mixed_for_another(module: PackedModule, config: LowBitConfig, requested: Backend) -> bool:
     """A checkpoint of a width that the back end takes can hold layers that were chosen for another machine."""
-    if config.record is None or not config.leaves_layers_open or config.bits not in requested.widths:
+    if config.record is None or not config.leaves_layers_open or config.bits not in [*requested.widths]:
         return False
     scheme = module.slots["weight"].scheme
     return scheme.bits not in requested.widths or requested.name not in scheme.rules.backends

@@ -59,6 +59,7 @@ def evaluator_for(name: str, data: str, config: LowBitConfig, **options: Any) ->
             f"--eval compares with a float model, and {name} is quantized; use `hf-lowbit eval --float-model`"
         )
     measure: Callable[[PreTrainedModel], Any]
+    describe: Callable[[Any], Any]
     if type(source) in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING or type(source) in MODEL_FOR_CTC_MAPPING:
         if not os.path.isdir(data):
             raise ValueError(f"{name} is a speech model, so --eval takes a folder of clips and transcripts, not {data}")
@@ -70,7 +71,8 @@ def evaluator_for(name: str, data: str, config: LowBitConfig, **options: Any) ->
 
     def evaluate(folder: Path) -> Evaluation:
         model = load_model(str(folder), LowBitConfig(**config.run_settings), **options)
-        rows, method = describe(quality := measure(model))
+        quality: Any = measure(model)
+        rows, method = describe(quality)
         return Evaluation(rows, f"{method} {_how_it_ran(model)}", dataclasses.asdict(quality))
 
     return Evaluator(data_name, evaluate)

@@ -26,7 +26,7 @@ FIELDS = {
     "frequency_penalty": between(-LARGEST_PENALTY, LARGEST_PENALTY),
     "presence_penalty": between(-LARGEST_PENALTY, LARGEST_PENALTY),
     "repetition_penalty": between(0.01, 100),
-    "logit_bias": dict[str, between(-100, 100)],  # type: ignore[misc, valid-type]
+    "logit_bias": dict[str, between(-100, 100)],  # type: ignore[misc]
     "stop": Stop | Annotated[list[Stop], pydantic.Field(max_length=limits.STOPS)],
     "generation_config": str,
     "stream": bool,

@@ -69,7 +69,7 @@ class Worker:
         try:
             return await awaited
         finally:
-            self._calls.discard(awaited)  # type: ignore[arg-type]
+            self._calls.discard(awaited)
 
     @contextlib.contextmanager
     def answering(self, requests: Sequence[Request]) -> Iterator[AsyncIterator[Update]]:

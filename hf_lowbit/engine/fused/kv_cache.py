@@ -111,7 +111,7 @@ class InPlaceLayer(DynamicLayer):
         counts = {"cumulative_length": self.get_seq_length()} if self.is_sliding else {}
         del self.store
         self.__class__ = self.stock_class
-        vars(self).update(keys=keys, values=values, **counts)
+        self.__dict__.update(keys=keys, values=values, **counts)
         return self
 
     def visible(self) -> int:

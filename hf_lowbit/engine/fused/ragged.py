@@ -39,4 +39,4 @@ class RaggedCache(DynamicCache):
 
     def prove_again(self) -> None:
         """Has the next step compare the programs with the layers' own code, as a new generation does."""
-        vars(self).pop("_lowbit_generation", None)
+        self._lowbit_generation = None

@@ -150,7 +150,9 @@ def run_stack(
     layers[:] = [*itertools.chain(*zip(plan.addresses, addresses, strict=True))]
     described = (decode_abi.Segment * len(segments))()
     for place, (segment, table) in enumerate(zip(segments, tables, strict=True)):
-        described[place] = segment.sequences, segment.tokens, segment.is_prefill, ctypes.addressof(table.table)
+        described[place] = decode_abi.Segment(
+            segment.sequences, segment.tokens, segment.is_prefill, ctypes.addressof(table.table)
+        )
         for index, states in plan.recurrent:
             step.claim_states(states, segment.cache, segment.sequences, segment.tokens, inputs, table.table[index])
     hidden, outputs = torch.empty_like(inputs), torch.empty_like(inputs)

@@ -279,11 +279,9 @@ def run(program: Program, call: Call, kv_bits: int | None) -> Tensor:
     if program.recurrent:
         claim_states(program.recurrent, call.cache, batch, tokens, call.inputs, memory)
     arguments = describe_arguments(program, call, room.paging if room else _NO_PAGING)
-    step = (
-        (decode_abi.Layer * 1)((ctypes.addressof(program.described), ctypes.addressof(arguments))),
-        (decode_abi.Segment * 1)((batch, tokens, tokens > decode_abi.MOST_DECODED_TOKENS, ctypes.addressof(memory))),
-        (call.inputs, outputs, outputs),
-    )
+    layer = decode_abi.Layer(ctypes.addressof(program.described), ctypes.addressof(arguments))
+    segment = decode_abi.Segment(batch, tokens, tokens > decode_abi.MOST_DECODED_TOKENS, ctypes.addressof(memory))
+    step = (decode_abi.Layer * 1)(layer), (decode_abi.Segment * 1)(segment), (call.inputs, outputs, outputs)
     if program.delegates or (attention and not room):
         _run_in_parts(program, call, step, None if room else attention)
     else:

@@ -89,7 +89,7 @@ class Drafting:
     def watching(self, rows: Sequence[Row]) -> Iterator[Callable[[Row], None]]:
         """Gives a function to call for each row of a pass, in order, which hands its drafter its hidden states."""
         if self.mtp_layers is None:
-            yield bool
+            yield lambda row: None
             return
         states: list[Tensor] = []
 
