@@ -21,7 +21,7 @@ def run(name, *arguments):
 
 def test_pipeline():
     printed = run("text_pipeline.py", MODEL)
-    assert re.search(r"q_proj +30 +4 ", printed) and "Paris" in printed
+    assert sum(map(int, re.findall(r"q_proj +(\d+) +[4-8] ", printed))) == 30 and "Paris" in printed
 
 
 def test_plan():

@@ -288,3 +288,13 @@ def with_a_window_that_only_the_cache_knows(model, monkeypatch):
 @torch.no_grad()
 def test_an_altered_model_gives_what_its_own_code_does(monkeypatch, run):
     assert relative_error(run(packed("llama"), monkeypatch), run(stock(packed("llama")), monkeypatch)) < 1e-5
+
+
+@pytest.mark.parametrize(("options", "most"), [({"cache_implementation": "static"}, 60), ({"use_cache": False}, 350)])
+def test_the_python_calls_of_a_layer_that_runs_alone(options, most):
+    def calls(layers):
+        model = packed("llama", int8=True, num_hidden_layers=layers)
+        counts = [python_calls(lambda n=n: model.generate(TOKENS[:1], max_new_tokens=n, **options)) for n in (2, 2, 3)]
+        return counts[2] - counts[1]
+
+    assert (calls(8) - calls(4)) / 4 <= most

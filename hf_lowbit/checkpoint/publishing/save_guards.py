@@ -132,12 +132,12 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if child is None or torch.compiler.is_compiling():
         return
     # Forward passes slice their list of layers, so a new list counts only once it is given to a module.
-    if type(parent) is nn.ModuleList and name == str(len(parent)) and not parents_of(parent):
+    if isinstance(parent, nn.ModuleList) and name == str(len(parent)) and not parents_of(parent):
         return
     note_parent(parent, child)
     if _holds_packed(child):
         guard_saving(child)
-    elif type(child) is nn.ModuleList:
+    elif isinstance(child, nn.ModuleList):
         _note_tree(child)
 
 

@@ -68,6 +68,8 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     binding = _stack_binding(stack, generation, is_ragged)
     generation.begin_pass(binding.by_layer if binding else {})
     vars(cache)["_lowbit_queue"] = None
+    if binding:
+        binding.is_about_to_run = True
     can_defer = is_ragged or (count <= MOST_DEFERRED_TOKENS and generation.runs_whole_stack is not False)
     if (
         binding
@@ -77,7 +79,6 @@ def _note_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         and not compat.may_have_global_hooks()
     ):
         vars(cache)["_lowbit_queue"] = CallQueue([*stack._modules.values()], binding, cache, generation)
-        binding.is_about_to_run = True
     elif is_ragged:
         raise Unfused("its layers are not all fused, or have hooks")
 

@@ -162,4 +162,7 @@ def run_stack(
                 layer.reserve(segment.tokens)
         status = step.forward(layers, described, (inputs, hidden, outputs))
     native.check(status)
+    for segment, table in zip(segments, tables, strict=True):
+        for layer in table.attended.values() if segment.is_prefill else ():
+            layer.forget()
     return hidden, outputs

@@ -167,5 +167,5 @@ def test_one_model_s_settings_do_not_pass_to_another_beside_it():
     before = packed_schemes(narrow)
     narrow.model.layers[0].mlp.up_proj.unpack("weight")
     quantize(torch.nn.ModuleList([narrow, other]))
-    assert packed_schemes(other) == packed_schemes(quantize(tiny_model("qwen2")))
+    assert packed_schemes(other) == packed_schemes(quantize(torch.nn.ModuleList([tiny_model("qwen2")]))[0])
     assert packed_schemes(narrow) == before
