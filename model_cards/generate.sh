@@ -12,7 +12,7 @@ trap 'rm -rf "$work"' EXIT
 card() { # MODEL BITS DATA CREDIT
     name=${1#*/}-$2bit
     case $name in *"$only"*) ;; *) return ;; esac
-    python -m hf_lowbit quantize "$1" "$work/$name" --bits "$2" --eval "$3"
+    python -m hf_lowbit quantize "$1" "$work/$name" --bits "$2" --codebook grid --eval "$3"
     printf '\n## Data\n\n%s\n' "$4" | cat "$work/$name/README.md" - >"$cards/$name.md"
     rm -r "${work:?}/$name"
 }
