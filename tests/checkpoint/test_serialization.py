@@ -59,7 +59,8 @@ assert "hf_lowbit" not in log.getvalue()
 @pytest.fixture
 def checkpoint(tmp_path):
     return saved(
-        quantize(tiny_model(attention_bias=True), LowBitConfig(overrides={"down_proj": {"bits": 6}})), tmp_path
+        quantize(tiny_model(attention_bias=True), LowBitConfig(codebook="grid", overrides={"down_proj": {"bits": 6}})),
+        tmp_path,
     )
 
 

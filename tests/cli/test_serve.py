@@ -23,12 +23,15 @@ CONTEXT = 256
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return float_checkpoint(tmp_path_factory.mktemp("float"), initializer_range=0.2, max_position_embeddings=CONTEXT)
+    """Its heads are of a size that is fused, so no logit depends on which drafts the timings chose."""
+    fields = {"initializer_range": 0.2, "max_position_embeddings": CONTEXT, "head_dim": 32}
+    return float_checkpoint(tmp_path_factory.mktemp("float"), **fields)
 
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with client_of(folder, "--bits", 3, "--batch-size", 3) as client:
+    # Float activations and so a float KV cache, since scores are compared with passes that have no cache.
+    with client_of(folder, "--bits", 3, "--batch-size", 3, "--no-int8-activations") as client:
         yield client
 
 
